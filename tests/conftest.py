@@ -1,0 +1,100 @@
+"""Fixtures that every part of the suite shares."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+TOOLS = Path(os.environ.get("TUNEFARM_TEST_TOOLS", "/opt/tunefarm-test"))
+
+
+def require(found, what):
+    """Skips without a tool that `.ci/run` installs; in CI that is a failure."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}; .ci/run shows how to install it")
+    return found
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings(tmp_path_factory):
+    """Keeps the user's token, config and tracker out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        for name in ("TUNEFARM_RESULTS", "TUNEFARM_CONFIG", "TUNEFARM_TOKEN", "TVM_TRACKER_HOST", "TVM_TRACKER_PORT"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_models():
+    """The folder of real models with their right answers, which the repository does not hold."""
+    folder = Path(os.environ.get("TUNEFARM_TEST_MODELS", ROOT.parent / "shared" / "models"))
+    if not folder.is_dir():
+        pytest.skip("needs the real models; set TUNEFARM_TEST_MODELS")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def darknet_case(real_models, tmp_path_factory):
+    """`darknet_case(name)` gives the cfg's path, the weights' path, the input array and the reference's path."""
+    seeded = runpy.run_path(str(real_models / "seeded.py"))
+    folder = tmp_path_factory.mktemp("weights")
+
+    def case(name):
+        cfg, weights = real_models / f"{name}.cfg", real_models / f"{name}.weights"
+        if not weights.exists():
+            weights = folder / weights.name
+            if not weights.exists():
+                weights.write_bytes(seeded["weights"](cfg))
+        return cfg, weights, seeded["image"](cfg), real_models / f"{name}.reference.npz"
+
+    return case
+
+
+@pytest.fixture(scope="session")
+def python36():
+    path = TOOLS / "python36" / "bin" / "python3.6"
+    return require(path.exists() and path, "Python 3.6")
+
+
+@pytest.fixture(scope="session")
+def cuda102():
+    """The root of a CUDA 10.2 toolkit, whose `lib` holds NVRTC."""
+    path = TOOLS / "cuda102"
+    return require((path / "lib" / "libnvrtc.so.10.2").exists() and path, "CUDA 10.2's NVRTC")
+
+
+@pytest.fixture(scope="session")
+def qemu_aarch64():
+    """The command that runs an aarch64 program."""
+    sysroot = Path("/usr/aarch64-linux-gnu")
+    return [require(sysroot.is_dir() and shutil.which("qemu-aarch64"), "qemu-user"), "-L", str(sysroot)]
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return require(shutil.which("chromium"), "Chromium")
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the real command line and checks its exit status."""
+
+    def run(*arguments, status=0, **options):
+        command = [sys.executable, "-m", "tunefarm", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run

@@ -1,0 +1,1 @@
+"""An auto-tuning farm for NVIDIA Jetson boards."""

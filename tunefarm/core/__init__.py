@@ -1,0 +1,1 @@
+"""Records, errors and interfaces that every other package shares."""

@@ -1,0 +1,56 @@
+"""The numpy side of operands: making them, packing them, and comparing results."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefarm.core.operands import Operand, Packing
+
+Array = NDArray[Any]
+
+TOLERANCE = 1e-3
+"""A result matches when its largest error is at most this share of the reference's largest magnitude."""
+
+
+def unit_values(seed: int, count: int) -> Array:
+    """Uniform in [0, 1), each a hash of the seed and its index in 32-bit arithmetic."""
+    bits = np.arange(count, dtype=np.uint32) + np.uint32(seed * 0x9E3779B9 & 0xFFFFFFFF)
+    bits ^= bits >> 16
+    bits *= np.uint32(0x85EBCA6B)
+    bits ^= bits >> 13
+    bits *= np.uint32(0xC2B2AE35)
+    bits ^= bits >> 16
+    return (bits >> 8).astype(np.float32) * np.float32(2.0**-24)
+
+
+def pack(weight: Array, packing: Packing) -> Array:
+    source = weight.reshape(packing.source_shape)
+    if packing.mix:
+        source = source @ np.array(packing.mix, dtype=source.dtype).T
+    reach = [1] * source.ndim
+    for axis in packing.axes:
+        reach[axis.source_axis] += (axis.size - 1) * axis.step
+    padded = np.pad(source, [(0, max(0, need - have)) for need, have in zip(reach, source.shape, strict=True)])
+    strides = [padded.strides[axis.source_axis] * axis.step for axis in packing.axes]
+    return np.array(np.lib.stride_tricks.as_strided(padded, [axis.size for axis in packing.axes], strides), order="C")
+
+
+def make(operand: Operand) -> Array:
+    shape = operand.packing.source_shape if operand.packing else operand.shape
+    if operand.dtype == "float32":
+        values = (unit_values(operand.seed, math.prod(shape)) + np.float32(operand.offset)) * np.float32(operand.scale)
+    else:
+        values = np.full(shape, operand.offset).astype(operand.dtype)
+    return (pack(values, operand.packing) if operand.packing else values).reshape(operand.shape)
+
+
+def relative_error(result: Array, reference: Array) -> float:
+    """The largest error over the reference's largest finite magnitude. NaN and infinity match only themselves."""
+    got, wanted = result.astype(np.float64).ravel(), reference.astype(np.float64).ravel()
+    finite = np.isfinite(wanted)
+    if not (np.isfinite(got[finite]).all() and np.array_equal(got[~finite], wanted[~finite], equal_nan=True)):
+        return math.inf
+    error = float(np.abs(got[finite] - wanted[finite]).max(initial=0))
+    return error / (float(np.abs(wanted[finite]).max(initial=0)) or 1.0)

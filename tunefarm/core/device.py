@@ -1,0 +1,86 @@
+"""What a board is: the facts that code is built for, and that history is keyed by."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+Route = Literal["cubin", "ptx", "source"]
+
+
+def tvm_version() -> str:
+    """The release of TVM on this machine, read without the seconds that importing it takes."""
+    return metadata.version("apache-tvm")
+
+
+@dataclass(frozen=True)
+class Cpu:
+    triple: str
+    mcpu: str
+    cores: int
+    glibc: str
+    mattr: tuple[str, ...] = ()
+    """LLVM features such as `+avx2`. The vector extensions are always listed, even where `mcpu` implies them."""
+    l1_bytes: int = 32 * 1024
+    l2_bytes: int = 512 * 1024
+    cross_compiler: tuple[str, ...] = ()
+    """The user's own compiler command; empty means zig."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str
+    sms: int
+    cuda_version: str
+    """The driver's, as `10.2`."""
+    route: Route = "source"
+    """The form in which the host hands device code to this GPU. Admission settles it."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """A class of boards whose timings can stand for one another. With a GPU, kernels are built for the GPU."""
+
+    model: str
+    cpu: Cpu
+    gpu: Gpu | None = None
+    jetpack: str = ""
+    power_mode: str = ""
+    simulated: bool = False
+    tvm_version: str = ""
+    """The host's TVM, which compiles the kernels."""
+
+    def traits(self) -> dict[str, str]:
+        """All that must agree for one device's results to count as another's, by the names that messages use."""
+        gpu = self.gpu
+        return {
+            "model": self.model,
+            "triple": self.cpu.triple,
+            "CPU": " ".join((self.cpu.mcpu, *sorted(self.cpu.mattr))),
+            "cores": str(self.cpu.cores),
+            "arch": gpu.arch if gpu else "no GPU",
+            "SMs": str(gpu.sms) if gpu else "",
+            "CUDA": gpu.cuda_version if gpu else "",
+            "compiler route": gpu.route if gpu else "",
+            "power mode": self.power_mode,
+            "simulated": "yes" if self.simulated else "no",
+            "TVM": self.tvm_version,
+        }
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps(self.traits(), sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def label(self) -> str:
+        detail = self.gpu.arch if self.gpu else f"{self.cpu.cores} × {self.cpu.mcpu}"
+        return f"{'simulated ' if self.simulated else ''}{self.model} ({detail})"
+
+    def differences(self, wanted: "Device") -> list[str]:
+        mine, theirs = self.traits(), wanted.traits()
+        return [
+            f"{name} is {value or 'none'}, not {theirs[name] or 'none'}"
+            for name, value in mine.items()
+            if value != theirs[name]
+        ]

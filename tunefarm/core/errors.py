@@ -1,0 +1,41 @@
+"""Every error that tunefarm raises on purpose. A message names the thing, the cause and the remedy."""
+
+
+class TunefarmError(Exception):
+    """The root. The command line prints the message and exits with status 1."""
+
+
+class InputError(TunefarmError):
+    """The user gave something that cannot be used. Exit status 2."""
+
+
+class UnknownJob(InputError):
+    """No job has that name or id."""
+
+
+class JobConflict(InputError):
+    """The job's name is taken, or its state does not allow the request."""
+
+
+class StoreUnavailable(TunefarmError):
+    """The database is locked, or its disk is full. What it already holds is whole."""
+
+
+class NoBoard(TunefarmError):
+    """No board could be leased just now: the tracker is away, or the key has no free server."""
+
+
+class BoardLost(TunefarmError):
+    """The connection to a board broke or went silent. This says nothing about the kernel that was running."""
+
+
+class BoardRefused(TunefarmError):
+    """A board answered but cannot be used: a wrong token, an old TVM, an address that nobody can reach."""
+
+    def __init__(self, message: str, address: str = "") -> None:
+        super().__init__(message)
+        self.address = address
+
+
+class Rejected(TunefarmError):
+    """A candidate cannot launch on the device, or spills so badly that it is not worth a board's time."""

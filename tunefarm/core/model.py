@@ -1,0 +1,42 @@
+"""A model as the readers hand it to the compiler."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Where a model comes from, as the user said it."""
+
+    source: str
+    """A built-in name, or the path of a `.cfg` or `.onnx` file."""
+    weights: str | None = None
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """By input name; the name "" stands for the only input."""
+    output_names: tuple[str, ...] = ()
+    classes: int | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    """How one raw output of a detector turns into boxes."""
+
+    output: str
+    kind: Literal["yolo", "region"]
+    classes: int
+    anchors: tuple[tuple[float, float], ...]
+    """This head's own (width, height) pairs: input pixels for `yolo`, grid cells for `region`."""
+    scale_x_y: float = 1.0
+    new_coords: bool = False
+    softmax: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    onnx: bytes
+    """Opset 17 or later, static shapes on every tensor, constants and batch norm folded, weights as initializers."""
+    has_weights: bool
+    """False when the initializers are seeded stand-ins, good for tuning only."""
+    heads: tuple[Head, ...] = ()
+    letterbox: bool = False

@@ -1,0 +1,53 @@
+"""A whole model as kernel calls in order: what export writes down as a bundle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tunefarm.core.model import Head
+from tunefarm.core.tuning import KernelCode
+
+if TYPE_CHECKING:
+    from tunefarm.core.arrays import Array
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor seen in some shape. Views of one tensor share its bytes, which makes a reshape free."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Every tensor is a model input, a parameter, or written by exactly one call."""
+
+    name: str
+    inputs: Mapping[str, View]
+    outputs: Mapping[str, View]
+    params: Mapping[str, "Array"]
+    calls: tuple[Call, ...]
+    heads: tuple[Head, ...] = ()
+    letterbox: bool = False
+
+
+@dataclass(frozen=True)
+class ChosenKernel:
+    """The code that a bundle takes for one task, and where it came from."""
+
+    code: KernelCode
+    task: str
+    variant: str
+    trial_id: int | None
+    """None for a default schedule that no board has checked."""
+    default_ms: float | None
+    latency_ms: float | None

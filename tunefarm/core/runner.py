@@ -1,0 +1,124 @@
+"""What the farm asks of a leased board."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from tunefarm.core.device import Device
+from tunefarm.core.operands import Operand, TensorType
+from tunefarm.core.tuning import Outcome
+
+if TYPE_CHECKING:
+    from tunefarm.core.arrays import Array
+
+
+@dataclass(frozen=True)
+class Sensors:
+    temp_c: float | None = None
+    temp_limit_c: float | None = None
+    gpu_clock_mhz: float | None = None
+    gpu_max_clock_mhz: float | None = None
+    clocks_pinned: bool | None = None
+    power_mw: float | None = None
+    power_mode: str | None = None
+    throttled: bool = False
+
+
+@dataclass(frozen=True)
+class Board:
+    identity: str
+    """The same after a reconnection or a reboot, and different for two servers on one machine."""
+    name: str
+    """Short, for people."""
+    address: str
+    kind: Literal["agent", "stock"]
+    device: Device
+    is_host: bool
+    """It shares its cores with this process."""
+    notes: tuple[str, ...] = ()
+    """What the board noticed about itself, with remedies: a GPU that it cannot open, a low power mode."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A reference output. A board keeps it by its digest, so it travels once."""
+
+    data: bytes = field(repr=False)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples: int = 3
+    min_sample_ms: float = 10.0
+    """A sample is the mean of as many runs as fill this time."""
+    cutoff_ms: float | None = None
+    """A kernel that is slower than this in one short run after the checked one gets that as its only sample."""
+
+
+@dataclass(frozen=True)
+class MeasureRequest:
+    """Poison the outputs, run once, compare with `expected`, and time the kernel if it matches."""
+
+    library: bytes = field(repr=False)
+    kernel: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[TensorType, ...]
+    expected: tuple[Expected, ...]
+    timing: Timing
+    timeout_s: float
+    """For running the kernel. Transfers, making inputs, compiling and cooling down do not count against it."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    outcome: Outcome
+    samples_ms: tuple[float, ...] = ()
+    error: str | None = None
+    sensors: Sensors = field(default_factory=Sensors)
+    cubin: bytes | None = field(default=None, repr=False)
+    """What the board made of PTX or source."""
+    phases_s: Mapping[str, float] = field(default_factory=dict)
+    """`run` is the time spent in the kernel; the others, such as `prepare`, `compile` and `cool`, are overhead."""
+
+
+@dataclass(frozen=True)
+class BundleRun:
+    outputs: Mapping[str, "Array"]
+    samples_ms: tuple[float, ...]
+
+
+class Runner(Protocol):
+    """One lease of one board. Every wait has a deadline; a broken or silent connection raises BoardLost."""
+
+    @property
+    def board(self) -> Board: ...
+
+    def lease_left_s(self) -> float:
+        """How long until the server may take the board back. Work that could outlast this needs a new lease."""
+
+    def sensors(self) -> Sensors: ...
+
+    def measure(self, request: MeasureRequest) -> Measurement:
+        """A kernel that crashes, hangs or is wrong is an outcome, and leaves the runner usable."""
+
+    def run_bundle(self, folder: Path, inputs: Mapping[str, "Array"], repeat: int) -> BundleRun:
+        """With `repeat` timed runs after the first. The bundle stays loaded, so a second call moves only tensors."""
+
+    def close(self) -> None:
+        """Frees the board. Safe to call twice, and from another thread, where it ends a wait with BoardLost."""
+
+
+class Transport(Protocol):
+    """Carries the agent's protocol to a board: a socket to an agent, or calls through a stock TVM server."""
+
+    def exchange(self, request: bytes, timeout_s: float) -> bytes:
+        """Sends one frame's body and returns the reply's, or raises BoardLost."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,125 @@
+"""Tasks, the schedules that compute them, and what a build makes of the two."""
+
+import hashlib
+import json
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal, Protocol
+
+from tunefarm.core.operands import Operand, TensorType
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    BUILD_ERROR = "build_error"
+    BUILD_TIMEOUT = "build_timeout"
+    REJECTED = "rejected"
+    RUN_ERROR = "run_error"
+    RUN_TIMEOUT = "run_timeout"
+    WRONG_RESULT = "wrong_result"
+    BOARD_CRASH = "board_crash"
+
+
+@dataclass(frozen=True)
+class Task:
+    """One logical operator, with whatever is fused into it."""
+
+    workload: str
+    """A hash of the definition. The same layer has the same one in every model and on every device."""
+    name: str
+    """As a person knows it: `conv 3×3 512→1024 @13×13`. Unique within a model."""
+    weight: int
+    """How many times the model runs it."""
+    flops: int
+    definition: str
+    """JSON with a format version, which only the compiler reads. It holds no trained weights."""
+
+    @property
+    def kernel(self) -> str:
+        """The function's name in every candidate and in the export."""
+        return f"k{self.workload}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One way to compute a task, as the decisions that lead to it."""
+
+    variant: str
+    """The algorithm and its layouts, such as `direct` or `winograd4`."""
+    knobs: Mapping[str, int]
+
+    @cached_property
+    def hash(self) -> str:
+        text = json.dumps([self.variant, sorted(self.knobs.items())])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+class Space(Protocol):
+    """The schedules of one task on one device. No method touches TVM, and each costs microseconds."""
+
+    def default(self) -> Schedule:
+        """Valid and sensible without any measurement."""
+
+    def starters(self) -> Sequence[Schedule]:
+        """A few that suit the hardware, covering every variant, the most promising first."""
+
+    def sample(self, rng: random.Random) -> Schedule: ...
+
+    def neighbours(self, schedule: Schedule) -> Sequence[Schedule]:
+        """Those one decision away."""
+
+    def adapt(self, schedule: Schedule) -> Schedule | None:
+        """The nearest member to a schedule of any task; a member comes back unchanged. None for a foreign variant."""
+
+    def features(self, schedule: Schedule) -> Sequence[float]:
+        """Of one length and meaning for all tasks and variants, so that one model can learn from all of them."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The most that any of a candidate's GPU kernels uses, as ptxas reports it."""
+
+    registers: int
+    stack_bytes: int
+    shared_bytes: int
+    threads: int
+    occupancy: float
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    format: Literal["cuda", "ptx", "cubin"]
+    code: bytes
+    source: str
+    functions: bytes
+    """TVM's serialised table of the kernels' argument types and launch tags."""
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """A compiled kernel before linking. The store keeps these, so that a bundle holds the code that was measured."""
+
+    name: str
+    host_object: bytes
+    device: DeviceCode | None = None
+    resources: Resources | None = None
+
+
+@dataclass(frozen=True)
+class Build:
+    """A candidate that is ready for a board. Its kernel takes the inputs, then the outputs."""
+
+    code: KernelCode
+    library: bytes
+    inputs: tuple[Operand, ...]
+    outputs: tuple[TensorType, ...]
+    variant_hash: str
+    """A hash of the variant's unscheduled function."""
+    trace: str
+    """TVM's schedule trace as JSON."""
+    code_hash: str
+    """Equal for two candidates that compile to the same code."""
+    phases_s: Mapping[str, float] = field(default_factory=dict)

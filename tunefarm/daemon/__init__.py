@@ -1,0 +1,1 @@
+"""The long-running service: job dispatch and the HTTP API."""

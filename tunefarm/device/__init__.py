@@ -1,0 +1,1 @@
+"""What runs on a board, and the host code that packages it."""

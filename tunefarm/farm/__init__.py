@@ -1,0 +1,1 @@
+"""The tuning loop: builds, leases and recovery."""

@@ -1,0 +1,1 @@
+"""Darknet, ONNX and built-in models, each read into one ONNX graph."""

@@ -1,0 +1,1 @@
+"""Data frames, figures and the HTML report."""

@@ -1,0 +1,1 @@
+"""What to measure next: the cost model, proposals and the budget across tasks."""
