@@ -1,0 +1,64 @@
+/* What the agent calls, through ctypes, to check and time one kernel. The same library also holds tunefarm.h's API.
+ *
+ * After a status other than TUNEFARM_OK, tunefarm_error() has the text. Records go in as JSON, in the form that
+ * dataclasses.asdict gives to those of tunefarm.core.operands.
+ */
+#ifndef TUNEFARM_MEASURE_H
+#define TUNEFARM_MEASURE_H
+
+#include "tunefarm.h"
+
+typedef struct {
+    char name[256];
+    int32_t arch; /* 53 for sm_53 */
+    int32_t sms;
+    int32_t driver_version; /* 10020 for CUDA 10.2 */
+} tf_gpu;
+
+/* Starts the driver, so a process must not fork afterwards. TUNEFARM_NO_GPU comes with the reason and the remedy. */
+TUNEFARM_API tunefarm_status tf_gpu_query(tf_gpu *gpu);
+
+/* How many threads a CPU kernel gets: TUNEFARM_THREADS, else the cores that this process may use. */
+TUNEFARM_API int32_t tf_thread_count(void);
+
+typedef struct tf_library tf_library;
+typedef struct tf_kernel tf_kernel;
+
+/* Loads a private copy of a TVM library from memory, leaving no file, and compiles and loads all its device code. */
+TUNEFARM_API tunefarm_status tf_library_open(const void *image, size_t bytes, tf_library **library);
+TUNEFARM_API void tf_library_close(tf_library *library);
+
+/* The kernel lives as long as its library. */
+TUNEFARM_API tunefarm_status tf_library_kernel(tf_library *library, const char *name, tf_kernel **kernel);
+
+/* The size of the cubin that was made from the PTX or source of the library's `index`th CUDA module, which the library
+ * owns. It is 0 where there is no such module, or the module came as a cubin.
+ */
+TUNEFARM_API size_t tf_library_cubin(const tf_library *library, size_t index, const void **cubin);
+
+typedef struct tf_tensor tf_tensor;
+
+/* `type_json` is a TensorType or an Operand. The contents are undefined. */
+TUNEFARM_API tunefarm_status tf_tensor_new(const char *type_json, int32_t on_gpu, tf_tensor **tensor);
+TUNEFARM_API void tf_tensor_free(tf_tensor *tensor);
+TUNEFARM_API size_t tf_tensor_bytes(const tf_tensor *tensor);
+
+/* `bytes` must be the tensor's whole size. */
+TUNEFARM_API tunefarm_status tf_tensor_write(tf_tensor *tensor, const void *data, size_t bytes);
+TUNEFARM_API tunefarm_status tf_tensor_read(const tf_tensor *tensor, void *data, size_t bytes);
+
+/* The values of tunefarm.core.arrays.make. */
+TUNEFARM_API tunefarm_status tf_tensor_fill(tf_tensor *tensor, const char *operand_json);
+
+/* Sets every bit, which is NaN in a float. Also poisons the workspaces that earlier kernels left on that device. */
+TUNEFARM_API tunefarm_status tf_tensor_poison(tf_tensor *tensor);
+
+/* tunefarm.core.arrays.relative_error, against a reference of the tensor's own type. */
+TUNEFARM_API tunefarm_status tf_tensor_compare(const tf_tensor *tensor, const void *reference, size_t bytes,
+                                               double *relative_error);
+
+/* Calls the kernel `runs` times and waits for the GPU. `elapsed_ms` is for all the runs, by the monotonic clock. */
+TUNEFARM_API tunefarm_status tf_kernel_run(tf_kernel *kernel, tf_tensor *const *tensors, size_t count, size_t runs,
+                                           double *elapsed_ms);
+
+#endif

@@ -1,0 +1,76 @@
+/* tunefarm's C API: load a bundle, set its inputs, run it, and read its outputs or its boxes.
+ *
+ * Link with the libtunefarm.so in the bundle's folder. One thread at a time may use a bundle.
+ */
+#ifndef TUNEFARM_H
+#define TUNEFARM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TUNEFARM_API __attribute__((visibility("default")))
+
+typedef enum {
+    TUNEFARM_OK = 0,
+    TUNEFARM_BAD_ARGUMENT = 1,  /* an unknown name, or data of the wrong size */
+    TUNEFARM_BAD_BUNDLE = 2,    /* a file is missing, damaged, or from another release */
+    TUNEFARM_WRONG_MACHINE = 3, /* built for another CPU or GPU */
+    TUNEFARM_NO_GPU = 4,        /* the CUDA driver is missing or finds no device */
+    TUNEFARM_NO_MEMORY = 5,
+    TUNEFARM_COMPILE_FAILED = 6, /* device code did not compile or load */
+    TUNEFARM_RUN_FAILED = 7      /* after this on a GPU, go on in a new process */
+} tunefarm_status;
+
+/* What went wrong in the last call that failed on this thread. */
+TUNEFARM_API const char *tunefarm_error(void);
+
+typedef struct tunefarm_bundle tunefarm_bundle;
+
+/* An input or output of the model, dense and in row-major order. It lives as long as its bundle. */
+typedef struct {
+    const char *name;
+    const char *dtype; /* numpy's name, such as "float32" */
+    const int64_t *shape;
+    size_t rank;
+    size_t bytes;
+} tunefarm_port;
+
+/* The corners are fractions of the model's input width and height, and may lie outside 0 to 1. */
+typedef struct {
+    float x1, y1, x2, y2;
+    float score;
+    int32_t class_id;
+} tunefarm_box;
+
+/* Checks the format version, the checksums and the machine, and then loads the kernels and the weights. */
+TUNEFARM_API tunefarm_status tunefarm_load(const char *folder, tunefarm_bundle **bundle);
+TUNEFARM_API void tunefarm_free(tunefarm_bundle *bundle);
+
+/* NULL past the last one. */
+TUNEFARM_API const tunefarm_port *tunefarm_input(const tunefarm_bundle *bundle, size_t index);
+TUNEFARM_API const tunefarm_port *tunefarm_output(const tunefarm_bundle *bundle, size_t index);
+
+/* The data is copied, and stays set for later runs. */
+TUNEFARM_API tunefarm_status tunefarm_set_input(tunefarm_bundle *bundle, const char *name, const void *data,
+                                                size_t bytes);
+
+/* Returns when the outputs are ready. `elapsed_ms` may be NULL. */
+TUNEFARM_API tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms);
+
+TUNEFARM_API tunefarm_status tunefarm_get_output(tunefarm_bundle *bundle, const char *name, void *data, size_t bytes);
+
+/* A detector's boxes from the last run, best first, for the first image of the batch: those that score above
+ * `min_score`, less those that overlap a better one of their class by more than `max_overlap` (intersection over
+ * union). Darknet's defaults are 0.25 and 0.45. The boxes are the bundle's, and last until the next such call.
+ */
+TUNEFARM_API tunefarm_status tunefarm_boxes(tunefarm_bundle *bundle, float min_score, float max_overlap,
+                                            const tunefarm_box **boxes, size_t *count);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
