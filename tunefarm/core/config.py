@@ -36,6 +36,8 @@ class FarmConfig(Strict):
     format: int = FORMAT
     results: str | None = None
     tracker: str | None = None
+    builders: int | None = Field(default=None, gt=0, le=256)
+    """How many builds all of a results folder's jobs may run at once. Default: this machine's cores."""
     boards: dict[str, ProfileConfig] = Field(default_factory=dict)
 
 

@@ -1,0 +1,166 @@
+"""What the store holds, as frozen values. Times named `_at` are seconds since the Unix epoch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from tunefarm.core.device import Device
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.runner import Sensors
+from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Outcome, Resources, Schedule
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    PAUSED = "paused"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ACTIVE_STATES = (JobState.QUEUED, JobState.RUNNING, JobState.WAITING)
+"""A job in one of these wants a process to drive it."""
+
+
+class TrialKind(StrEnum):
+    SEARCH = "search"
+    """The only kind that spends budget."""
+    DEFAULT = "default"
+    RECHECK = "recheck"
+    """A result from elsewhere, measured on this device: after `--retarget` or `history import`."""
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    name: str
+    state: JobState
+    reason: str
+    """What it waits for, or why it stopped."""
+    folder: Path
+    model: ModelSpec
+    """With paths relative to `folder`."""
+    settings: JobSettings
+    trials_budget: int
+    device: Device | None
+    """None until the first board is admitted."""
+    created_at: float
+    heartbeat_at: float | None
+    elapsed_s: float
+    """Time spent tuning, without pauses and waits."""
+    model_ms: float | None
+    """The checked run of the whole model that ends the job."""
+    rank_correlation: float | None
+    crashes: int
+    """Its processes that have died since the last stored trial."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    job_id: int
+    workload: str
+    kind: TrialKind
+    schedule: Schedule
+    outcome: Outcome
+    id: int = 0
+    measured_at: float = 0.0
+    error: str | None = None
+    latency_ms: float | None = None
+    """The median sample over `drift`."""
+    samples_ms: Sequence[float] = ()
+    drift: float = 1.0
+    """How much slower than its class's norm the board was running."""
+    board: str | None = None
+    variant_hash: str | None = None
+    code_hash: str | None = None
+    trace: str | None = None
+    features: Sequence[float] = ()
+    feature_version: int = 0
+    predicted_ms: float | None = None
+    phases_s: Mapping[str, float] = field(default_factory=dict)
+    sensors: Sensors = field(default_factory=Sensors)
+    resources: Resources | None = None
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A verified trial as it competes for export."""
+
+    trial_id: int
+    schedule: Schedule
+    latency_ms: float
+    """From the latest time that it was timed."""
+    variant_hash: str | None
+
+
+@dataclass(frozen=True)
+class Event:
+    id: int
+    at: float
+    kind: str
+    """A JobState when the job entered it; else `board_joined`, `board_lost`, `board_refused`, `board_set_aside`,
+    `task_stopped` or `note`."""
+    message: str
+    job: str | None
+    board: str | None
+
+
+@dataclass(frozen=True)
+class BoardStatus:
+    name: str
+    key: str | None
+    address: str
+    kind: str
+    device: str
+    simulated: bool
+    state: str
+    """`working`, `idle`, `lost`, `refused` or `set aside`."""
+    temp_c: float | None
+    trials_per_hour: int
+    """Those of the last hour."""
+    last_fault: str | None
+    last_seen_at: float
+
+
+@dataclass(frozen=True)
+class TaskStatus:
+    name: str
+    workload: str
+    weight: int
+    flops: int
+    trials: int
+    baseline_ms: float | None
+    best_ms: float | None
+    recent_gain: float | None
+    """The share of its latency that the last quarter of the job's trials removed."""
+    stopped: str | None
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """`status --json`, field for field."""
+
+    id: int
+    name: str
+    model: str
+    state: JobState
+    reason: str
+    key: str | None
+    device: str | None
+    simulated: bool
+    trials_done: int
+    trials_budget: int
+    baseline_ms: float | None
+    latency_ms: float | None
+    """The sum of the best kernels, each as often as the model runs it."""
+    model_ms: float | None
+    recent_gain: float | None
+    rank_correlation: float | None
+    elapsed_s: float
+    remaining_s: float | None
+    boards: tuple[str, ...]
+    tasks: tuple[TaskStatus, ...]

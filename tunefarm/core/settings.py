@@ -1,0 +1,102 @@
+"""What a user can say about a job: on the command line, in a job file, or through the API."""
+
+import re
+from datetime import time
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from tunefarm.core.address import Address
+from tunefarm.core.config import Strict
+from tunefarm.core.errors import InputError
+
+DEFAULT_TRIALS = 1000
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhd]?)\s*", value.lower())
+    if not found:
+        raise ValueError(f"{value!r} is not a duration; write it as 90s, 10m or 2h")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(gt=0, le=10**9)]
+
+
+def parse_hours(text: str) -> tuple[time, time]:
+    found = re.fullmatch(r"\s*([01]?\d|2[0-3]):([0-5]\d)\s*[-–]\s*([01]?\d|2[0-3]):([0-5]\d)\s*", text)
+    if not found:
+        raise ValueError(f"{text!r} is not a span of hours; write it as 22:00-07:00")
+    start, end = time(int(found[1]), int(found[2])), time(int(found[3]), int(found[4]))
+    if start == end:
+        raise ValueError(f"{text!r} starts when it ends; leave it out to run at all hours")
+    return start, end
+
+
+class JobSettings(Strict):
+    key: str | None = Field(default=None, pattern=r"^[^\s:]+$")
+    tracker: str | None = None
+    server_address: str | None = None
+    board: str | None = None
+    arch: str | None = Field(default=None, pattern=r"^sm_\d+$")
+
+    trials: int | None = Field(default=None, ge=0, le=10**9)
+    trials_per_task: Count | None = None
+    early_stopping: Count | None = None
+    time_limit: Seconds | None = None
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    history: bool = True
+
+    builders: Annotated[int, Field(gt=0, le=256)] | str | None = None
+    """A number of local processes, or a Dask scheduler's address."""
+    priority: int = Field(default=1, ge=1, le=10)
+    hours: str | None = None
+
+    build_timeout: Seconds = 60
+    run_timeout: Seconds = 10
+    """The least that a candidate gets. A task whose default schedule is slow gets more."""
+    repeats: int = Field(default=3, gt=0, le=100)
+    min_sample_ms: float = Field(default=10, gt=0, le=10_000)
+
+    @field_validator("tracker", "server_address")
+    @classmethod
+    def _address(cls, text: str | None) -> str | None:
+        try:
+            return None if text is None else str(Address.parse(text))
+        except InputError as error:
+            raise ValueError(str(error)) from error
+
+    @field_validator("builders", mode="before")
+    @classmethod
+    def _builders(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.startswith(("tcp://", "tls://")):
+            return value
+        if value is not None and not (str(value).isdecimal() and 0 < int(value) <= 256):
+            raise ValueError(f"{value!r} is neither a number from 1 to 256 nor a Dask address such as tcp://HOST:8786")
+        return value and int(value)
+
+    @field_validator("hours")
+    @classmethod
+    def _hours(cls, text: str | None) -> str | None:
+        return text and "{:%H:%M}-{:%H:%M}".format(*parse_hours(text))
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.key and self.server_address:
+            raise ValueError("key and server_address both say where the board is; give one of them")
+        return self
+
+    def budget(self, tasks: int) -> int:
+        if self.trials is not None:
+            return self.trials
+        return self.trials_per_task * tasks if self.trials_per_task else DEFAULT_TRIALS
+
+    def allows(self, now: time) -> bool:
+        if not self.hours:
+            return True
+        start, end = parse_hours(self.hours)
+        return start <= now < end if start < end else now >= start or now < end

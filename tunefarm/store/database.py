@@ -1,0 +1,120 @@
+"""Opening a results folder's database, and the one place that owns transactions and their errors."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Literal, Self
+
+from sqlalchemy import Connection, QueuePool, create_engine
+from sqlalchemy.exc import DBAPIError
+
+from tunefarm.core.errors import InputError, StoreUnavailable
+from tunefarm.store.schema import APPLICATION_ID, REVISION
+
+BUSY_TIMEOUT_S = 15.0
+_UNAVAILABLE = {
+    sqlite3.SQLITE_BUSY: "is locked by another program. Close that program",
+    sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space",
+    sqlite3.SQLITE_IOERR: "cannot be written: the disk is full or failing. Check the disk",
+    sqlite3.SQLITE_READONLY: "is read-only. Check its permissions",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check its folder's permissions",
+}
+
+
+class Database:
+    """Safe to share between threads. `create` makes a missing database; otherwise a missing one reads as empty."""
+
+    def __init__(self, folder: Path, mode: Literal["read", "write", "create"] = "write") -> None:
+        self.folder = folder.absolute()
+        self.path = self.folder / "tunefarm.db"
+        if mode == "create":
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"The results folder {folder} cannot be made: {error.strerror}.") from error
+        self.exists = mode == "create" or (self.path.exists() and self.path.stat().st_size > 0)
+        self._read_only = mode == "read" and self.exists
+        # A database in memory lives in its one connection.
+        size, overflow = (4, -1) if self.exists else (1, 0)
+        self._engine = create_engine(
+            "sqlite://", creator=self._connect, poolclass=QueuePool, pool_size=size, max_overflow=overflow
+        )
+        try:
+            self._bring_up_to_date()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        """One consistent view, which never blocks a writer."""
+        return self._transaction("BEGIN")
+
+    def writing(self) -> AbstractContextManager[Connection]:
+        # Taking the write lock first lets SQLite wait for it; a reader that turns writer fails at once.
+        return self._transaction("BEGIN IMMEDIATE")
+
+    @contextmanager
+    def _transaction(self, opening: str) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                connection.exec_driver_sql(opening)
+                yield connection
+        except DBAPIError as error:
+            code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+            if code in _UNAVAILABLE:
+                raise StoreUnavailable(f"{self.path} {_UNAVAILABLE[code]}, then try again.") from error
+            if code == sqlite3.SQLITE_NOTADB:
+                raise self._not_ours() from error
+            if code == sqlite3.SQLITE_CORRUPT:
+                raise InputError(f"{self.path} is damaged. Restore it, or try sqlite3's .recover command.") from error
+            raise
+
+    def _connect(self) -> sqlite3.Connection:
+        uri = f"{self.path.as_uri()}?mode={'ro' if self._read_only else 'rwc'}" if self.exists else ":memory:"
+        connection = sqlite3.connect(uri, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True)
+        connection.execute("PRAGMA foreign_keys = ON")
+        connection.execute("PRAGMA synchronous = FULL")
+        return connection
+
+    def _not_ours(self) -> InputError:
+        return InputError(f"{self.path} is not a tunefarm database. Move it away, or choose another --results folder.")
+
+    def _revision(self, connection: Connection) -> str | None:
+        if not connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").scalar():
+            return None
+        if connection.exec_driver_sql("PRAGMA application_id").scalar() != APPLICATION_ID:
+            raise self._not_ours()
+        revision = str(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar())
+        if not revision.isdecimal() or int(revision) > int(REVISION):
+            raise InputError(
+                f"{self.path} has format {revision}, from a newer release; this one reads up to {REVISION}. "
+                "Upgrade tunefarm."
+            )
+        return revision
+
+    def _bring_up_to_date(self) -> None:
+        with self.reading() as connection:
+            if self._revision(connection) == REVISION:
+                return
+        if self._read_only:
+            Database(self.folder).close()
+            return
+        # Imported here because it would double the time that `status` takes.
+        from tunefarm.store.migrations import upgrade
+
+        with self._transaction("PRAGMA journal_mode = WAL"):
+            pass
+        with self.writing() as connection:
+            if self._revision(connection) != REVISION:
+                connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
+                upgrade(connection)

@@ -1,0 +1,99 @@
+"""Device classes, and the boards that have been seen."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import Connection, func, select, update
+from sqlalchemy.dialects.sqlite import insert
+
+from tunefarm.core.device import Cpu, Device, Gpu
+from tunefarm.core.records import BoardStatus
+from tunefarm.core.runner import Board
+from tunefarm.store.database import Database
+from tunefarm.store.events import append_event
+from tunefarm.store.ownership import is_owned
+from tunefarm.store.schema import boards, devices, jobs, trials
+
+
+def decode_device(stored: dict[str, Any]) -> Device:
+    cpu = {name: tuple(value) if isinstance(value, list) else value for name, value in stored["cpu"].items()}
+    return Device(**{**stored, "cpu": Cpu(**cpu), "gpu": stored["gpu"] and Gpu(**stored["gpu"])})  # type: ignore[arg-type]
+
+
+def add_device(connection: Connection, device: Device) -> None:
+    connection.execute(insert(devices).values(key=device.key, description=asdict(device)).on_conflict_do_nothing())
+
+
+def reference_norm_ms(database: Database, device: Device, code_hash: str, measured_ms: float) -> float:
+    """What the reference kernel normally takes on this class. The first measurement of that code sets it."""
+    with database.writing() as connection:
+        add_device(connection, device)
+        this = devices.c.key == device.key
+        other_code = devices.c.reference_hash.is_distinct_from(code_hash)
+        connection.execute(
+            update(devices).where(this, other_code).values(reference_hash=code_hash, reference_ms=measured_ms)
+        )
+        return float(connection.execute(select(devices.c.reference_ms).where(this)).scalar_one())
+
+
+def note_board(
+    database: Database, job_id: int, key: str | None, board: Board, state: str, event: tuple[str, str] | None = None
+) -> None:
+    """Records a board's state. The message of an event, given as (kind, message), is its last fault unless it works."""
+    values: dict[str, Any] = {
+        "name": board.name,
+        "key": key,
+        "address": board.address,
+        "kind": board.kind,
+        "device": board.device.key,
+        "job_id": job_id,
+        "state": state,
+        "last_seen_at": time.time(),
+    }
+    if event and state != "working":
+        values["last_fault"] = event[1]
+    statement = insert(boards).values(identity=board.identity, **values)
+    # Letting go of a board must not overwrite the next job's claim to it.
+    condition = boards.c.job_id == job_id if state == "idle" else None
+    with database.writing() as connection:
+        add_device(connection, board.device)
+        connection.execute(statement.on_conflict_do_update(index_elements=["identity"], set_=values, where=condition))
+        if event:
+            append_event(connection, job_id, *event, board=board.identity)
+
+
+def list_boards(database: Database) -> list[BoardStatus]:
+    recent = (
+        select(func.count())
+        .where(trials.c.board == boards.c.identity, trials.c.measured_at > time.time() - 3600)
+        .scalar_subquery()
+    )
+    query = (
+        select(boards, devices.c.description, jobs.c.folder, recent.label("recent"))
+        .join(devices, devices.c.key == boards.c.device)
+        .outerjoin(jobs, jobs.c.id == boards.c.job_id)
+        .order_by(boards.c.key, boards.c.name)
+    )
+    with database.reading() as connection:
+        rows = connection.execute(query).all()
+    found = []
+    for row in rows:
+        device = decode_device(row.description)
+        abandoned = row.state == "working" and not is_owned(database.folder / row.folder)
+        found.append(
+            BoardStatus(
+                name=row.name,
+                key=row.key,
+                address=row.address,
+                kind=row.kind,
+                device=device.label,
+                simulated=device.simulated,
+                state="idle" if abandoned else row.state,
+                temp_c=row.temp_c,
+                trials_per_hour=row.recent,
+                last_fault=row.last_fault,
+                last_seen_at=row.last_seen_at,
+            )
+        )
+    return found

@@ -1,0 +1,162 @@
+"""Jobs and their tasks."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import Row, insert, select, update
+
+from tunefarm.core.device import Device
+from tunefarm.core.errors import JobConflict, UnknownJob
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.records import ACTIVE_STATES, Job, JobState
+from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Task
+from tunefarm.store.database import Database
+from tunefarm.store.devices import add_device, decode_device
+from tunefarm.store.events import append_event
+from tunefarm.store.schema import jobs, tasks
+
+
+def _job(database: Database, row: Row[Any]) -> Job:
+    model = {
+        **row.model,
+        "input_shapes": {name: tuple(shape) for name, shape in row.model["input_shapes"].items()},
+        "output_names": tuple(row.model["output_names"]),
+    }
+    return Job(
+        id=row.id,
+        name=row.name,
+        state=JobState(row.state),
+        reason=row.reason,
+        folder=database.folder / row.folder,
+        model=ModelSpec(**model),
+        settings=JobSettings.model_validate(row.settings),
+        trials_budget=row.trials_budget,
+        device=decode_device(row.target) if row.target else None,
+        created_at=row.created_at,
+        heartbeat_at=row.heartbeat_at,
+        elapsed_s=row.elapsed_s,
+        model_ms=row.model_ms,
+        rank_correlation=row.rank_correlation,
+        crashes=row.crashes,
+    )
+
+
+def name_taken(name: str) -> JobConflict:
+    return JobConflict(f"There is already a job named {name}. Choose another --name, or go on with `tunefarm resume`.")
+
+
+def add_job(
+    database: Database,
+    name: str,
+    folder: str,
+    model: ModelSpec,
+    settings: JobSettings,
+    job_tasks: Sequence[Task],
+    state: JobState = JobState.QUEUED,
+    device: Device | None = None,
+) -> Job:
+    with database.writing() as connection:
+        if connection.execute(select(jobs.c.id).where(jobs.c.name == name)).first():
+            raise name_taken(name)
+        if device:
+            add_device(connection, device)
+        values = {
+            "name": name,
+            "state": state,
+            "folder": folder,
+            "model": asdict(model),
+            "settings": settings.model_dump(mode="json"),
+            "trials_budget": settings.budget(len(job_tasks)),
+            "device": device and device.key,
+            "target": device and asdict(device),
+            "created_at": time.time(),
+        }
+        row = connection.execute(insert(jobs).values(values).returning(jobs)).one()
+        for position, task in enumerate(job_tasks):
+            connection.execute(insert(tasks).values(job_id=row.id, position=position, **asdict(task)))
+        append_event(connection, row.id, state, "Submitted.")
+        return _job(database, row)
+
+
+def list_jobs(database: Database, states: Collection[JobState] = tuple(JobState)) -> list[Job]:
+    with database.reading() as connection:
+        rows = connection.execute(select(jobs).where(jobs.c.state.in_(states)).order_by(jobs.c.id))
+        return [_job(database, row) for row in rows]
+
+
+def find_job(database: Database, name_or_id: str | int) -> Job:
+    text = str(name_or_id)
+    match = jobs.c.id == int(text) if text.isdecimal() and len(text) < 18 else jobs.c.name == text
+    with database.reading() as connection:
+        if row := connection.execute(select(jobs).where(match)).first():
+            return _job(database, row)
+        names = connection.execute(select(jobs.c.name).order_by(jobs.c.id.desc()).limit(10)).scalars().all()
+    known = f"The latest are: {', '.join(names)}." if names else "It holds no jobs; is --results right?"
+    raise UnknownJob(f"There is no job {text!r} in {database.folder}. {known}")
+
+
+def job_tasks(database: Database, job_id: int) -> list[Task]:
+    columns = tasks.c["workload", "name", "weight", "flops", "definition"]
+    with database.reading() as connection:
+        rows = connection.execute(select(*columns).where(tasks.c.job_id == job_id).order_by(tasks.c.position))
+        return [Task(*row) for row in rows]
+
+
+def set_state(
+    database: Database, job_id: int, state: JobState, reason: str = "", only_from: Collection[JobState] = ACTIVE_STATES
+) -> bool:
+    """False, with nothing changed, when the job is in none of `only_from`: so a user's pause outlasts any race."""
+    with database.writing() as connection:
+        row = connection.execute(select(jobs.c.state, jobs.c.reason).where(jobs.c.id == job_id)).one()
+        if row.state not in only_from:
+            return False
+        if (row.state, row.reason) != (state, reason):
+            connection.execute(update(jobs).where(jobs.c.id == job_id).values(state=state, reason=reason))
+            append_event(connection, job_id, state, reason or f"{state.capitalize()}.")
+        return True
+
+
+def _update(database: Database, job_id: int, **values: Any) -> None:
+    with database.writing() as connection:
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+
+
+def set_device(database: Database, job_id: int, device: Device | None) -> None:
+    with database.writing() as connection:
+        if device:
+            add_device(connection, device)
+        values = {"device": device and device.key, "target": device and asdict(device)}
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+
+
+def reopen(database: Database, job_id: int, settings: JobSettings, trials_budget: int) -> None:
+    """Readies a job for more work under these settings. Its state is the caller's to change."""
+    values = {"settings": settings.model_dump(mode="json"), "trials_budget": trials_budget}
+    with database.writing() as connection:
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(model_ms=None, crashes=0, **values))
+        connection.execute(update(tasks).where(tasks.c.job_id == job_id).values(stopped=None))
+
+
+def heartbeat(database: Database, job_id: int, elapsed_s: float, rank_correlation: float | None) -> None:
+    known = {} if rank_correlation is None else {"rank_correlation": rank_correlation}
+    _update(database, job_id, heartbeat_at=time.time(), elapsed_s=elapsed_s, **known)
+
+
+def set_model_ms(database: Database, job_id: int, model_ms: float) -> None:
+    _update(database, job_id, model_ms=model_ms)
+
+
+def count_crash(database: Database, job_id: int) -> int:
+    with database.writing() as connection:
+        statement = update(jobs).where(jobs.c.id == job_id).values(crashes=jobs.c.crashes + 1)
+        return int(connection.execute(statement.returning(jobs.c.crashes)).scalar_one())
+
+
+def stop_task(database: Database, job_id: int, task: Task, reason: str) -> None:
+    this = (tasks.c.job_id == job_id, tasks.c.workload == task.workload, tasks.c.stopped.is_(None))
+    with database.writing() as connection:
+        if connection.execute(update(tasks).where(*this).values(stopped=reason)).rowcount:
+            append_event(connection, job_id, "task_stopped", f"{task.name}: {reason}")

@@ -1,0 +1,65 @@
+"""Which trial is a task's best: the one rule that status, the search and export all follow.
+
+Verified trials of a workload on a device compete by `standing_ms`. When finalists are timed again in turn, each gets
+its new time, and all but the winner are marked `beaten`, so that one lucky first timing cannot win.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, insert, select, update
+
+from tunefarm.core.records import Job, Standing, TrialKind
+from tunefarm.core.tuning import KernelCode, Schedule
+from tunefarm.store.database import Database
+from tunefarm.store.schema import retimings, trials
+from tunefarm.store.trials import keep_code
+
+_COLUMNS = trials.c["id", "variant", "knobs", "standing_ms", "variant_hash"]
+
+
+@dataclass(frozen=True)
+class Retiming:
+    trial_id: int
+    samples_ms: Sequence[float]
+    latency_ms: float | None
+    """None when it failed this time, which takes it out of the standings."""
+    code: KernelCode
+
+
+def rivals(job: Job, workload: str) -> list[ColumnElement[bool]]:
+    """The trials that count for a job: those of its device, from any job unless it was told to ignore history."""
+    scope = [trials.c.workload == workload, trials.c.device == (job.device and job.device.key)]
+    return scope if job.settings.history else [*scope, trials.c.job_id == job.id]
+
+
+def _standings(connection: Connection, conditions: Sequence[ColumnElement[bool]], limit: int) -> list[Standing]:
+    query = select(*_COLUMNS).where(*conditions, trials.c.standing_ms.is_not(None))
+    rows = connection.execute(query.order_by(trials.c.beaten, trials.c.standing_ms).limit(limit))
+    return [Standing(row.id, Schedule(row.variant, row.knobs), row.standing_ms, row.variant_hash) for row in rows]
+
+
+def leaders(connection: Connection, job: Job, workload: str, limit: int) -> list[Standing]:
+    return _standings(connection, rivals(job, workload), limit)
+
+
+def baseline(connection: Connection, job: Job, workload: str) -> Standing | None:
+    own = select(trials.c.id).where(trials.c.job_id == job.id, trials.c.kind == TrialKind.DEFAULT)
+    own = own.where(trials.c.workload == workload, trials.c.device == (job.device and job.device.key))
+    return next(iter(_standings(connection, [trials.c.id.in_(own)], 1)), None)
+
+
+def record_playoff(
+    database: Database, job: Job, workload: str, board: str, drift: float, results: Sequence[Retiming]
+) -> None:
+    best_ms = min((result.latency_ms for result in results if result.latency_ms), default=None)
+    with database.writing() as connection:
+        if best_ms:
+            connection.execute(update(trials).where(*rivals(job, workload), ~trials.c.beaten).values(beaten=True))
+        for result in results:
+            standing = {"standing_ms": result.latency_ms, "beaten": result.latency_ms != best_ms}
+            connection.execute(update(trials).where(trials.c.id == result.trial_id).values(standing))
+            timing = {"board": board, "measured_at": time.time(), "samples_ms": list(result.samples_ms), "drift": drift}
+            connection.execute(insert(retimings).values(trial_id=result.trial_id, job_id=job.id, **timing))
+            keep_code(connection, result.trial_id, result.code)

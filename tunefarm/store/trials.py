@@ -1,0 +1,145 @@
+"""Writing trials, and reading them back whole."""
+
+import time
+import zlib
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import Connection, Row, select, update
+from sqlalchemy.dialects.sqlite import insert
+
+from tunefarm.core.device import Device
+from tunefarm.core.records import Trial, TrialKind
+from tunefarm.core.runner import Sensors
+from tunefarm.core.tuning import DeviceCode, KernelCode, Outcome, Resources, Schedule
+from tunefarm.store.database import Database
+from tunefarm.store.schema import boards, devices, jobs, kernels, tasks, trials
+
+_PAGE = 2000
+
+
+def trial_row(trial: Trial, device: Device) -> dict[str, Any]:
+    return {
+        "job_id": trial.job_id,
+        "workload": trial.workload,
+        "device": device.key,
+        "route": device.gpu.route if device.gpu else None,
+        "board": trial.board,
+        "kind": trial.kind,
+        "outcome": trial.outcome,
+        "measured_at": trial.measured_at or time.time(),
+        "latency_ms": trial.latency_ms,
+        "standing_ms": trial.latency_ms,
+        "predicted_ms": trial.predicted_ms,
+        "schedule_hash": trial.schedule.hash,
+        "code_hash": trial.code_hash,
+        "variant": trial.schedule.variant,
+        "variant_hash": trial.variant_hash,
+        "knobs": dict(trial.schedule.knobs),
+        "error": trial.error,
+        "samples_ms": list(trial.samples_ms),
+        "drift": trial.drift,
+        "phases_s": dict(trial.phases_s),
+        "sensors": {name: value for name, value in asdict(trial.sensors).items() if value is not None},
+        "resources": trial.resources and asdict(trial.resources),
+        "feature_version": trial.feature_version,
+        "features": array("f", trial.features).tobytes(),
+        "trace": trial.trace and zlib.compress(trial.trace.encode()),
+    }
+
+
+def decode_trial(row: Row[Any]) -> Trial:
+    return Trial(
+        id=row.id,
+        job_id=row.job_id,
+        workload=row.workload,
+        kind=TrialKind(row.kind),
+        schedule=Schedule(row.variant, row.knobs),
+        outcome=Outcome(row.outcome),
+        measured_at=row.measured_at,
+        error=row.error,
+        latency_ms=row.latency_ms,
+        samples_ms=tuple(row.samples_ms),
+        drift=row.drift,
+        board=row.board,
+        variant_hash=row.variant_hash,
+        code_hash=row.code_hash,
+        trace=zlib.decompress(row.trace).decode() if row.trace else None,
+        features=array("f", row.features),
+        feature_version=row.feature_version,
+        predicted_ms=row.predicted_ms,
+        phases_s=row.phases_s,
+        sensors=Sensors(**row.sensors),
+        resources=row.resources and Resources(**row.resources),
+    )
+
+
+def keep_code(connection: Connection, trial_id: int, code: KernelCode) -> None:
+    values = {"name": code.name, "host_object": code.host_object, **(asdict(code.device) if code.device else {})}
+    statement = insert(kernels).values(trial_id=trial_id, **values)
+    connection.execute(statement.on_conflict_do_update(index_elements=["trial_id"], set_=values))
+
+
+def add_trial(database: Database, trial: Trial, device: Device, code: KernelCode | None = None) -> int:
+    """`trial.board` is the board's identity. `code` is for a trial that export may come to want."""
+    with database.writing() as connection:
+        trial_id: int = connection.execute(insert(trials).returning(trials.c.id), trial_row(trial, device)).scalar_one()
+        if code:
+            keep_code(connection, trial_id, code)
+        if trial.board:
+            seen = {"temp_c": trial.sensors.temp_c, "last_seen_at": time.time()}
+            connection.execute(update(boards).where(boards.c.identity == trial.board).values(seen))
+        connection.execute(update(jobs).where(jobs.c.id == trial.job_id, jobs.c.crashes > 0).values(crashes=0))
+        return trial_id
+
+
+def find_trial(database: Database, trial_id: int) -> Trial:
+    with database.reading() as connection:
+        return decode_trial(connection.execute(select(trials).where(trials.c.id == trial_id)).one())
+
+
+def kept_code(database: Database, trial_id: int) -> KernelCode | None:
+    with database.reading() as connection:
+        row = connection.execute(select(kernels).where(kernels.c.trial_id == trial_id)).first()
+    if row is None:
+        return None
+    device = DeviceCode(row.format, row.code, row.source, row.functions) if row.format else None
+    return KernelCode(row.name, row.host_object, device)
+
+
+def trial_page(
+    database: Database,
+    job_id: int,
+    after_id: int = 0,
+    limit: int = _PAGE,
+    kinds: Sequence[TrialKind] = (TrialKind.SEARCH,),
+) -> list[Mapping[str, Any]]:
+    """Trials in order, as users see them: plain values under the names of `trials --format json`."""
+    shown = trials.c[
+        "kind", "variant", "knobs", "schedule_hash", "outcome", "latency_ms", "predicted_ms", "error", "samples_ms",
+        "drift", "phases_s", "sensors", "resources", "route", "measured_at",
+    ]  # fmt: skip
+    query = (
+        select(trials.c.id, tasks.c.name.label("task"), trials.c.workload, boards.c.name.label("board"), *shown)
+        .add_columns(devices.c.description["simulated"].as_boolean().label("simulated"))
+        .select_from(trials)
+        .join(tasks, (tasks.c.job_id == trials.c.job_id) & (tasks.c.workload == trials.c.workload))
+        .join(devices, devices.c.key == trials.c.device)
+        .outerjoin(boards, boards.c.identity == trials.c.board)
+        .where(trials.c.job_id == job_id, trials.c.kind.in_(kinds), trials.c.id > after_id)
+        .order_by(trials.c.id)
+        .limit(limit)
+    )
+    with database.reading() as connection:
+        return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def all_trials(
+    database: Database, job_id: int, kinds: Sequence[TrialKind] = (TrialKind.SEARCH,)
+) -> Iterator[Mapping[str, Any]]:
+    after_id = 0
+    while page := trial_page(database, job_id, after_id, kinds=kinds):
+        yield from page
+        after_id = page[-1]["id"]
