@@ -1,0 +1,84 @@
+"""From CUDA source to the form in which a board gets it: a cubin, PTX, or the source itself."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tunefarm.compiler.cuda.screen import resources_of, screen_source, screen_spills
+from tunefarm.compiler.cuda.toolchains import Tool, find_tools, toolchain_for
+from tunefarm.core.device import Gpu
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.tuning import Resources
+from tunefarm.device.gpu_code import with_source
+
+
+@dataclass(frozen=True)
+class Compiled:
+    format: Literal["cuda", "ptx", "cubin"]
+    code: bytes
+    resources: Resources | None
+
+
+def compile_source(source: str, gpu: Gpu) -> Compiled:
+    """By `gpu.route`. Raises Rejected for a candidate that fails the screen."""
+    screen_source(source)
+    chain = toolchain_for(gpu, gpu.route, find_tools())
+    if chain is None:
+        if gpu.route == "source":
+            return Compiled("cuda", source.encode(), None)
+        raise TunefarmError(
+            f"No CUDA toolkit on this host makes {gpu.route} code for {gpu.arch} with CUDA {gpu.cuda_version}. "
+            f"Run `tunefarm toolchain install {gpu.cuda_version}`."
+        )
+    ptx = make_ptx(chain.compiler, source, gpu.arch)
+    cubin, resources = b"", None
+    if chain.assembler:
+        cubin, report = assemble(chain.assembler, ptx, gpu.arch)
+        resources = resources_of(source, report, gpu.arch)
+        screen_spills(resources)
+    if gpu.route == "source":
+        return Compiled("cuda", source.encode(), resources)
+    return Compiled(gpu.route, with_source(cubin if gpu.route == "cubin" else ptx, source), resources)
+
+
+def make_ptx(compiler: Tool, source: str, arch: str) -> bytes:
+    option = f"--gpu-architecture={compiler.virtual_arch(arch)}"
+    if compiler.kind == "nvrtc":
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("nvrtc.py")), str(compiler.path), option]
+        search = os.pathsep.join(filter(None, [str(compiler.path.parent), os.environ.get("LD_LIBRARY_PATH")]))
+        return _run(compiler, command, stdin=source.encode(), env={"LD_LIBRARY_PATH": search}).stdout
+    with tempfile.TemporaryDirectory(prefix="tunefarm-") as folder:
+        Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
+        _run(compiler, [str(compiler.path.absolute()), option, "-ptx", "kernel.cu"], folder=folder)
+        return Path(folder, "kernel.ptx").read_bytes()
+
+
+def assemble(assembler: Tool, ptx: bytes, arch: str) -> tuple[bytes, str]:
+    """The cubin, and the report on its kernels."""
+    with tempfile.TemporaryDirectory(prefix="tunefarm-") as folder:
+        Path(folder, "kernel.ptx").write_bytes(ptx)
+        command = [str(assembler.path.absolute()), "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
+        report = _run(assembler, command, folder=folder).stderr.decode(errors="replace")
+        return Path(folder, "kernel.cubin").read_bytes(), report
+
+
+def _run(
+    tool: Tool,
+    command: Sequence[str],
+    *,
+    stdin: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    folder: str | None = None,
+) -> subprocess.CompletedProcess[bytes]:
+    done = subprocess.run(
+        command, input=stdin, capture_output=True, env={**os.environ, **(env or {})}, cwd=folder, check=False
+    )
+    if done.returncode:
+        said = (done.stderr or done.stdout).decode(errors="replace").strip()[:2000]
+        raise TunefarmError(f"{tool} failed: {said or f'exit status {done.returncode}'}")
+    return done

@@ -1,0 +1,116 @@
+"""Keeping candidates that cannot launch, or that spill badly, off the board."""
+
+import re
+from dataclasses import dataclass
+
+from tunefarm.core.errors import Rejected, TunefarmError
+from tunefarm.core.tuning import Resources
+from tunefarm.device.gpu_code import MAX_SHARED_BYTES, MAX_THREADS, capability, registers_per_block
+
+MAX_STACK_BYTES = 256
+"""A thread's stack is in device memory. Past this, a kernel mostly waits for what should have been registers."""
+
+_WARP = 32
+_REGISTERS_PER_SM = 65536
+# Resident threads, resident blocks and kilobytes of shared memory on one SM.
+_SM_LIMITS = {
+    53: (2048, 32, 64),
+    62: (2048, 32, 64),
+    72: (2048, 32, 96),
+    75: (1024, 16, 64),
+    87: (1536, 16, 164),
+    110: (1536, 24, 228),
+}
+_OTHER_SM = (1536, 16, 96)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What ptxas reports for one kernel."""
+
+    registers: int
+    stack_bytes: int
+    shared_bytes: int
+
+
+def block_sizes(source: str) -> dict[str, int]:
+    """Threads a block, by kernel. TVM states a bound for every kernel with more than one."""
+    kernels = re.findall(r"__global__ void\s+(?:__launch_bounds__\((\d+)[^)]*\)\s+)?(\w+)\(", source)
+    return {name: int(threads or 1) for threads, name in kernels}
+
+
+def screen_source(source: str) -> None:
+    """The part of the screen that needs no toolkit."""
+    if (threads := max(block_sizes(source).values(), default=1)) > MAX_THREADS:
+        raise Rejected(f"It needs {threads} threads a block, and the GPU has {MAX_THREADS}.")
+    for kernel in source.split("__global__"):
+        arrays = re.findall(r"__shared__ [^;\[]*\b(float|int|uint|uchar|int64_t|double) \w+\[(\d+)\]", kernel)
+        _check_shared(sum({"uchar": 1, "int64_t": 8, "double": 8}.get(kind, 4) * int(count) for kind, count in arrays))
+
+
+def read_report(report: str) -> dict[str, Usage]:
+    """The output of `ptxas -v`, by kernel."""
+
+    def figure(pattern: str, text: str) -> int:
+        return max(map(int, re.findall(pattern, text)), default=0)
+
+    return {
+        part.partition("'")[0]: Usage(
+            figure(r"Used (\d+) registers", part),
+            figure(r"(\d+) bytes (?:stack frame|cumulative stack)", part),
+            figure(r"(\d+) bytes smem", part),
+        )
+        for part in report.split("Compiling entry function '")[1:]
+    }
+
+
+def resources_of(source: str, report: str, arch: str) -> Resources:
+    usages, threads = read_report(report), block_sizes(source)
+    if not usages or usages.keys() != threads.keys():
+        raise TunefarmError(f"ptxas did not report on the kernels {', '.join(threads)}: {report.strip()[-500:]}")
+    for name, usage in usages.items():
+        _check_shared(usage.shared_bytes)
+        needed, limit = _block_registers(usage, threads[name]), registers_per_block(arch)
+        if needed > limit:
+            raise Rejected(f"It needs {needed} registers a block, and {arch} has {limit}.")
+    return Resources(
+        registers=max(usage.registers for usage in usages.values()),
+        stack_bytes=max(usage.stack_bytes for usage in usages.values()),
+        shared_bytes=max(usage.shared_bytes for usage in usages.values()),
+        threads=max(threads.values()),
+        occupancy=min(_occupancy(usage, threads[name], arch) for name, usage in usages.items()),
+    )
+
+
+def screen_spills(resources: Resources) -> None:
+    if resources.stack_bytes > MAX_STACK_BYTES:
+        raise Rejected(
+            f"It spills {resources.stack_bytes} bytes a thread to the stack; the limit is {MAX_STACK_BYTES}."
+        )
+
+
+def _check_shared(shared_bytes: int) -> None:
+    if shared_bytes > MAX_SHARED_BYTES:
+        raise Rejected(f"It needs {shared_bytes} bytes of shared memory a block, and the GPU has {MAX_SHARED_BYTES}.")
+
+
+def _rounded_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def _block_registers(usage: Usage, threads: int) -> int:
+    """Registers are handed out by the warp, eight a thread at a time."""
+    return _rounded_up(max(usage.registers, 1), 8) * _rounded_up(threads, _WARP)
+
+
+def _occupancy(usage: Usage, threads: int, arch: str) -> float:
+    """The share of an SM's thread slots that the kernel can fill."""
+    sm_threads, sm_blocks, sm_shared_kb = _SM_LIMITS.get(capability(arch), _OTHER_SM)
+    slots = _rounded_up(threads, _WARP)
+    blocks = min(
+        sm_blocks,
+        sm_threads // slots,
+        _REGISTERS_PER_SM // _block_registers(usage, threads),
+        sm_shared_kb * 1024 // max(_rounded_up(usage.shared_bytes, 256), 1),
+    )
+    return blocks * slots / sm_threads
