@@ -1,0 +1,204 @@
+"""One pass through a graph that gives every tensor a fixed shape and computes all that the inputs do not affect."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from tunefarm.core.arrays import Array
+from tunefarm.core.errors import InputError
+from tunefarm.models import graph
+from tunefarm.models.graph import TensorInfo
+from tunefarm.models.limits import MAX_NODES, check_tensor, check_weight_bytes
+from tunefarm.models.onnx_files.operators import UNCOMPILABLE, node_text, refusal
+
+_SHAPE_DATA_ELEMENTS = 1024
+"""A constant that decides a shape is a short list; larger ones need not be copied for shape inference."""
+
+_KEEPS_VALUES = ("Cast", "Dropout", "Expand", "Flatten", "Identity", "Reshape")
+"""These do nothing when their result has the type and shape of their input."""
+
+_REFUSED_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.STRING)
+
+
+class Folding:
+    def __init__(self, origin: str, opset: int, inputs: Mapping[str, TensorInfo]) -> None:
+        self.origin, self.opset = origin, opset
+        self.nodes: list[NodeProto] = []
+        self.tensors = dict(inputs)
+        self.constants: dict[str, Array] = {}
+        self._inputs = set(inputs)
+        self._aliases: dict[str, str] = {}
+        self._read: set[str] = set()
+        self._constant_bytes = 0
+
+    def read(self, source: GraphProto) -> None:
+        self._read.update(name for node in source.node for name in graph.reads(node))
+        self._read.update(value.name for value in source.output)
+        for tensor in source.initializer:
+            if tensor.name in self._read:
+                self._add_stored(tensor.name, tensor)
+        for node in source.node:
+            self._add_node(node)
+        if len(self.nodes) > MAX_NODES:
+            raise InputError(f"{self.origin} has more than the limit of {MAX_NODES:,} nodes.")
+
+    def fresh_name(self, name: str) -> str:
+        while name in self.tensors or name in self._aliases:
+            name += "_"
+        return name
+
+    def add_constant(self, name: str, value: Array) -> str:
+        self.constants[name] = value
+        self.tensors[name] = (helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+        return name
+
+    def name_outputs(self, outputs: Sequence[str]) -> None:
+        """Gives back its name to each output that turned out to be another tensor."""
+        renamed: dict[str, str] = {}
+        for name in outputs:
+            source = self._aliases.get(name, name)
+            if source not in self.tensors:
+                raise InputError(f"{self.origin} is not a valid ONNX model: nothing computes its output {name!r}.")
+            if source == name and name in self.constants:
+                source = self.add_constant(self.fresh_name(name), self.constants.pop(name))
+                for node in self.nodes:
+                    node.input[:] = [source if each == name else each for each in node.input]
+            self.tensors[name] = self.tensors[source]
+            if source == name:
+                continue
+            if source in self._inputs or source in self.constants or source in outputs or source in renamed:
+                self.nodes.append(helper.make_node("Identity", [source], [name], name))
+            else:
+                renamed[source] = name
+        graph.rename(self.nodes, renamed)
+
+    def used_constants(self, nodes: Sequence[NodeProto]) -> Iterator[tuple[str, Array]]:
+        users = {name: node for node in nodes for name in node.input if name in self.constants}
+        for name, node in users.items():
+            value = self.constants[name]
+            # Infinities are proper in masks and bounds, but never in a layer's weights.
+            is_weight = node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+            if value.dtype.kind == "f" and (np.isnan(value).any() or (is_weight and np.isinf(value).any())):
+                raise InputError(
+                    f"{self.origin} has NaN or infinite values in the weights of {node_text(node)}. "
+                    "The file is damaged, or training diverged; use an earlier checkpoint."
+                )
+            yield name, value
+
+    def _reserve(self, name: str, kind: int, shape: Sequence[int]) -> None:
+        what = f"{self.origin}: the constant {name!r}"
+        check_tensor(shape, what)
+        self._constant_bytes += math.prod(shape) * helper.tensor_dtype_to_np_dtype(kind).itemsize
+        check_weight_bytes(self._constant_bytes, what)
+
+    def _add_stored(self, name: str, tensor: TensorProto) -> None:
+        self._reserve(name, tensor.data_type, tensor.dims)
+        self.add_constant(name, numpy_helper.to_array(tensor))
+
+    def _refusal(self, node: NodeProto, reason: str) -> InputError:
+        used = (self._aliases.get(name, name) for name in graph.reads(node))
+        computed = [name for name in used if name not in self.constants and name not in self._inputs]
+        return refusal(self.origin, node, reason, computed)
+
+    def _add_node(self, node: NodeProto) -> None:
+        node.input[:] = [self._aliases.get(name, name) for name in node.input]
+        for name in node.input:
+            if name and name not in self.tensors:
+                raise InputError(f"{self.origin}: {node_text(node)} reads {name!r}, which nothing provides.")
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if node.op_type == "Constant" and "value" in attributes:
+            self._add_stored(node.output[0], attributes["value"])
+        elif node.op_type in ("Shape", "Size"):
+            sizes = self.tensors[node.input[0]][1][attributes.get("start") : attributes.get("end")]
+            self.add_constant(node.output[0], np.array(sizes if node.op_type == "Shape" else math.prod(sizes), "int64"))
+        elif node.op_type == "If" and node.input[0] in self.constants:
+            # PyTorch writes these for operations that depend on a dynamic shape, which is now fixed.
+            branch = attributes["then_branch" if self.constants[node.input[0]].item() else "else_branch"]
+            self.read(branch)
+            for name, value in zip(node.output, branch.output, strict=True):
+                self._aliases[name] = self._aliases.get(value.name, value.name)
+        else:
+            self._add_operator(node)
+
+    def _add_operator(self, node: NodeProto) -> None:
+        if node.op_type in ("Dropout", "MaxPool") and not self._read.intersection(node.output[1:]):
+            del node.output[1:]
+        if not onnx.defs.has(node.op_type, self.opset):
+            raise self._refusal(node, "it is not a standard ONNX operator")
+        is_constant = all(name in self.constants for name in node.input if name)
+        # The indices of a constant's non-zero elements are how older exporters spell a range.
+        if is_constant and node.op_type == "NonZero":
+            self.add_constant(node.output[0], np.array(np.nonzero(self.constants[node.input[0]]), "int64"))
+            return
+        if node.op_type in UNCOMPILABLE:
+            raise self._refusal(node, UNCOMPILABLE[node.op_type])
+        results = self._infer(node)
+        if node.op_type in _KEEPS_VALUES and list(results.values()) == [self.tensors[node.input[0]]]:
+            self._aliases[node.output[0]] = node.input[0]
+        elif is_constant:
+            self._compute(node, results)
+        else:
+            if any(kind in _REFUSED_TYPES for kind, _ in results.values()):
+                raise InputError(
+                    f"{self.origin}: {node_text(node)} works on 16-bit floats or on text. Export the model in float32."
+                )
+            self._drop_empty_parts(node)
+            self.tensors.update(results)
+            self.nodes.append(node)
+
+    def _drop_empty_parts(self, node: NodeProto) -> None:
+        """Exporters pass an empty tensor for an optional input that they leave out."""
+        if node.op_type == "Resize":
+            node.input[1:] = [name if name and 0 not in self.tensors[name][1] else "" for name in node.input[1:]]
+
+    def _alone(self, node: NodeProto) -> ModelProto:
+        """A model of this one node."""
+        inputs, small = [], []
+        for name in dict.fromkeys(filter(None, node.input)):
+            if name in self.constants and self.constants[name].size <= _SHAPE_DATA_ELEMENTS:
+                small.append(numpy_helper.from_array(self.constants[name], name))
+            else:
+                inputs.append(helper.make_tensor_value_info(name, *self.tensors[name]))
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        return graph.versioned_model(helper.make_graph([node], "node", inputs, outputs, small), self.opset)
+
+    def _infer(self, node: NodeProto) -> dict[str, TensorInfo]:
+        model = self._alone(node)
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = model.ir_version, {"": self.opset}
+        try:
+            onnx.checker.check_node(node, context)
+            inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise InputError(
+                f"{self.origin}: {node_text(node)} is not valid, or does not fit the input's shape "
+                f"({' '.join(str(error).split())[:400]})."
+            ) from error
+        results = {}
+        for value in inferred.graph.output:
+            kind = value.type.tensor_type
+            if not kind.HasField("shape") or not all(dim.HasField("dim_value") for dim in kind.shape.dim):
+                raise self._refusal(node, "its result is not a tensor of a fixed shape")
+            shape = tuple(dim.dim_value for dim in kind.shape.dim)
+            if min(shape, default=0) < 0:
+                raise InputError(f"{self.origin}: {node_text(node)} needs a larger input. Check --input-shape.")
+            check_tensor(shape, f"{self.origin}: the result of {node_text(node)}")
+            results[value.name] = (kind.elem_type, shape)
+        return results
+
+    def _compute(self, node: NodeProto, results: Mapping[str, TensorInfo]) -> None:
+        import onnxruntime
+
+        for name, (kind, shape) in results.items():
+            self._reserve(name, kind, shape)
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        model = self._alone(node)
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        values = session.run(list(results), {value.name: self.constants[value.name] for value in model.graph.input})
+        for name, value in zip(results, values, strict=True):
+            self.add_constant(name, value)

@@ -1,0 +1,159 @@
+"""Reads an ONNX file, and brings it to a current opset with fixed inputs."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from onnx import GraphProto, ModelProto, TensorProto, external_data_helper, helper, version_converter
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.model import Model, ModelSpec
+from tunefarm.models import graph
+from tunefarm.models.limits import MAX_NODES, MAX_WEIGHT_BYTES, check_tensor, check_weight_bytes, read_file, shape_text
+from tunefarm.models.onnx_files.batch_norm import fold_batch_norms
+from tunefarm.models.onnx_files.folding import Folding
+from tunefarm.models.onnx_files.operators import check_domains
+from tunefarm.models.options import shapes_by_input
+
+
+@contextmanager
+def _blaming(path: Path, problem: str) -> Iterator[None]:
+    """The onnx packages report a bad file with a dozen unrelated kinds of exception."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} {problem} ({' '.join(str(error).split())[:400]}).") from error
+
+
+def read_whole(path: Path) -> ModelProto:
+    """The model with its external data taken in."""
+    data = read_file(path, MAX_WEIGHT_BYTES)
+    if data.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    with _blaming(path, "is not an ONNX model, or was cut short"):
+        model = onnx.load_model_from_string(data)
+    if not (model.graph.output and model.opset_import):
+        raise InputError(f"{path} is not an ONNX model, or was cut short: it lacks a graph or an opset.")
+    with _blaming(path, "keeps weights in another file, which must lie beside it and be whole"):
+        outside = [tensor for tensor in model.graph.initializer if external_data_helper.uses_external_data(tensor)]
+        sizes = [math.prod(t.dims) * helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in outside]
+        check_weight_bytes(len(data) + sum(sizes), f"The external data of {path}")
+        for tensor, size in zip(outside, sizes, strict=True):
+            # With no length, onnx would read to the end of a file of any size.
+            if not any(entry.key == "length" for entry in tensor.external_data):
+                tensor.external_data.add(key="length", value=str(size))
+        onnx.load_external_data_for_model(model, str(path.parent))
+    return model
+
+
+def load_onnx(path: Path, spec: ModelSpec) -> Model:
+    model = read_whole(path)
+    with _blaming(path, "is not a valid ONNX model"):
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model, convert_version=True)
+        if len(model.graph.node) > MAX_NODES:
+            raise InputError(f"{path} has {len(model.graph.node):,} nodes; the limit is {MAX_NODES:,}.")
+        _cut(model.graph, spec.output_names, str(path))
+        inputs = _fix_inputs(model.graph, spec.input_shapes, str(path))
+        check_domains(model.graph, str(path))
+        model, opset = _upgrade(model, path)
+        outputs = list(dict.fromkeys(value.name for value in model.graph.output))
+        folded = Folding(str(path), opset, inputs)
+        folded.read(model.graph)
+        folded.name_outputs(outputs)
+        fold_batch_norms(folded, outputs)
+        nodes = graph.needed_nodes(folded.nodes, outputs)
+        constants = folded.used_constants(nodes)
+        data = graph.serialize(path.stem, nodes, folded.tensors, constants, list(inputs), outputs, opset)
+    return Model(path.stem, data, has_weights=True)
+
+
+def check_same_network(model: Model, retrained: Model, origin: str) -> None:
+    def outline(data: bytes) -> object:
+        found = onnx.load_model_from_string(data).graph
+        values = [*found.input, *found.value_info, *found.output]
+        return [node.op_type for node in found.node], [value.type for value in values]
+
+    if outline(model.onnx) != outline(retrained.onnx):
+        raise InputError(f"{origin} is not the same network as {model.name}: its operators or shapes differ.")
+
+
+def _cut(source: GraphProto, names: Sequence[str], origin: str) -> None:
+    """Leaves what the outputs need, and of the shapes that the file states only those of the inputs."""
+    own = [value.name for value in source.output]
+    graph.check_output_names(names, {name for node in source.node for name in node.output if name}, own, origin)
+    outputs = list(names or own)
+    nodes = graph.needed_nodes(_in_order(source, origin), outputs)
+    used = {name for node in nodes for name in graph.reads(node)} | set(outputs)
+    weights = {tensor.name for tensor in source.initializer}
+    inputs = [value for value in source.input if value.name not in weights and (value.name in used or not names)]
+    for field in ("node", "input", "output", "value_info"):
+        source.ClearField(field)
+    source.node.extend(nodes)
+    source.input.extend(inputs)
+    source.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
+
+
+def _in_order(source: GraphProto, origin: str) -> list[onnx.NodeProto]:
+    """Graph editors leave nodes out of order, and ONNX Runtime lets that pass."""
+    nodes = list(source.node)
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    if len(writers) != sum(bool(name) for node in nodes for name in node.output):
+        raise InputError(f"{origin} is not a valid ONNX model: two nodes write one tensor.")
+    needs = {i: {writers[name] for name in graph.reads(node) if name in writers} for i, node in enumerate(nodes)}
+    if all(earlier < index for index, found in needs.items() for earlier in found):
+        return nodes
+    return [nodes[index] for index in TopologicalSorter(needs).static_order()]
+
+
+def _fix_inputs(source: GraphProto, shapes: Mapping[str, Sequence[int]], origin: str) -> dict[str, graph.TensorInfo]:
+    given = shapes_by_input(shapes, [value.name for value in source.input], origin)
+    inputs = {}
+    for value in source.input:
+        kind, what = value.type.tensor_type, f"The input {value.name!r} of {origin}"
+        if kind.elem_type == TensorProto.UNDEFINED:
+            raise InputError(f"{what} is not a tensor.")
+        stated = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in kind.shape.dim]
+        shape = _input_shape(stated if kind.HasField("shape") else None, given.get(value.name), value.name, what)
+        check_tensor(shape, what)
+        inputs[value.name] = (kind.elem_type, shape)
+        value.CopyFrom(helper.make_tensor_value_info(value.name, *inputs[value.name]))
+    return inputs
+
+
+def _input_shape(
+    stated: list[int | str] | None, given: tuple[int, ...] | None, name: str, what: str
+) -> tuple[int, ...]:
+    if given is None:
+        if stated is None or any(isinstance(size, str) for size in stated[1:]):
+            now = "no shape" if stated is None else f"the shape [{', '.join(map(str, stated))}]"
+            raise InputError(f"{what} has {now}. Give every size with --input-shape {name}=SHAPE, such as 1x3x640x640.")
+        return tuple(size if isinstance(size, int) else 1 for size in stated)
+    if stated is not None and (
+        len(stated) != len(given) or any(isinstance(a, int) and a != b for a, b in zip(stated, given, strict=True))
+    ):
+        raise InputError(
+            f"{what} has the shape [{', '.join(map(str, stated))}], so it cannot be {shape_text(given)}. "
+            "--input-shape sets only dynamic sizes; export the model again for another fixed size."
+        )
+    return given
+
+
+def _upgrade(model: ModelProto, path: Path) -> tuple[ModelProto, int]:
+    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    if not 0 < opset <= onnx.defs.onnx_opset_version():
+        raise InputError(f"{path} has opset {opset}, which is not known here. Export it with opset {graph.OPSET}.")
+    if opset >= graph.OPSET:
+        return model, opset
+    del model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", opset))
+    # Before IR version 4, weights had to be listed as inputs.
+    model.ir_version = max(model.ir_version, 4)
+    with _blaming(path, f"cannot be upgraded from opset {opset}. Export it with opset {graph.OPSET}"):
+        return version_converter.convert_version(model, graph.OPSET), graph.OPSET

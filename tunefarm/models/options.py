@@ -1,0 +1,55 @@
+"""The model options, as people type them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from tunefarm.core.errors import InputError
+
+PUBLISHED = "published"
+"""The value of `--weights` that asks for a built-in model's own trained weights."""
+
+_SHAPE = re.compile(r"(?:(.+)[=:])?\s*[\[(]?\s*([1-9][0-9]{0,9}(?:\s*[,xX×]\s*[1-9][0-9]{0,9})*)\s*[\])]?")
+
+
+def is_url(weights: str) -> bool:
+    return weights.lower().startswith(("http://", "https://"))
+
+
+def is_download(weights: str) -> bool:
+    """Whether a value of `--weights` is something other than a path."""
+    return weights == PUBLISHED or is_url(weights)
+
+
+def parse_input_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """Reads values of `--input-shape`, such as `1x3x320x320` or `images=1,3,640,640`."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for text in texts:
+        found = _SHAPE.fullmatch(text.strip())
+        if not found:
+            raise InputError(f"{text!r} is not an input shape. Write 1x3x320x320, or NAME=1x3x320x320.")
+        name = (found[1] or "").strip()
+        if name in shapes:
+            raise InputError(f"--input-shape is given twice for {name or 'one input'}. Write NAME=SHAPE for each.")
+        shapes[name] = tuple(map(int, re.findall("[0-9]+", found[2])))
+    return shapes
+
+
+def parse_output_names(texts: Iterable[str]) -> tuple[str, ...]:
+    """Reads values of `--output-names`, each one name or several with commas between them."""
+    return tuple(dict.fromkeys(name.strip() for text in texts for name in text.split(",") if name.strip()))
+
+
+def shapes_by_input(
+    shapes: Mapping[str, Sequence[int]], inputs: Sequence[str], model: str
+) -> dict[str, tuple[int, ...]]:
+    """Checks the names against a model's inputs, and gives the unnamed shape to the only one."""
+    named = {}
+    for given, shape in shapes.items():
+        name = inputs[0] if given == "" and len(inputs) == 1 else given
+        if name not in inputs:
+            problem = f"has no input {name!r}" if name else "has several inputs, so --input-shape needs NAME=SHAPE"
+            raise InputError(f"{model} {problem}. Its inputs are: {', '.join(inputs)}.")
+        if name in named or min(shape, default=1) < 1:
+            raise InputError(f"The input {name!r} of {model} needs one shape, with every size at least 1.")
+        named[name] = tuple(shape)
+    return named
