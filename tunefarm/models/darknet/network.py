@@ -37,13 +37,13 @@ class Network:
         """Each layer's output; None for a detection head, whose decoding is not part of the graph."""
         self.outputs: dict[str, Tensor] = {}
         self.heads: list[Head] = []
-        self._input = Tensor(INPUT, input_shape)
+        self.input = Tensor(INPUT, input_shape)
         self._nodes: list[NodeProto] = []
         self._shapes = {INPUT: input_shape}
         self._constants: dict[str, Callable[[Weights], Array]] = {}
 
     def previous(self) -> Tensor:
-        return self.earlier(-1) if self.layers else self._input
+        return self.earlier(-1) if self.layers else self.input
 
     def earlier(self, index: int, key: str = "") -> Tensor:
         """A layer's output, by its number or, if that is negative, by its distance."""
@@ -102,7 +102,7 @@ class Network:
 
     def add_output(self, x: Tensor) -> str:
         name = f"output{len(self.outputs)}"
-        shared = x == self._input or x in self.outputs.values()
+        shared = x == self.input or x in self.outputs.values()
         self.outputs[name] = self.node("Identity", x) if shared else x
         return name
 
