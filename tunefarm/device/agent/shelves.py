@@ -1,0 +1,143 @@
+"""Files kept by their SHA-256 from one lease to the next, within bounds."""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections import OrderedDict
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Callable, Container, Dict, Iterator, Set, Tuple
+
+from tunefarm.device.agent.wire import Bytes
+
+DIGEST = re.compile(r"[0-9a-f]{64}")
+CHUNK_BYTES = 4 << 20
+
+
+class Shelf:
+    """Drops what was used longest ago. `pulse` is called often during long work, to keep the host informed."""
+
+    def __init__(self, folder: Path, max_files: int, max_bytes: int) -> None:
+        self._folder, self._max_files, self._max_bytes = folder, max_files, max_bytes
+        self._sizes: "OrderedDict[str, int]" = OrderedDict()
+        self._verified: Set[str] = set()
+        with suppress(FileNotFoundError):
+            for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime):
+                if DIGEST.fullmatch(path.name):
+                    self._sizes[path.name] = path.stat().st_size
+                else:
+                    path.unlink()
+
+    def path(self, digest: str) -> Path:
+        if not DIGEST.fullmatch(digest):
+            raise ValueError(f"{digest!r} is not a digest")
+        return self._folder / digest
+
+    def holds(self, digest: str, pulse: Callable[[], object]) -> bool:
+        """A file from an earlier run is hashed once more: a power cut may have left it short."""
+        path = self.path(digest)
+        if digest not in self._sizes:
+            return False
+        try:
+            os.utime(str(path))
+            if digest not in self._verified and file_digest(path, pulse) != digest:
+                raise OSError("damaged")
+        except OSError:
+            self.drop(digest)
+            return False
+        self._verified.add(digest)
+        self._sizes.move_to_end(digest)
+        return True
+
+    def put(self, data: Bytes, needed: Container[str], pulse: Callable[[], object]) -> None:
+        """Makes room first, but never at the cost of the `needed` digests."""
+        for old in [digest for digest in self._sizes if digest not in needed]:
+            if len(self._sizes) < self._max_files and sum(self._sizes.values()) + len(data) <= self._max_bytes:
+                break
+            self.drop(old)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        partial, hashed = self._folder / "partial", hashlib.sha256()
+        try:
+            with partial.open("wb") as file:
+                for start in range(0, len(data), CHUNK_BYTES):
+                    hashed.update(data[start : start + CHUNK_BYTES])
+                    file.write(data[start : start + CHUNK_BYTES])
+                    pulse()
+            partial.replace(self.path(hashed.hexdigest()))
+        finally:
+            with suppress(FileNotFoundError):
+                partial.unlink()
+        self._sizes[hashed.hexdigest()] = len(data)
+        self._verified.add(hashed.hexdigest())
+
+    def drop(self, digest: str) -> None:
+        self._sizes.pop(digest, None)
+        self._verified.discard(digest)
+        with suppress(FileNotFoundError):
+            self.path(digest).unlink()
+
+
+def file_digest(path: Path, pulse: Callable[[], object]) -> str:
+    hashed = hashlib.sha256()
+    with path.open("rb") as file:
+        for chunk in iter(lambda: file.read(CHUNK_BYTES), b""):
+            hashed.update(chunk)
+            pulse()
+    return hashed.hexdigest()
+
+
+class Cache:
+    """Candidates have a shelf of their own, so that their endless stream cannot push the references out."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.libraries = Shelf(folder / "libraries", max_files=16, max_bytes=32 << 20)
+        self.data = Shelf(folder / "data", max_files=512, max_bytes=512 << 20)
+
+    def bundle_folder(self, digests: Dict[str, str]) -> Path:
+        """Links to the bundle's files under their names. The newest bundle's stays, with what was compiled for it."""
+        bundles = self.folder / "bundles"
+        folder = bundles / hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:16]
+        if not all((folder / name).is_symlink() for name in digests):
+            shutil.rmtree(str(bundles), ignore_errors=True)
+            folder.mkdir(parents=True)
+            for name, digest in digests.items():
+                if not re.fullmatch(r"\w[\w.]*", name):
+                    raise ValueError(f"{name!r} is not a file's name")
+                (folder / name).symlink_to(self.data.path(digest))
+        return folder
+
+
+def lock_free_folder(parent: Path) -> Tuple[Path, int]:
+    """The first numbered folder that no other agent holds, and the descriptor that holds it."""
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    number = 0
+    while True:
+        folder = parent / str(number)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        lock = os.open(str(folder / "lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return folder, lock
+        except BlockingIOError:
+            os.close(lock)
+            number += 1
+
+
+@contextmanager
+def open_cache() -> Iterator[Cache]:
+    """In the user's cache folder; for a user without one, in a temporary folder that ends with the agent."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    try:
+        folder, lock = lock_free_folder(Path(home).absolute() / "tunefarm" / "agent-1")
+    except OSError:
+        with tempfile.TemporaryDirectory(prefix="tunefarm-agent-") as temporary:
+            yield Cache(Path(temporary))
+        return
+    try:
+        yield Cache(folder)
+    finally:
+        os.close(lock)
