@@ -1,4 +1,4 @@
-"""PTX and cubins: what they say about themselves, and which of them a board's driver takes."""
+"""CUDA source, PTX and cubins: what they say about themselves, and which of them a board's driver takes."""
 
 import base64
 import io
@@ -33,6 +33,16 @@ class Image:
     entries: Mapping[str, int]
     """Each kernel's registers a thread, or 0 where the code does not say."""
     simulated: bool = False
+
+
+@dataclass(frozen=True)
+class SourceKernel:
+    name: str
+    parameter_types: tuple[str, ...]
+    threads: int | None
+    """The launch bound, which TVM states for every kernel with more than one thread a block."""
+    shared_bytes: int
+    synchronises: bool
 
 
 class Refusal(NamedTuple):
@@ -78,13 +88,35 @@ def with_source(code: bytes, source: str) -> bytes:
 
 
 def carried_source(code: bytes) -> str | None:
+    """Raises ValueError if it is damaged."""
     _, found, lines = code.partition(_SOURCE_HEADING)
-    return zlib.decompress(base64.b64decode(lines.replace(b"// ", b""))).decode() if found else None
+    try:
+        return zlib.decompress(base64.b64decode(lines.replace(b"\n// ", b"")[3:])).decode() if found else None
+    except zlib.error as error:
+        raise ValueError(f"the source beside the code is damaged ({error})") from error
 
 
-def kernel_names(source: str) -> list[str]:
-    declared = re.findall(r"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(\w+)\(", source)
-    return list(dict.fromkeys(declared))
+def source_kernels(source: str) -> list[SourceKernel]:
+    kernels = []
+    for text in source.split("__global__ void")[1:]:
+        if defined := re.match(r"\s+(?:__launch_bounds__\((\d+)[^)]*\)\s+)?(\w+)\(([^)]*)\)\s*{", text):
+            arrays = re.findall(r"__shared__ (?:__align__\(\d+\) )?([\w ]+) \w+\[(\d+)\]", text)
+            kernels.append(
+                SourceKernel(
+                    name=defined[2],
+                    parameter_types=tuple(part.strip().rpartition(" ")[0] for part in defined[3].split(",") if part),
+                    threads=int(defined[1]) if defined[1] else None,
+                    shared_bytes=sum(_type_bytes(kind) * int(count) for kind, count in arrays),
+                    synchronises=bool(re.search(r"__syncthreads|__syncwarp|__shfl", text)),
+                )
+            )
+    return kernels
+
+
+def _type_bytes(kind: str) -> int:
+    lanes = int(kind[-1]) if kind[-1].isdigit() else 1
+    sizes = {"char|bool|int8": 1, "short|int16": 2, "long|double|int64": 8}
+    return lanes * next((size for pattern, size in sizes.items() if re.search(pattern, kind)), 4)
 
 
 def simulated_cubin(gpu: Gpu, source: str) -> bytes:
@@ -166,9 +198,10 @@ def _read_cubin(code: bytes) -> Image:
     arch = f"sm_{(flags >> 8 if moved else flags) & 0xFF}"
     version = None if moved else (toolkit // 10, toolkit % 10)
     if is_simulated(code):
-        return Image("cubin", arch, version, dict.fromkeys(kernel_names(carried_source(code) or ""), 0), True)
+        kernels = source_kernels(carried_source(code) or "")
+        return Image("cubin", arch, version, {kernel.name: 0 for kernel in kernels}, simulated=True)
 
-    # Imported here, because the simulator starts a process for each module and mostly meets its own cubins.
+    # Imported here, because it would double the start of the simulator, which mostly meets its own cubins.
     from elftools.elf.elffile import ELFFile
     from elftools.elf.sections import SymbolTableSection
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tunefarm.core.errors import Rejected, TunefarmError
 from tunefarm.core.tuning import Resources
-from tunefarm.device.gpu_code import MAX_SHARED_BYTES, MAX_THREADS, capability, registers_per_block
+from tunefarm.device.gpu_code import MAX_SHARED_BYTES, MAX_THREADS, capability, registers_per_block, source_kernels
 
 MAX_STACK_BYTES = 256
 """A thread's stack is in device memory. Past this, a kernel mostly waits for what should have been registers."""
@@ -33,19 +33,12 @@ class Usage:
     shared_bytes: int
 
 
-def block_sizes(source: str) -> dict[str, int]:
-    """Threads a block, by kernel. TVM states a bound for every kernel with more than one."""
-    kernels = re.findall(r"__global__ void\s+(?:__launch_bounds__\((\d+)[^)]*\)\s+)?(\w+)\(", source)
-    return {name: int(threads or 1) for threads, name in kernels}
-
-
 def screen_source(source: str) -> None:
     """The part of the screen that needs no toolkit."""
-    if (threads := max(block_sizes(source).values(), default=1)) > MAX_THREADS:
-        raise Rejected(f"It needs {threads} threads a block, and the GPU has {MAX_THREADS}.")
-    for kernel in source.split("__global__"):
-        arrays = re.findall(r"__shared__ [^;\[]*\b(float|int|uint|uchar|int64_t|double) \w+\[(\d+)\]", kernel)
-        _check_shared(sum({"uchar": 1, "int64_t": 8, "double": 8}.get(kind, 4) * int(count) for kind, count in arrays))
+    for kernel in source_kernels(source):
+        if (kernel.threads or 1) > MAX_THREADS:
+            raise Rejected(f"It needs {kernel.threads} threads a block, and the GPU has {MAX_THREADS}.")
+        _check_shared(kernel.shared_bytes)
 
 
 def read_report(report: str) -> dict[str, Usage]:
@@ -65,7 +58,7 @@ def read_report(report: str) -> dict[str, Usage]:
 
 
 def resources_of(source: str, report: str, arch: str) -> Resources:
-    usages, threads = read_report(report), block_sizes(source)
+    usages, threads = read_report(report), {kernel.name: kernel.threads or 1 for kernel in source_kernels(source)}
     if not usages or usages.keys() != threads.keys():
         raise TunefarmError(f"ptxas did not report on the kernels {', '.join(threads)}: {report.strip()[-500:]}")
     for name, usage in usages.items():

@@ -1,0 +1,72 @@
+/* The types and constants of CUDA that the stand-ins use.
+ *
+ * With NVIDIA_HEADERS, as in the tests, they come from NVIDIA's own headers, which checks each signature and value.
+ */
+#ifndef SIM_API_H
+#define SIM_API_H
+
+#include <stddef.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+#define DRIVER_RESULTS(X)                      \
+    X(CUDA_SUCCESS, 0)                         \
+    X(CUDA_ERROR_INVALID_VALUE, 1)             \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2)             \
+    X(CUDA_ERROR_NOT_INITIALIZED, 3)           \
+    X(CUDA_ERROR_NO_DEVICE, 100)               \
+    X(CUDA_ERROR_INVALID_DEVICE, 101)          \
+    X(CUDA_ERROR_INVALID_IMAGE, 200)           \
+    X(CUDA_ERROR_INVALID_CONTEXT, 201)         \
+    X(CUDA_ERROR_NO_BINARY_FOR_GPU, 209)       \
+    X(CUDA_ERROR_INVALID_PTX, 218)             \
+    X(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222) \
+    X(CUDA_ERROR_INVALID_HANDLE, 400)          \
+    X(CUDA_ERROR_NOT_FOUND, 500)               \
+    X(CUDA_ERROR_ILLEGAL_ADDRESS, 700)         \
+    X(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, 701) \
+    X(CUDA_ERROR_MISALIGNED_ADDRESS, 716)      \
+    X(CUDA_ERROR_LAUNCH_FAILED, 719)           \
+    X(CUDA_ERROR_NOT_SUPPORTED, 801)           \
+    X(CUDA_ERROR_UNKNOWN, 999)
+
+#define NVRTC_RESULTS(X)              \
+    X(NVRTC_SUCCESS, 0)               \
+    X(NVRTC_ERROR_OUT_OF_MEMORY, 1)   \
+    X(NVRTC_ERROR_INVALID_INPUT, 3)   \
+    X(NVRTC_ERROR_INVALID_PROGRAM, 4) \
+    X(NVRTC_ERROR_INVALID_OPTION, 5)  \
+    X(NVRTC_ERROR_COMPILATION, 6)     \
+    X(NVRTC_ERROR_INTERNAL_ERROR, 11)
+
+#define ATTRIBUTES(X)                                   \
+    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)     \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75) \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)
+
+#define JIT_OPTIONS(X) X(CU_JIT_ERROR_LOG_BUFFER, 5) X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)
+#define JIT_INPUTS(X) X(CU_JIT_INPUT_PTX, 1)
+
+#ifdef NVIDIA_HEADERS
+#include <cuda.h>
+#include <nvrtc.h>
+#define CHECKED(name, value) _Static_assert(name == value, #name);
+DRIVER_RESULTS(CHECKED) NVRTC_RESULTS(CHECKED) ATTRIBUTES(CHECKED) JIT_OPTIONS(CHECKED) JIT_INPUTS(CHECKED)
+#else
+#define DEFINED(name, value) name = value,
+typedef enum { DRIVER_RESULTS(DEFINED) } CUresult;
+typedef enum { NVRTC_RESULTS(DEFINED) } nvrtcResult;
+typedef enum { ATTRIBUTES(DEFINED) } CUdevice_attribute;
+typedef enum { JIT_OPTIONS(DEFINED) } CUjit_option;
+typedef enum { JIT_INPUTS(DEFINED) } CUjitInputType;
+typedef int CUdevice;
+typedef unsigned long long CUdeviceptr;
+typedef struct CUctx_st *CUcontext;
+typedef struct CUmod_st *CUmodule;
+typedef struct CUfunc_st *CUfunction;
+typedef struct CUstream_st *CUstream;
+typedef struct CUlinkState_st *CUlinkState;
+typedef struct _nvrtcProgram *nvrtcProgram;
+#endif
+
+#endif

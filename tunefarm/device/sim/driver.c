@@ -1,0 +1,185 @@
+/* The stand-in for libcuda.so.1: the device, its context and its memory. */
+#define _GNU_SOURCE
+#include "driver.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "launch.h"
+
+struct CUctx_st {
+    pthread_mutex_t lock;
+};
+
+typedef struct allocation {
+    struct allocation *next;
+    char *mapping, *start;
+    size_t mapped_bytes, bytes;
+} allocation;
+
+simulated_gpu gpu;
+CUresult lost_context;
+
+static struct CUctx_st primary = {PTHREAD_MUTEX_INITIALIZER};
+static _Thread_local CUcontext current;
+static bool initialised;
+static allocation *allocations;
+static size_t allocated_bytes;
+
+static bool read_gpu(void) {
+    const char *text = getenv("TUNEFARM_SIM_GPU");
+    return text && sscanf(text, "sm_%d sms=%d cuda=%d registers=%d memory=%zu", &gpu.capability, &gpu.sms,
+                          &gpu.driver_version, &gpu.registers_per_block, &gpu.memory_bytes) == 5;
+}
+
+static CUresult check_device(CUdevice device, const void *result) {
+    if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
+    if (!result) return CUDA_ERROR_INVALID_VALUE;
+    return device == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult enter_context(void) {
+    pthread_mutex_lock(&primary.lock);
+    if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
+    return current ? lost_context : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+void leave_context(CUresult *entered) {
+    (void)entered;
+    pthread_mutex_unlock(&primary.lock);
+}
+
+EXPORTED CUresult cuInit(unsigned flags) {
+    if (flags) return CUDA_ERROR_INVALID_VALUE;
+    initialised = initialised || read_gpu();
+    return initialised ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+EXPORTED CUresult cuDriverGetVersion(int *version) {
+    if (!version || !(initialised || read_gpu())) return CUDA_ERROR_INVALID_VALUE;
+    *version = gpu.driver_version;
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuGetErrorName(CUresult error, const char **name) {
+#define NAMED(constant, value) error == constant ? #constant:
+    *name = DRIVER_RESULTS(NAMED) NULL;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+EXPORTED CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    CUresult result = check_device(ordinal, device);
+    if (result == CUDA_SUCCESS) *device = 0;
+    return result;
+}
+
+EXPORTED CUresult cuDeviceGetName(char *name, int bytes, CUdevice device) {
+    CUresult result = check_device(device, bytes > 0 ? name : NULL);
+    if (result == CUDA_SUCCESS) snprintf(name, (size_t)bytes, "Simulated Tegra (sm_%d)", gpu.capability);
+    return result;
+}
+
+EXPORTED CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    CUresult result = check_device(device, value);
+    if (result != CUDA_SUCCESS) return result;
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.sms; return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = gpu.capability / 10; return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.capability % 10; return CUDA_SUCCESS;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+}
+
+EXPORTED CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    CUresult result = check_device(device, context);
+    if (result == CUDA_SUCCESS) *context = &primary;
+    return result;
+}
+
+EXPORTED CUresult cuCtxSetCurrent(CUcontext context) {
+    if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
+    if (context && context != &primary) return CUDA_ERROR_INVALID_CONTEXT;
+    current = context;
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuCtxSynchronize(void) {
+    IN_CONTEXT;
+    return CUDA_SUCCESS;
+}
+
+static size_t rounded_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+/* The memory is full of NaNs and lies between two unmapped pages, so that a kernel's mistakes show. */
+EXPORTED CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
+    IN_CONTEXT;
+    if (!pointer || !bytes) return CUDA_ERROR_INVALID_VALUE;
+    if (bytes > gpu.memory_bytes - allocated_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), usable = rounded_up(bytes, page);
+    char *mapping = mmap(NULL, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+    allocation *made = mprotect(mapping + page, usable, PROT_READ | PROT_WRITE) ? NULL : malloc(sizeof *made);
+    if (!made) {
+        munmap(mapping, usable + 2 * page);
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
+    memset(mapping + page, 0xFF, usable);
+    char *start = mapping + page + usable - rounded_up(bytes, 256);
+    *made = (allocation){allocations, mapping, start, usable + 2 * page, bytes};
+    allocations = made;
+    allocated_bytes += bytes;
+    *pointer = (uintptr_t)start ^ DEVICE_BIT;
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuMemFree_v2(CUdeviceptr pointer) {
+    IN_CONTEXT;
+    for (allocation **link = &allocations, *found; (found = *link); link = &found->next) {
+        if ((uintptr_t)found->start != (pointer ^ DEVICE_BIT)) continue;
+        *link = found->next;
+        allocated_bytes -= found->bytes;
+        munmap(found->mapping, found->mapped_bytes);
+        free(found);
+        return CUDA_SUCCESS;
+    }
+    return pointer ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+/* NULL unless the whole range lies in one allocation. */
+static char *host_range(CUdeviceptr pointer, size_t bytes) {
+    for (allocation *found = allocations; found; found = found->next) {
+        size_t offset = (pointer ^ DEVICE_BIT) - (uintptr_t)found->start;
+        if (offset <= found->bytes && bytes <= found->bytes - offset) return found->start + offset;
+    }
+    return NULL;
+}
+
+static CUresult copy(void *to, const void *from, size_t bytes) {
+    if (!bytes) return CUDA_SUCCESS;
+    if (!to || !from) return CUDA_ERROR_INVALID_VALUE;
+    memcpy(to, from, bytes);
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t bytes) {
+    IN_CONTEXT;
+    return copy(host_range(to, bytes), from, bytes);
+}
+
+EXPORTED CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes) {
+    IN_CONTEXT;
+    return copy(to, host_range(from, bytes), bytes);
+}
+
+EXPORTED CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t bytes) {
+    IN_CONTEXT;
+    char *range = host_range(to, bytes);
+    if (range) memset(range, value, bytes);
+    return range || !bytes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}

@@ -1,0 +1,23 @@
+/* What the stand-in driver and the kernels that it runs agree on. */
+#ifndef SIM_LAUNCH_H
+#define SIM_LAUNCH_H
+
+/* A device pointer is a host address with this bit flipped, so a mix-up of the two faults as it would on a board. */
+#define DEVICE_BIT (1ull << 54)
+
+typedef struct {
+    unsigned x, y, z;
+} sim_index;
+
+typedef struct {
+    void **arguments;
+    sim_index grid, block;
+    void *dynamic_shared;
+    void (*barrier)(void);
+    /* Offers a value to the thread's warp, and returns the one that `lane` offered. */
+    unsigned long long (*exchange)(unsigned long long value, unsigned lane);
+} sim_launch;
+
+typedef void sim_thread(const sim_launch *launch, const sim_index *block, const sim_index *thread);
+
+#endif

@@ -1,0 +1,187 @@
+/* The stand-in for libcuda.so.1: linking, loading and launching. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <elf.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "blocks.h"
+#include "compiler.h"
+#include "driver.h"
+
+enum { MAX_SHARED_BYTES = 48 * 1024, MAX_BLOCK_Z = 64, MAX_GRID_YZ = 65535 };
+
+struct CUlinkState_st {
+    char *log;
+    size_t log_bytes;
+    answer cubin;
+};
+
+struct CUfunc_st {
+    struct CUfunc_st *next;
+    char name[256];
+    sim_thread *kernel;
+    unsigned max_threads, shared_bytes, registers, synchronises;
+};
+
+struct CUmod_st {
+    void *library;
+    struct CUfunc_st *functions;
+};
+
+static CUresult result_of(const answer *reply) {
+    if (reply->body && !reply->error[0]) return CUDA_SUCCESS;
+#define BY_NAME(constant, value) strcmp(reply->error, #constant) == 0 ? constant:
+    return DRIVER_RESULTS(BY_NAME) CUDA_ERROR_UNKNOWN;
+}
+
+EXPORTED CUresult cuLinkCreate_v2(unsigned count, CUjit_option *options, void **values, CUlinkState *state) {
+    IN_CONTEXT;
+    if (!state || (count && !(options && values))) return CUDA_ERROR_INVALID_VALUE;
+    if (!(*state = calloc(1, sizeof **state))) return CUDA_ERROR_OUT_OF_MEMORY;
+    for (unsigned index = 0; index < count; index++) {
+        if (options[index] == CU_JIT_ERROR_LOG_BUFFER) (*state)->log = values[index];
+        if (options[index] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) (*state)->log_bytes = (uintptr_t)values[index];
+    }
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuLinkAddData_v2(CUlinkState state, CUjitInputType type, void *data, size_t bytes, const char *name,
+                                   unsigned count, CUjit_option *options, void **values) {
+    (void)name, (void)options, (void)values;
+    IN_CONTEXT;
+    if (!state) return CUDA_ERROR_INVALID_HANDLE;
+    if (!data || !bytes) return CUDA_ERROR_INVALID_VALUE;
+    if (type != CU_JIT_INPUT_PTX || count || state->cubin.body) return CUDA_ERROR_NOT_SUPPORTED;
+    if (!memchr(data, 0, bytes)) return CUDA_ERROR_INVALID_PTX;
+    answer reply = ask_compiler("link", data, strlen(data));
+    CUresult result = result_of(&reply);
+    if (result == CUDA_SUCCESS) {
+        state->cubin = reply;
+        return result;
+    }
+    if (state->log && reply.body) snprintf(state->log, state->log_bytes, "%s", reply.body);
+    free(reply.body);
+    return result;
+}
+
+EXPORTED CUresult cuLinkComplete(CUlinkState state, void **cubin, size_t *bytes) {
+    IN_CONTEXT;
+    if (!state) return CUDA_ERROR_INVALID_HANDLE;
+    if (!state->cubin.body || !cubin) return CUDA_ERROR_INVALID_VALUE;
+    *cubin = state->cubin.body;
+    if (bytes) *bytes = state->cubin.bytes;
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuLinkDestroy(CUlinkState state) {
+    if (!state) return CUDA_ERROR_INVALID_HANDLE;
+    free(state->cubin.body);
+    free(state);
+    return CUDA_SUCCESS;
+}
+
+static size_t larger(size_t one, size_t other) { return one > other ? one : other; }
+
+/* The driver is given no size. A cubin's own tables say where it ends, and its source may follow as text. */
+static size_t image_bytes(const char *image) {
+    if (strncmp(image, ELFMAG, SELFMAG)) return strlen(image);
+    Elf64_Ehdr header;
+    memcpy(&header, image, sizeof header);
+    size_t end = larger(header.e_ehsize, header.e_phoff + (size_t)header.e_phnum * header.e_phentsize);
+    end = larger(end, header.e_shoff + (size_t)header.e_shnum * header.e_shentsize);
+    for (size_t index = 0; index < header.e_shnum; index++) {
+        Elf64_Shdr section;
+        memcpy(&section, image + header.e_shoff + index * header.e_shentsize, sizeof section);
+        if (section.sh_type != SHT_NOBITS) end = larger(end, section.sh_offset + section.sh_size);
+    }
+    static const char heading[] = "\n// tunefarm source";
+    return end + (strncmp(image + end, heading, sizeof heading - 1) ? 0 : strlen(image + end));
+}
+
+static void free_module(CUmodule module) {
+    for (CUfunction function; (function = module->functions); free(function)) module->functions = function->next;
+    if (module->library) dlclose(module->library);
+    free(module);
+}
+
+/* `listing` has a line with the path of the compiled kernels, and then a line on each of them. */
+static CUresult open_kernels(CUmodule module, char *listing) {
+    char *rest;
+    if (!(module->library = dlopen(strtok_r(listing, "\n", &rest), RTLD_NOW))) return CUDA_ERROR_UNKNOWN;
+    for (char *line; (line = strtok_r(NULL, "\n", &rest));) {
+        CUfunction function = calloc(1, sizeof *function);
+        if (!function) return CUDA_ERROR_OUT_OF_MEMORY;
+        function->next = module->functions;
+        module->functions = function;
+        char symbol[256];
+        if (sscanf(line, "%255s %255s %u %u %u %u", function->name, symbol, &function->max_threads,
+                   &function->shared_bytes, &function->registers, &function->synchronises) != 6 ||
+            !(function->kernel = (sim_thread *)dlsym(module->library, symbol)))
+            return CUDA_ERROR_UNKNOWN;
+    }
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
+    IN_CONTEXT;
+    if (!loaded || !image) return CUDA_ERROR_INVALID_VALUE;
+    CUmodule module = calloc(1, sizeof *module);
+    if (!module) return CUDA_ERROR_OUT_OF_MEMORY;
+    answer reply = ask_compiler("load", image, image_bytes(image));
+    CUresult result = result_of(&reply);
+    if (result == CUDA_SUCCESS)
+        result = open_kernels(module, reply.body);
+    else if (reply.body)
+        fprintf(stderr, "simulated driver: %s\n", reply.body); /* This call has no log of its own. */
+    free(reply.body);
+    if (result == CUDA_SUCCESS)
+        *loaded = module;
+    else
+        free_module(module);
+    return result;
+}
+
+EXPORTED CUresult cuModuleUnload(CUmodule module) {
+    IN_CONTEXT;
+    if (!module) return CUDA_ERROR_INVALID_HANDLE;
+    free_module(module);
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuModuleGetFunction(CUfunction *found, CUmodule module, const char *name) {
+    IN_CONTEXT;
+    if (!module) return CUDA_ERROR_INVALID_HANDLE;
+    if (!found || !name) return CUDA_ERROR_INVALID_VALUE;
+    for (*found = module->functions; *found; *found = (*found)->next)
+        if (strcmp((*found)->name, name) == 0) return CUDA_SUCCESS;
+    return CUDA_ERROR_NOT_FOUND;
+}
+
+static CUresult check_launch(CUfunction function, sim_index grid, sim_index block, unsigned shared_bytes) {
+    if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > MAX_GRID_YZ || grid.z > MAX_GRID_YZ ||
+        block.x > MAX_THREADS || block.y > MAX_THREADS || block.z > MAX_BLOCK_Z ||
+        (size_t)function->shared_bytes + shared_bytes > MAX_SHARED_BYTES)
+        return CUDA_ERROR_INVALID_VALUE;
+    unsigned threads = block.x * block.y * block.z;
+    if (!threads || threads > MAX_THREADS || threads > function->max_threads) return CUDA_ERROR_INVALID_VALUE;
+    /* Registers are handed out by the warp, eight a thread at a time. */
+    unsigned registers = (function->registers + 7) / 8 * 8 * ((threads + WARP - 1) / WARP * WARP);
+    return registers > (unsigned)gpu.registers_per_block ? CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES : CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                                 unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                                 CUstream stream, void **arguments, void **extra) {
+    static _Alignas(64) char dynamic_shared[MAX_SHARED_BYTES];
+    IN_CONTEXT;
+    if (!function || stream) return CUDA_ERROR_INVALID_HANDLE;
+    if (extra) return CUDA_ERROR_NOT_SUPPORTED;
+    sim_launch launch = {arguments, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, dynamic_shared, NULL, NULL};
+    CUresult result = check_launch(function, launch.grid, launch.block, shared_bytes);
+    /* A real launch returns before the kernel runs, so a fault shows only in the next call. */
+    if (result == CUDA_SUCCESS) lost_context = run_grid(function->kernel, &launch, function->synchronises);
+    return result;
+}
