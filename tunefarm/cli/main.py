@@ -7,6 +7,7 @@ import sys
 import typer
 
 import tunefarm.cli
+from tunefarm.cli.text import plain
 from tunefarm.core.errors import InputError, TunefarmError
 
 
@@ -25,5 +26,5 @@ def main() -> None:
     try:
         _application()(prog_name="tunefarm")
     except TunefarmError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

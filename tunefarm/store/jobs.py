@@ -57,6 +57,7 @@ def add_job(
     job_tasks: Sequence[Task],
     state: JobState = JobState.QUEUED,
     device: Device | None = None,
+    heartbeat_at: float | None = None,
 ) -> Job:
     with database.writing() as connection:
         if connection.execute(select(jobs.c.id).where(jobs.c.name == name)).first():
@@ -73,6 +74,7 @@ def add_job(
             "device": device and device.key,
             "target": device and asdict(device),
             "created_at": time.time(),
+            "heartbeat_at": heartbeat_at,
         }
         row = connection.execute(insert(jobs).values(values).returning(jobs)).one()
         for position, task in enumerate(job_tasks):
@@ -96,6 +98,11 @@ def find_job(database: Database, name_or_id: str | int) -> Job:
         names = connection.execute(select(jobs.c.name).order_by(jobs.c.id.desc()).limit(10)).scalars().all()
     known = f"The latest are: {', '.join(names)}." if names else "It holds no jobs; is --results right?"
     raise UnknownJob(f"There is no job {text!r} in {database.folder}. {known}")
+
+
+def job_state(database: Database, job_id: int) -> JobState:
+    with database.reading() as connection:
+        return JobState(connection.execute(select(jobs.c.state).where(jobs.c.id == job_id)).scalar_one())
 
 
 def job_tasks(database: Database, job_id: int) -> list[Task]:

@@ -7,8 +7,9 @@ its new time, and all but the winner are marked `beaten`, so that one lucky firs
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Select, func, insert, select, update
 
 from tunefarm.core.records import Job, Standing, TrialKind
 from tunefarm.core.tuning import KernelCode, Schedule
@@ -44,10 +45,31 @@ def leaders(connection: Connection, job: Job, workload: str, limit: int) -> list
     return _standings(connection, rivals(job, workload), limit)
 
 
-def baseline(connection: Connection, job: Job, workload: str) -> Standing | None:
+def _own_default(job: Job, workload: str) -> Select[Any]:
     own = select(trials.c.id).where(trials.c.job_id == job.id, trials.c.kind == TrialKind.DEFAULT)
-    own = own.where(trials.c.workload == workload, trials.c.device == (job.device and job.device.key))
-    return next(iter(_standings(connection, [trials.c.id.in_(own)], 1)), None)
+    return own.where(trials.c.workload == workload, trials.c.device == (job.device and job.device.key))
+
+
+def baseline(connection: Connection, job: Job, workload: str) -> Standing | None:
+    return next(iter(_standings(connection, [trials.c.id.in_(_own_default(job, workload))], 1)), None)
+
+
+def default_failure(connection: Connection, job: Job, workload: str) -> str | None:
+    query = _own_default(job, workload).add_columns(trials.c.outcome, trials.c.error)
+    row = connection.execute(query.where(trials.c.standing_ms.is_(None))).first()
+    return row and f"{row.outcome} ({row.error or 'it failed when it was run again'})"
+
+
+def is_settled(connection: Connection, job: Job, workload: str) -> bool:
+    """Whether a playoff has left one verified trial unbeaten, and none has come since."""
+    unbeaten = [*rivals(job, workload), trials.c.beaten.is_(False)]
+    return len(_standings(connection, unbeaten, 2)) < 2
+
+
+def trials_by_task(connection: Connection, job_id: int) -> dict[str, int]:
+    """Budget spent, by workload."""
+    query = select(trials.c.workload, func.count()).where(trials.c.job_id == job_id, trials.c.kind == TrialKind.SEARCH)
+    return dict(connection.execute(query.group_by(trials.c.workload)).all())
 
 
 def record_playoff(
@@ -56,7 +78,9 @@ def record_playoff(
     best_ms = min((result.latency_ms for result in results if result.latency_ms), default=None)
     with database.writing() as connection:
         if best_ms:
-            connection.execute(update(trials).where(*rivals(job, workload), ~trials.c.beaten).values(beaten=True))
+            connection.execute(
+                update(trials).where(*rivals(job, workload), trials.c.beaten.is_(False)).values(beaten=True)
+            )
         for result in results:
             standing = {"standing_ms": result.latency_ms, "beaten": result.latency_ms != best_ms}
             connection.execute(update(trials).where(trials.c.id == result.trial_id).values(standing))

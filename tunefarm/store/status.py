@@ -8,15 +8,9 @@ from tunefarm.core.records import Job, JobState, JobStatus, TaskStatus, TrialKin
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import is_owned
 from tunefarm.store.schema import boards, tasks, trials
-from tunefarm.store.standings import baseline, leaders
+from tunefarm.store.standings import baseline, leaders, trials_by_task
 
 _ORPHANED = "Its process has ended. `tunefarm resume` or a daemon goes on from the last stored trial."
-
-
-def trials_by_task(connection: Connection, job_id: int) -> dict[str, int]:
-    """Budget spent, by workload."""
-    query = select(trials.c.workload, func.count()).where(trials.c.job_id == job_id, trials.c.kind == TrialKind.SEARCH)
-    return dict(connection.execute(query.group_by(trials.c.workload)).all())
 
 
 def _recent_gains(connection: Connection, job: Job, done: int) -> dict[str, float]:

@@ -1,0 +1,61 @@
+"""Pausing, cancelling and resuming. These only change the store; the job's process follows it."""
+
+from typing import Any
+
+from tunefarm.core.config import check
+from tunefarm.core.errors import InputError, JobConflict
+from tunefarm.core.records import ACTIVE_STATES, Job, JobState
+from tunefarm.core.settings import JobSettings
+from tunefarm.store import history, jobs, standings
+from tunefarm.store.database import Database
+from tunefarm.store.ownership import owning
+
+_CARRIED_OVER = 4
+
+
+def pause(database: Database, job: Job) -> None:
+    if (
+        not jobs.set_state(database, job.id, JobState.PAUSED)
+        and (state := jobs.job_state(database, job.id)) != "paused"
+    ):
+        raise JobConflict(f"Job {job.name} is {state}, so there is nothing to pause.")
+
+
+def cancel(database: Database, job: Job) -> None:
+    unfinished = (*ACTIVE_STATES, JobState.PAUSED, JobState.FAILED, JobState.CANCELLED)
+    if not jobs.set_state(database, job.id, JobState.CANCELLED, only_from=unfinished):
+        raise JobConflict(f"Job {job.name} is done, so there is nothing to cancel.")
+
+
+def resume(
+    database: Database, job: Job, changes: dict[str, Any], retarget: bool = False, foreground: bool = False
+) -> Job:
+    """Queues the job, whatever its state. A finished job that is asked for nothing new stays done."""
+    with owning(job):
+        job = jobs.find_job(database, job.id)
+        moved = {"key": None, "server_address": None} if changes.keys() & {"key", "server_address"} else {}
+        settings = check(JobSettings, {**job.settings.model_dump(), **moved, **changes}, f"Job {job.name}")
+        if job.state == JobState.DONE and settings == job.settings and not retarget:
+            return job
+        tasks = jobs.job_tasks(database, job.id)
+        with database.reading() as connection:
+            done = sum(standings.trials_by_task(connection, job.id).values())
+            best = [(task, standings.leaders(connection, job, task.workload, _CARRIED_OVER)) for task in tasks]
+        budget = settings.budget(len(tasks))
+        if budget < done:
+            raise InputError(
+                f"Job {job.name} already has {done} trials, and --trials is the total. Give {done} or more."
+            )
+        if settings.board and not (settings.key or settings.server_address):
+            raise InputError(f"Job {job.name} is for a {settings.board}. Name one with --key or --server-address.")
+        if retarget:
+            carried = [(task.workload, one.schedule) for task, leaders in best for one in leaders]
+            history.suggest(database, job.id, carried)
+        # A job that has measured nothing has at most a profile for its device; a real board describes itself.
+        if retarget or not any(leaders for _, leaders in best):
+            jobs.set_device(database, job.id, None)
+        jobs.reopen(database, job.id, settings, budget)
+        if foreground:
+            jobs.heartbeat(database, job.id, job.elapsed_s, None)
+        jobs.set_state(database, job.id, JobState.QUEUED, only_from=tuple(JobState))
+        return jobs.find_job(database, job.id)

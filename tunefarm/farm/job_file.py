@@ -1,0 +1,104 @@
+"""Job files, and what a submission comes to once flags, environment, job file and farm config have had their say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from tunefarm.core.config import FORMAT, check, config_path, farm_config, path_beside, read_toml, tracker_address
+from tunefarm.core.errors import InputError
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.settings import JobSettings
+from tunefarm.models.options import is_download, parse_input_shapes, parse_output_names
+
+_PLACES = ("key", "server_address")
+
+
+def _texts(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and all(isinstance(size, int) for size in value):
+        return ["x".join(map(str, value))]
+    return [value] if isinstance(value, str) else value
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
+
+
+class JobFile(JobSettings):
+    """A job as its user states it. What is left out comes from the farm config of the host that runs it."""
+
+    format: int = Field(default=FORMAT, ge=FORMAT, le=FORMAT)
+    model: str = Field(min_length=1)
+    name: str | None = None
+    weights: str | None = Field(default=None, min_length=1)
+    input_shape: Texts = ()
+    output_names: Texts = ()
+    classes: int | None = Field(default=None, gt=0)
+
+    @property
+    def spec(self) -> ModelSpec:
+        shapes, outputs = parse_input_shapes(self.input_shape), parse_output_names(self.output_names)
+        return ModelSpec(self.model, self.weights, shapes, outputs, self.classes)
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: ModelSpec
+    settings: JobSettings
+    name: str | None
+
+
+def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """A key and a server address answer the same question, so either one overrides both."""
+    replaced = _PLACES if any(place in upper for place in _PLACES) else ()
+    return {**{name: value for name, value in lower.items() if name not in replaced}, **upper}
+
+
+def read_job_file(path: Path) -> JobFile:
+    job = check(JobFile, read_toml(path), path)
+    paths = {}
+    if Path(job.model).suffix:
+        paths["model"] = path_beside(path, job.model)
+    if job.weights and not is_download(job.weights):
+        paths["weights"] = path_beside(path, job.weights)
+    return job.model_copy(update=paths)
+
+
+def state_job(model: str, flags: Mapping[str, Any]) -> JobFile:
+    """`model` may be a job file. `flags` are fields of JobFile, and None where the user said nothing."""
+    stated: dict[str, Any] = {"model": model}
+    if model.lower().endswith(".toml"):
+        stated = read_job_file(Path(model)).model_dump(exclude_unset=True)
+    given = {name: value for name, value in flags.items() if value is not None}
+    return check(JobFile, _over(stated, given), "The options cannot be used")
+
+
+def job_defaults() -> dict[str, Any]:
+    return check(JobSettings, farm_config().job, f"{config_path()}, [job]").model_dump(exclude_unset=True)
+
+
+def settle(job: JobFile, tracker_flag: str | None = None) -> Submission:
+    """Fills in what the job leaves out. A tracker given as a flag comes before the environment's."""
+    stated = job.model_dump(include=set(JobSettings.model_fields), exclude_unset=True)
+    values = _over(job_defaults(), stated)
+    if values.get("key"):
+        values["tracker"] = str(tracker_address(tracker_flag, values.get("tracker")))
+    elif job.tracker and not values.get("server_address") and values.get("trials") != 0:
+        raise InputError(
+            f"The tracker {job.tracker} is given, but no key. Add --key to say which of its boards to use, "
+            "or leave the tracker out to tune for this machine."
+        )
+    else:
+        values.pop("tracker", None)
+    return Submission(job.spec, check(JobSettings, values, "The job's settings"), job.name)
+
+
+def settle_changes(settings: JobSettings, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks what `resume` is to change, and adds what follows from it. A job keeps its tracker unless told."""
+    merged = check(JobSettings, _over(settings.model_dump(), changes), "The options cannot be used")
+    settled = {name: getattr(merged, name) for name in changes}
+    if any(place in changes for place in _PLACES):
+        tracker = str(tracker_address(merged.tracker)) if merged.key else None
+        settled |= {"key": merged.key, "server_address": merged.server_address, "tracker": tracker}
+    return settled

@@ -1,0 +1,115 @@
+"""One XGBoost model for all of a job's tasks, so that what one layer teaches guides its siblings."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xgboost
+
+SAMPLE_LIMIT = 3000
+_LEAST_ROWS = 8
+_ROUNDS = 80
+_FAILURE_PENALTY = 1.5
+_PARAMETERS = {
+    "objective": "reg:squarederror",
+    "max_depth": 6,
+    "eta": 0.15,
+    "min_child_weight": 0.2,
+    "lambda": 0.5,
+    "subsample": 0.9,
+    "colsample_bytree": 0.7,
+    "max_bin": 64,
+    "nthread": 1,
+    "verbosity": 0,
+}
+
+
+@dataclass(frozen=True)
+class Example:
+    workload: str
+    flops: int
+    features: Sequence[float]
+    latency_ms: float | None
+    """None for a candidate that failed."""
+
+
+class CostModel:
+    """Predicts the logarithm of time per operation, which means the same in every task."""
+
+    def __init__(self, tasks: int, seed: int) -> None:
+        self.rows_per_task = max(32, SAMPLE_LIMIT // max(1, tasks))
+        self._seed = seed
+        self._rng = random.Random(seed)
+        self._examples: defaultdict[str, list[Example]] = defaultdict(list)
+        self._unlearnt = 0
+        self._booster: xgboost.Booster | None = None
+
+    @property
+    def trained(self) -> bool:
+        return self._booster is not None
+
+    def add(self, example: Example) -> None:
+        kept = self._examples[example.workload]
+        kept.append(example)
+        self._unlearnt += 1
+        if len(kept) > self.rows_per_task:
+            # The fastest quarter always stays: it is among those that the ranking matters.
+            kept.sort(key=lambda one: one.latency_ms or math.inf)
+            del kept[self._rng.randrange(len(kept) // 4, len(kept))]
+
+    def refit_if_stale(self) -> None:
+        """Fits less often as the sample grows, which keeps the cost a trial level."""
+        size = sum(map(len, self._examples.values()))
+        if self._unlearnt < max(4, size // 40):
+            return
+        rows = [row for examples in self._examples.values() for row in _training_rows(examples)]
+        if len(rows) < _LEAST_ROWS:
+            return
+        features, labels, weights = zip(*rows, strict=True)
+        data = xgboost.DMatrix(np.array(features, dtype=np.float32), label=labels, weight=weights, nthread=1)
+        self._booster = xgboost.train({**_PARAMETERS, "seed": self._seed}, data, _ROUNDS)
+        self._unlearnt = 0
+
+    def predict_ms(self, features: Sequence[Sequence[float]], flops: int) -> list[float]:
+        assert self._booster is not None
+        if not features:
+            return []
+        logs = self._booster.inplace_predict(np.array(features, dtype=np.float32))
+        return [math.exp(value) * max(1, flops) for value in logs.tolist()]
+
+
+def _training_rows(examples: Sequence[Example]) -> list[tuple[Sequence[float], float, float]]:
+    latencies = [one.latency_ms for one in examples if one.latency_ms]
+    if not latencies:
+        return []
+    # A failure counts as a little worse than the slowest success: enough to steer away, too little to warp the fit.
+    best_ms, failed_ms = min(latencies), max(latencies) * _FAILURE_PENALTY
+    rows = []
+    for one in examples:
+        latency_ms = one.latency_ms or failed_ms
+        rows.append((one.features, math.log(latency_ms / max(1, one.flops)), max(0.1, best_ms / latency_ms)))
+    return rows
+
+
+def rank_correlation(tasks: Sequence[Sequence[tuple[float, float]]]) -> float | None:
+    """Spearman's, of (predicted, measured) pairs within each task, averaged by the number of pairs.
+
+    Pooling the tasks would flatter the model, since any model knows that a large layer is slower than a small one.
+    """
+    total = count = 0.0
+    for pairs in tasks:
+        if len(pairs) < 5:
+            continue
+        predicted, measured = (_ranks(column) for column in zip(*pairs, strict=True))
+        if predicted.std() and measured.std():
+            total += float(np.corrcoef(predicted, measured)[0, 1]) * len(pairs)
+            count += len(pairs)
+    return total / count if count else None
+
+
+def _ranks(values: Sequence[float]) -> np.ndarray:
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2

@@ -1,0 +1,99 @@
+"""What a search is rebuilt from: its own trials, and those of other jobs and devices."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import func, insert, select
+
+from tunefarm.core.records import Job
+from tunefarm.core.tuning import Schedule
+from tunefarm.store.database import Database
+from tunefarm.store.schema import devices, suggestions, tasks, trials
+from tunefarm.store.standings import rivals
+
+
+class Step(NamedTuple):
+    job_id: int
+    kind: str
+    variant: str
+    schedule_hash: str
+    code_hash: str | None
+    outcome: str
+    error: str | None
+    latency_ms: float | None
+    predicted_ms: float | None
+
+
+class Lesson(NamedTuple):
+    workload: str
+    flops: int
+    features: Sequence[float]
+    latency_ms: float | None
+
+
+def steps(database: Database, job: Job, workload: str) -> Iterator[Step]:
+    """Every trial that counts for this job's task, oldest first."""
+    query = select(*trials.c[Step._fields]).where(*rivals(job, workload)).order_by(trials.c.id)
+    with database.reading() as connection:
+        yield from (Step(*row) for row in connection.execute(query))
+
+
+def lessons(database: Database, job: Job, workload: str, feature_version: int, limit: int) -> list[Lesson]:
+    """A sample to train on: the fastest quarter of `limit`, and the newest."""
+    ids = select(trials.c.id).where(*rivals(job, workload))
+    fastest = ids.where(trials.c.standing_ms.is_not(None)).order_by(trials.c.standing_ms).limit(limit // 4)
+    newest = ids.order_by(trials.c.id.desc()).limit(limit - limit // 4)
+    query = (
+        select(tasks.c.flops, trials.c.features, trials.c.latency_ms)
+        .join(tasks, (tasks.c.job_id == trials.c.job_id) & (tasks.c.workload == trials.c.workload))
+        .where(trials.c.id.in_(fastest) | trials.c.id.in_(newest), trials.c.feature_version == feature_version)
+    )
+    with database.reading() as connection:
+        return [Lesson(workload, flops, array("f", data), ms) for flops, data, ms in connection.execute(query)]
+
+
+class Champion(NamedTuple):
+    workload: str
+    flops: int
+    same_device: bool
+    schedule: Schedule
+
+
+def champions(database: Database, job: Job) -> list[Champion]:
+    """The fastest schedule of each workload on each device, newest first, from other jobs.
+
+    Simulated timings mean nothing, so they guide only their own device.
+    """
+    assert job.device is not None
+    same_device = trials.c.device == job.device.key
+    # SQLite takes the bare columns from the row that holds the minimum.
+    best = select(trials.c.id, func.min(trials.c.standing_ms)).where(~trials.c.beaten, trials.c.job_id != job.id)
+    winners = best.where(trials.c.standing_ms.is_not(None)).group_by(trials.c.workload, trials.c.device).subquery()
+    query = (
+        select(trials.c.workload, tasks.c.flops, same_device, trials.c.variant, trials.c.knobs)
+        .select_from(trials)
+        .join(winners, winners.c.id == trials.c.id)
+        .join(tasks, (tasks.c.job_id == trials.c.job_id) & (tasks.c.workload == trials.c.workload))
+        .join(devices, devices.c.key == trials.c.device)
+        .where(same_device | ~devices.c.description["simulated"].as_boolean())
+        .order_by(trials.c.id.desc())
+        .limit(500)
+    )
+    with database.reading() as connection:
+        rows = connection.execute(query).all()
+    return [Champion(workload, flops, same, Schedule(variant, knobs)) for workload, flops, same, variant, knobs in rows]
+
+
+def suggest(database: Database, job_id: int, schedules: Sequence[tuple[str, Schedule]]) -> None:
+    """Asks the job to measure these (workload, schedule) pairs on its own device, outside its budget."""
+    with database.writing() as connection:
+        for workload, schedule in schedules:
+            values = {"workload": workload, "variant": schedule.variant, "knobs": dict(schedule.knobs)}
+            connection.execute(insert(suggestions).values(job_id=job_id, **values))
+
+
+def suggested(database: Database, job_id: int) -> list[tuple[str, Schedule]]:
+    query = select(suggestions).where(suggestions.c.job_id == job_id).order_by(suggestions.c.id)
+    with database.reading() as connection:
+        return [(row.workload, Schedule(row.variant, row.knobs)) for row in connection.execute(query)]
