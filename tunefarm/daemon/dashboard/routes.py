@@ -1,0 +1,104 @@
+"""Pages, drawn on the server from the report's data code. A small script fetches them again and patches the view."""
+
+import threading
+import time
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from fastapi import APIRouter, HTTPException, Response
+
+from tunefarm.core.records import ACTIVE_STATES, JobStatus
+from tunefarm.report import pages
+from tunefarm.report.results import JobResults, Results
+from tunefarm.report.sparkline import Sparkline, sparkline
+from tunefarm.store.database import Database
+from tunefarm.store.devices import list_boards
+from tunefarm.store.events import list_events
+from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.status import job_status
+
+_STOPPED_JOBS_SHOWN = 10
+_EVENTS_SHOWN = 30
+_FIGURES_AGE_S = 60
+_CURVE_STEPS = 200
+_ASSETS = {"dashboard.js": "text/javascript", "dashboard.css": "text/css"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'",
+    "Cache-Control": "no-store",
+}
+
+
+def _figures_version(status: JobStatus) -> str:
+    """Changes when a job's figures are worth drawing again, which takes seconds of the host that builds."""
+    moment = time.time() // _FIGURES_AGE_S if status.state in ACTIVE_STATES else status.trials_done
+    return f"{status.state}-{moment:.0f}"
+
+
+class _Dashboard:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._templates = pages.environment(jinja2.PackageLoader("tunefarm.daemon.dashboard"))
+        self._reading = threading.Lock()
+        self._snapshot = lru_cache(maxsize=2)(self._read)
+        self._curve = lru_cache(maxsize=256)(self._read_curve)
+
+    def _read(self, job_id: int, version: str) -> tuple[JobResults, dict[str, Any]]:
+        job = Results(self._folder).job(job_id)
+        return job, pages.job_context(job, lambda name: f"{job_id}/{name}.png?v={version}")
+
+    def _read_curve(self, job_id: int, version: object) -> Sparkline | None:
+        with Database(self._folder, "read") as database:
+            return sparkline(database, find_job(database, job_id))
+
+    def _job(self, job: str) -> tuple[JobStatus, JobResults, dict[str, Any]]:
+        with Database(self._folder, "read") as database:
+            status = job_status(database, find_job(database, job))
+        with self._reading:
+            return status, *self._snapshot(status.id, _figures_version(status))
+
+    def _render(self, name: str, media_type: str = "text/html", **context: Any) -> Response:
+        return Response(self._templates.get_template(name).render(context), media_type=media_type, headers=_HEADERS)
+
+    def overview(self, every_job: bool = False) -> Response:
+        with Database(self._folder, "read") as database:
+            jobs = sorted(list_jobs(database), key=lambda job: (job.state not in ACTIVE_STATES, -job.id))
+            active = sum(job.state in ACTIVE_STATES for job in jobs)
+            shown = jobs if every_job else jobs[: active + _STOPPED_JOBS_SHOWN]
+            statuses = [job_status(database, job) for job in shown]
+            boards, events = list_boards(database), list_events(database, last=_EVENTS_SHOWN)
+        curves = {}
+        for status in statuses:
+            step = status.trials_done // (status.trials_budget // _CURVE_STEPS + 1)
+            curves[status.id] = self._curve(status.id, (status.state, status.baseline_ms, step))
+        hidden = len(jobs) - len(shown)
+        return self._render(
+            "overview.html", root="./", jobs=statuses, curves=curves, hidden=hidden, boards=boards, events=events
+        )
+
+    def job_page(self, job: str) -> Response:
+        status, _, context = self._job(job)
+        return self._render("details.html", **{**context, "status": status}, root="../../")
+
+    def figure(self, job: str, name: str) -> Response:
+        # Imported here so that a daemon loads matplotlib only when someone looks at a figure.
+        from tunefarm.report.figures import FIGURES, draw
+
+        if name not in FIGURES:
+            raise HTTPException(404, f"There is no such figure. The figures are: {', '.join(FIGURES)}.")
+        return Response(draw(self._job(job)[1], name), media_type="image/png", headers=_HEADERS)
+
+    def asset(self, name: str) -> Response:
+        if name not in _ASSETS:
+            raise HTTPException(404, "There is no such file.")
+        return self._render(name, _ASSETS[name])
+
+
+def router(results: Path) -> APIRouter:
+    dashboard, routes = _Dashboard(results), APIRouter(include_in_schema=False)
+    routes.add_api_route("/", dashboard.overview)
+    routes.add_api_route("/dashboard/jobs/{job}", dashboard.job_page)
+    routes.add_api_route("/dashboard/jobs/{job}/{name}.png", dashboard.figure)
+    routes.add_api_route("/dashboard/{name}", dashboard.asset)
+    return routes

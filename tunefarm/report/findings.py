@@ -1,0 +1,68 @@
+"""The report's answers, as sentences."""
+
+from tunefarm.core.tuning import Outcome
+from tunefarm.report import series, timeline
+from tunefarm.report.quantities import counted, duration, number
+from tunefarm.report.results import JobResults
+
+_NOTABLE_DRIFT = 0.05
+
+
+def on_time(job: JobResults) -> list[str]:
+    found = []
+    if totals := timeline.wall_totals(job):
+        parts = ", ".join(f"{duration(seconds)} {activity}" for activity, seconds in totals.items())
+        found.append(f"Wall time: {parts}.")
+    if searched := job.status.trials_done:
+        labels = {"propose": "to propose", "build": "to build", "board": "on a board"}
+        means_s = {label: job.trials[f"{phase}_s"].mean() for phase, label in labels.items()}
+        if parts := ", ".join(f"{number(mean_s, ' s')} {label}" for label, mean_s in means_s.items() if mean_s > 0):
+            found.append(f"A trial took on average {parts}.")
+        if tuning_s := totals.get(timeline.TUNING):
+            found.append(f"While tuning, the job made {number(searched / tuning_s * 60)} trials a minute.")
+    timed = series.heaviest_first(job.tasks.dropna(subset="share"))
+    if len(timed) == len(job.tasks) > 1:
+        found.append(f"The slowest task, {timed['name'].iloc[0]}, is {timed['share'].iloc[0]:.0%} of the latency.")
+    return found or ["The job has done no work yet."]
+
+
+def on_trust(job: JobResults) -> list[str]:
+    status, trials = job.status, series.own_trials(job)
+    if job.trials.empty and status.latency_ms is None:
+        return ["Nothing has been measured."]
+    found = ["These timings come from a simulated board, and say nothing of a real one."] if status.simulated else []
+    if status.model_ms and status.latency_ms:
+        found.append(
+            f"The whole model, checked and timed on the board, took {number(status.model_ms, ' ms')}: "
+            f"{status.model_ms / status.latency_ms - 1:+.1%} against the sum of its kernels."
+        )
+    else:
+        found.append("The whole model has not been timed on the board, so the latency is a sum of kernels.")
+    if not (spreads := series.sample_spreads(job)).empty:
+        found.append(
+            f"A trial's repeated timings differed by {spreads.median():.1%} in the median, "
+            f"and by at most {spreads.quantile(0.95):.1%} in 95% of trials."
+        )
+    if drifted := int(((trials["drift"] - 1).abs() > _NOTABLE_DRIFT).sum()):
+        found.append(
+            f"{counted(drifted, 'timing')} came from a board that was more than {_NOTABLE_DRIFT:.0%} off its usual "
+            "speed; latencies are corrected for that."
+        )
+    failed = int((job.trials["outcome"] != Outcome.OK).sum())
+    found.append(f"{failed:,} of {len(job.trials):,} schedules failed. Each of the others matched the reference.")
+    if earlier := len(job.trials) - len(trials):
+        found.append(f"The latency figures leave out {counted(earlier, 'trial')} from the job's earlier device.")
+    return found
+
+
+def on_boards(job: JobResults) -> list[str]:
+    boards = series.board_summary(job)
+    if boards.empty:
+        return ["No board has joined."]
+    faults, throttled = int(boards["faults"].sum()), int(boards["throttled"].sum())
+    found = [f"{counted(len(boards), 'board')}, with {counted(faults, 'fault') if faults else 'no faults'}."]
+    if boards["max_temp_c"].notna().any():
+        found.append(f"The hottest, {boards['max_temp_c'].idxmax()}, reached {boards['max_temp_c'].max():.0f} °C.")
+    if throttled:
+        found.append(f"{counted(throttled, 'trial')} ran on a throttled board: check its fan and its power supply.")
+    return found

@@ -1,0 +1,129 @@
+"""A results folder as pandas frames."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tunefarm.core.config import results_folder
+from tunefarm.core.records import BoardStatus, Event, JobStatus, TaskStatus, TrialKind
+from tunefarm.store import tables
+from tunefarm.store.database import Database
+from tunefarm.store.devices import list_boards
+from tunefarm.store.events import list_events
+from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.status import job_status
+
+_TRIAL_COLUMNS = [
+    *("id", "trial", "task", "kind", "outcome", "latency_ms", "predicted_ms", "standing_ms", "samples_ms", "drift"),
+    *("error", "board", "temp_c", "throttled", "measured_at", "propose_s", "build_s", "board_s"),
+    *("variant", "knobs", "schedule_hash", "workload", "current_device", "simulated"),
+]
+_FLOATS = ("_ms", "_s", "_c", "_gain", "_correlation", "drift")
+_FLAGS = ("simulated", "throttled", "current_device")
+_INTEGERS = ("id", "weight", "flops", "trials", "trials_done", "trials_budget", "trials_per_hour")
+
+
+def frame(columns: tables.Columns) -> pd.DataFrame:
+    """Types each column by its name, so that one with no rows or no values has the same type as a full one."""
+
+    def typed(name: str, values: list[Any]) -> "pd.Series[Any]":
+        if name == "at" or name.endswith("_at"):
+            return pd.to_datetime(pd.Series(values, dtype=float), unit="s", utc=True).dt.round("us").dt.as_unit("us")
+        if name in _FLAGS:
+            return pd.Series([bool(value) for value in values], dtype=bool)
+        if name in _INTEGERS:
+            return pd.Series(values, dtype="int64")
+        if name in ("samples_ms", "knobs"):
+            return pd.Series(values, dtype=object)
+        if name.endswith(_FLOATS):
+            return pd.Series(values, dtype=float)
+        return pd.Series([value and str(value) for value in values], dtype="string")
+
+    return pd.DataFrame({name: typed(name, values) for name, values in columns.items()})
+
+
+def _records(kind: type, records: Iterable[Any], without: tuple[str, ...] = ()) -> pd.DataFrame:
+    rows = [asdict(record) for record in records]
+    return frame({each.name: [row[each.name] for row in rows] for each in fields(kind) if each.name not in without})
+
+
+def numbered(trials: pd.DataFrame) -> pd.DataFrame:
+    """Adds `trial`: the budget spent up to and including each row."""
+    return trials.assign(trial=(trials["kind"] == TrialKind.SEARCH).astype("int64").cumsum())
+
+
+def task_frame(status: JobStatus) -> pd.DataFrame:
+    tasks = _records(TaskStatus, status.tasks)
+    model_ms = tasks["weight"] * tasks["best_ms"]
+    return tasks.assign(
+        speedup=tasks["baseline_ms"] / tasks["best_ms"],
+        gflops=tasks["flops"] / tasks["best_ms"] / 1e6,
+        share=model_ms / model_ms.sum(),
+        simulated=status.simulated,
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class JobResults:
+    """A job as it stood when it was read. Read it again to see newer trials."""
+
+    status: JobStatus
+    """The fields of `tunefarm status --json`."""
+    tasks: pd.DataFrame
+    trials: pd.DataFrame
+    events: pd.DataFrame
+    phases_s: dict[str, float]
+    """Seconds by phase, over all trials. `build.*` are parts of `build`, and `board.*` of `board`."""
+    folder: Path
+    """The results folder."""
+    read_at: pd.Timestamp = field(default_factory=lambda: pd.Timestamp(time.time(), unit="s", tz="UTC"))
+
+    def __repr__(self) -> str:
+        status = self.status
+        simulated = ", simulated" if status.simulated else ""
+        return f"<JobResults {status.name}: {status.state}, {status.trials_done} trials{simulated}>"
+
+
+class Results:
+    """Reads a results folder, and is safe while jobs run. It holds nothing open, and every call reads afresh.
+
+    The default folder is the command line's: TUNEFARM_RESULTS, else the farm config's, else ./results.
+    """
+
+    def __init__(self, folder: Path | str | None = None) -> None:
+        self.folder = results_folder(folder).absolute()
+
+    def __repr__(self) -> str:
+        return f"Results({str(self.folder)!r})"
+
+    def jobs(self) -> pd.DataFrame:
+        """A row a job, oldest first."""
+        with Database(self.folder, "read") as database:
+            statuses = [job_status(database, job) for job in list_jobs(database)]
+        return _records(JobStatus, statuses, without=("tasks", "boards"))
+
+    def boards(self) -> pd.DataFrame:
+        with Database(self.folder, "read") as database:
+            return _records(BoardStatus, list_boards(database))
+
+    def events(self) -> pd.DataFrame:
+        """Those of all jobs and boards, oldest first."""
+        with Database(self.folder, "read") as database:
+            return _records(Event, list_events(database))
+
+    def job(self, name_or_id: str | int) -> JobResults:
+        with Database(self.folder, "read") as database:
+            job = find_job(database, name_or_id)
+            status = job_status(database, job)
+            trials = numbered(frame(tables.trial_columns(database, job)))
+            events = _records(Event, list_events(database, job.id))
+            phases_s = tables.phase_totals(database, job)
+        # Trials that arrived after the status was read would make the two disagree.
+        trials = trials[trials["trial"] <= status.trials_done]
+        names = {task.workload: task.name for task in status.tasks}
+        trials = trials.assign(task=trials["workload"].map(names).astype("string"))[_TRIAL_COLUMNS]
+        return JobResults(status, task_frame(status), trials, events, phases_s, self.folder)
