@@ -21,7 +21,8 @@ SizeCheck = Callable[[int, bytes, str], None]
 
 _TIMEOUT_S = 30
 _CHUNK_BYTES = 1 << 16
-_ATTEMPTS = 3
+_STALLS = 2
+"""A broken download is taken up again until this many tries in a row have got no further."""
 
 
 def download(link: str, check_size: SizeCheck, limit_bytes: int, progress: Progress | None = None) -> Path:
@@ -71,7 +72,8 @@ class _Transfer:
             return
         # Without a checksum, only the server can say whether the same URL still means the same weights.
         cached = self.path.exists() and not digest
-        for attempt in range(1, _ATTEMPTS + 1):
+        furthest, stalls = 0, 0
+        while True:
             try:
                 if self._fetch(cached):
                     self._accept(digest)
@@ -81,7 +83,9 @@ class _Transfer:
             except requests.RequestException as error:
                 if cached and not self.part.exists():
                     return
-                if attempt == _ATTEMPTS or not self.part.exists():
+                have = self.part.stat().st_size if self.part.exists() else 0
+                furthest, stalls = max(furthest, have), 0 if have > furthest else stalls + 1
+                if stalls == _STALLS:
                     raise TunefarmError(
                         f"{self.shown} cannot be downloaded ({type(error).__name__}). Run the command again to "
                         "go on, or download the file another way and give its path."

@@ -8,7 +8,8 @@ from pathlib import Path
 from tunefarm.core.errors import InputError
 
 MAX_CFG_BYTES = 1 << 20
-MAX_WEIGHT_BYTES = 1 << 30
+MAX_WEIGHT_BYTES = 3 << 29
+"""1.5 GiB. An ONNX graph is one protobuf message, which ends at 2 GiB."""
 MAX_LAYERS = 2_000
 MAX_NODES = 50_000
 MAX_TENSOR_ELEMENTS = 1 << 28

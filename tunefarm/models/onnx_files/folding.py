@@ -12,7 +12,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.models import graph
 from tunefarm.models.graph import TensorInfo
 from tunefarm.models.limits import MAX_NODES, check_tensor, check_weight_bytes
-from tunefarm.models.onnx_files.operators import UNCOMPILABLE, node_text, refusal
+from tunefarm.models.onnx_files.operators import NOT_STANDARD, UNCOMPILABLE, node_text, refusal
 
 _SHAPE_DATA_ELEMENTS = 1024
 """A constant that decides a shape is a short list; larger ones need not be copied for shape inference."""
@@ -24,8 +24,8 @@ _REFUSED_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.STRING)
 
 
 class Folding:
-    def __init__(self, origin: str, opset: int, inputs: Mapping[str, TensorInfo]) -> None:
-        self.origin, self.opset = origin, opset
+    def __init__(self, origin: str, file_opset: int, inputs: Mapping[str, TensorInfo]) -> None:
+        self.origin, self.opset, self._file_opset = origin, max(file_opset, graph.OPSET), file_opset
         self.nodes: list[NodeProto] = []
         self.tensors = dict(inputs)
         self.constants: dict[str, Array] = {}
@@ -127,7 +127,7 @@ class Folding:
         if node.op_type in ("Dropout", "MaxPool") and not self._read.intersection(node.output[1:]):
             del node.output[1:]
         if not onnx.defs.has(node.op_type, self.opset):
-            raise self._refusal(node, "it is not a standard ONNX operator")
+            raise self._refusal(node, NOT_STANDARD)
         is_constant = all(name in self.constants for name in node.input if name)
         # The indices of a constant's non-zero elements are how older exporters spell a range.
         if is_constant and node.op_type == "NonZero":
@@ -135,6 +135,8 @@ class Folding:
             return
         if node.op_type in UNCOMPILABLE:
             raise self._refusal(node, UNCOMPILABLE[node.op_type])
+        if node.op_type == "Resize":
+            self._spell_out_resize(node)
         results = self._infer(node)
         if node.op_type in _KEEPS_VALUES and list(results.values()) == [self.tensors[node.input[0]]]:
             self._aliases[node.output[0]] = node.input[0]
@@ -145,14 +147,26 @@ class Folding:
                 raise InputError(
                     f"{self.origin}: {node_text(node)} works on 16-bit floats or on text. Export the model in float32."
                 )
-            self._drop_empty_parts(node)
             self.tensors.update(results)
             self.nodes.append(node)
 
-    def _drop_empty_parts(self, node: NodeProto) -> None:
-        """Exporters pass an empty tensor for an optional input that they leave out."""
-        if node.op_type == "Resize":
-            node.input[1:] = [name if name and 0 not in self.tensors[name][1] else "" for name in node.input[1:]]
+    def _spell_out_resize(self, node: NodeProto) -> None:
+        # Exporters pass an empty tensor for an optional input that they leave out.
+        node.input[1:] = [name if name and 0 not in self.tensors[name][1] else "" for name in node.input[1:]]
+        if self._file_opset > 10 or node.input[2] not in self.constants:
+            return
+        # Opset 11 changed how pixels are picked, and onnx's converter does not carry over all of the old way.
+        mode = next((attribute.s for attribute in node.attribute if attribute.name == "mode"), b"nearest")
+        scales = self.constants[node.input[2]]
+        if mode == b"nearest" and scales.min() < 1 < scales.max():
+            raise self._refusal(node, f"it both shrinks and enlarges, in a way that opset {self.opset} cannot express")
+        attributes = {
+            "mode": mode,
+            "coordinate_transformation_mode": "asymmetric",
+            "nearest_mode": "ceil" if scales.min() < 1 else "floor",
+        }
+        node.ClearField("attribute")
+        node.attribute.extend(helper.make_attribute(*each) for each in attributes.items())
 
     def _alone(self, node: NodeProto) -> ModelProto:
         """A model of this one node."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, defs
 
 from tunefarm.core.errors import InputError
 from tunefarm.models.graph import reads
@@ -12,6 +12,7 @@ _REASONS = {
     "the size of its result depends on the data": "Compress NonMaxSuppression NonZero Unique",
     "its result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
 }
+NOT_STANDARD = "it is not a standard ONNX operator"
 UNCOMPILABLE = {op: reason for reason, ops in _REASONS.items() for op in ops.split()}
 
 
@@ -29,12 +30,13 @@ def refusal(origin: str, node: NodeProto, reason: str, cut_at: Iterable[str]) ->
     return InputError(f"{origin}: {node_text(node)} cannot be compiled: {reason}. {remedy}")
 
 
-def check_domains(graph: GraphProto, origin: str) -> None:
+def check_standard(graph: GraphProto, origin: str) -> None:
     varying = {value.name for value in graph.input}
     computed: set[str] = set()
     for node in graph.node:
-        if node.domain not in ("", "ai.onnx"):
-            reason = f"it belongs to {node.domain}, not to standard ONNX"
+        foreign = node.domain not in ("", "ai.onnx")
+        if foreign or not defs.has(node.op_type):
+            reason = f"it belongs to {node.domain}, not to standard ONNX" if foreign else NOT_STANDARD
             raise refusal(origin, node, reason, (name for name in reads(node) if name in computed))
         node.domain = ""
         if node.op_type != "Shape" and any(name in varying or name in computed for name in reads(node)):

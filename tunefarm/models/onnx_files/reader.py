@@ -16,7 +16,7 @@ from tunefarm.models import graph
 from tunefarm.models.limits import MAX_NODES, MAX_WEIGHT_BYTES, check_tensor, check_weight_bytes, read_file, shape_text
 from tunefarm.models.onnx_files.batch_norm import fold_batch_norms
 from tunefarm.models.onnx_files.folding import Folding
-from tunefarm.models.onnx_files.operators import check_domains
+from tunefarm.models.onnx_files.operators import check_standard
 from tunefarm.models.options import shapes_by_input
 
 
@@ -61,16 +61,18 @@ def load_onnx(path: Path, spec: ModelSpec) -> Model:
             raise InputError(f"{path} has {len(model.graph.node):,} nodes; the limit is {MAX_NODES:,}.")
         _cut(model.graph, spec.output_names, str(path))
         inputs = _fix_inputs(model.graph, spec.input_shapes, str(path))
-        check_domains(model.graph, str(path))
-        model, opset = _upgrade(model, path)
+        check_standard(model.graph, str(path))
+        file_opset = _opset(model, path)
+        if file_opset < graph.OPSET:
+            model = _upgrade(model, file_opset, path)
         outputs = list(dict.fromkeys(value.name for value in model.graph.output))
-        folded = Folding(str(path), opset, inputs)
+        folded = Folding(str(path), file_opset, inputs)
         folded.read(model.graph)
         folded.name_outputs(outputs)
         fold_batch_norms(folded, outputs)
         nodes = graph.needed_nodes(folded.nodes, outputs)
         constants = folded.used_constants(nodes)
-        data = graph.serialize(path.stem, nodes, folded.tensors, constants, list(inputs), outputs, opset)
+        data = graph.serialize(path.stem, nodes, folded.tensors, constants, list(inputs), outputs, folded.opset)
     return Model(path.stem, data, has_weights=True)
 
 
@@ -145,15 +147,17 @@ def _input_shape(
     return given
 
 
-def _upgrade(model: ModelProto, path: Path) -> tuple[ModelProto, int]:
+def _opset(model: ModelProto, path: Path) -> int:
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     if not 0 < opset <= onnx.defs.onnx_opset_version():
         raise InputError(f"{path} has opset {opset}, which is not known here. Export it with opset {graph.OPSET}.")
-    if opset >= graph.OPSET:
-        return model, opset
+    return opset
+
+
+def _upgrade(model: ModelProto, opset: int, path: Path) -> ModelProto:
     del model.opset_import[:]
     model.opset_import.append(helper.make_opsetid("", opset))
     # Before IR version 4, weights had to be listed as inputs.
     model.ir_version = max(model.ir_version, 4)
     with _blaming(path, f"cannot be upgraded from opset {opset}. Export it with opset {graph.OPSET}"):
-        return version_converter.convert_version(model, graph.OPSET), graph.OPSET
+        return version_converter.convert_version(model, graph.OPSET)
