@@ -1,0 +1,45 @@
+"""`tunefarm doctor`: why a board does or does not work."""
+
+from contextlib import closing
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tunefarm.cli import options
+from tunefarm.cli.text import one_line, print_json
+from tunefarm.core.address import Address
+
+commands = typer.Typer()
+
+
+@commands.command()
+def doctor(
+    key: options.Key = None,
+    tracker: options.Tracker = None,
+    server_address: options.ServerAddress = None,
+    wait_s: Annotated[
+        int, typer.Option("--wait", metavar="SECONDS", min=0, max=86400, help="How long to queue for a busy board.")
+    ] = 90,
+    as_json: options.Json = False,
+) -> None:
+    """Check each step from the tracker to a right result on the boards, and say what to do at the first that fails."""
+    from tunefarm.core.config import tracker_address
+    from tunefarm.farm.doctor import Doctor
+
+    findings = []
+    with closing(Doctor(wait_s)) as examiner:
+        if server_address:
+            walk = examiner.examine_server(Address.parse(server_address), key)
+        else:
+            walk = examiner.examine_farm(tracker_address(tracker), key)
+        for finding in walk:
+            if not as_json:
+                if finding.step == "registration" and finding.subject:
+                    print(f"\nkey {one_line(finding.subject)}")
+                print(f"{finding.verdict:<7}{finding.step:<14}{one_line(finding.message)}", flush=True)
+            findings.append(finding)
+    if as_json:
+        print_json([asdict(finding) for finding in findings])
+    if any(finding.verdict == "failed" for finding in findings):
+        raise typer.Exit(1)
