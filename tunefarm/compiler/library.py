@@ -152,8 +152,10 @@ def _parse(data: bytes) -> Library:
     releases: list[tuple[int, ...]] = []
     modules: tuple[Module, ...] = (Module(HOST_CODE),)
     for section in elf.iter_sections():
+        if section["sh_type"] != "SHT_NOBITS" and section["sh_offset"] + section["sh_size"] > len(data):
+            raise ValueError(f"a section lies beyond its {len(data):,} bytes")
         if isinstance(section, DynamicSection):
-            needed += [tag.needed for tag in section.iter_tags("DT_NEEDED")]
+            needed += [vars(tag)["needed"] for tag in section.iter_tags("DT_NEEDED")]
         elif isinstance(section, GNUVerNeedSection):
             releases += _glibc_releases(section)
         elif isinstance(section, SymbolTableSection) and section["sh_type"] == "SHT_DYNSYM":
@@ -176,7 +178,7 @@ def _parse(data: bytes) -> Library:
 
 
 def _glibc_releases(section: GNUVerNeedSection) -> list[tuple[int, ...]]:
-    room = min(section["sh_size"], section.elffile.stream_len) // 16
+    room = section["sh_size"] // 16
     releases = []
     for _, versions in section.iter_versions():
         for version in versions:

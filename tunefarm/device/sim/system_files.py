@@ -55,7 +55,7 @@ def system_files(device: Device) -> dict[str, str]:
 
 
 def _thermal_zones(names: list[str]) -> dict[str, str]:
-    files = {}
+    files: dict[str, str] = {}
     for index, name in enumerate(names):
         zone = {"type": name, "temp": 41500 + 1000 * index, "trip_point_0_type": "passive", "trip_point_0_temp": 97000}
         files |= {f"sys/class/thermal/thermal_zone{index}/{file}": f"{value}\n" for file, value in zone.items()}
