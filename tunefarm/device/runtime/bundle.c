@@ -1,0 +1,210 @@
+/* The executor: graph.json's calls, bound once to one block of memory, and then made in order. */
+#include "bundle.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpu.h"
+#include "library.h"
+#include "storage.h"
+
+static tunefarm_status bind_view(const tunefarm_bundle *bundle, const json *view, tf_tensor *tensor) {
+    if (tf_tensor_describe(tensor, view, bundle->on_gpu) != TUNEFARM_OK) return tf_bad_graph(tunefarm_error());
+    const json *offsets = json_get(json_get(&bundle->graph, "memory"), "offsets");
+    size_t offset;
+    if (!json_size(json_get(offsets, json_text(json_get(view, "tensor"))), &offset) || offset % TF_ALIGNMENT_BYTES ||
+        offset + tensor->bytes > bundle->memory_bytes)
+        return tf_bad_graph("a tensor has no proper place in the memory plan");
+    tensor->dl.data = (void *)((uintptr_t)bundle->memory + offset);
+    return TUNEFARM_OK;
+}
+
+static tunefarm_status bind_ports(const tunefarm_bundle *bundle, const char *key, tf_ports *ports) {
+    const json *views = json_get(&bundle->graph, key);
+    if (!json_is(views, JSON_LIST)) return tf_bad_graph("it lists no inputs or no outputs");
+    if (!(ports->items = calloc(views->count + 1, sizeof *ports->items))) return tf_no_memory();
+    for (; ports->count < views->count; ports->count++) {
+        const json *view = json_at(views, ports->count);
+        const char *name = json_text(json_get(view, "name"));
+        if (!name) return tf_bad_graph("an input or output has no name");
+        tf_tensor *tensor = &ports->items[ports->count].tensor;
+        TF_TRY(bind_view(bundle, view, tensor));
+        ports->items[ports->count].description =
+            (tunefarm_port){name, tensor->dtype, tensor->shape, (size_t)tensor->dl.rank, tensor->bytes};
+    }
+    return TUNEFARM_OK;
+}
+
+static tunefarm_status bind_call(const tunefarm_bundle *bundle, const json *given, tf_call *call) {
+    const json *inputs = json_get(given, "inputs"), *outputs = json_get(given, "outputs");
+    if (!(call->name = json_text(json_get(given, "kernel")))) return tf_bad_graph("a call names no kernel");
+    if (tf_library_kernel(bundle->library, call->name, &call->kernel) != TUNEFARM_OK) {
+        tf_fail(TUNEFARM_BAD_BUNDLE, "it calls %s, which lib.so does not hold", call->name);
+        return tf_bad_graph(tunefarm_error());
+    }
+    size_t input_count = json_length(inputs);
+    if (!(call->count = input_count + json_length(outputs))) return tf_bad_graph("a call has no arguments");
+    call->tensors = calloc(call->count, sizeof *call->tensors);
+    call->arguments = calloc(call->count, sizeof *call->arguments);
+    if (!call->tensors || !call->arguments) return tf_no_memory();
+    for (size_t i = 0; i < call->count; i++) {
+        const json *view = i < input_count ? json_at(inputs, i) : json_at(outputs, i - input_count);
+        TF_TRY(bind_view(bundle, view, &call->tensors[i]));
+        call->arguments[i] = tf_tensor_argument(&call->tensors[i]);
+    }
+    return TUNEFARM_OK;
+}
+
+static tunefarm_status bind_calls(tunefarm_bundle *bundle) {
+    const json *calls = json_get(&bundle->graph, "calls");
+    if (!json_is(calls, JSON_LIST)) return tf_bad_graph("it lists no calls");
+    if (!(bundle->calls = calloc(calls->count + 1, sizeof *bundle->calls))) return tf_no_memory();
+    bundle->call_count = calls->count;
+    for (size_t i = 0; i < calls->count; i++) TF_TRY(bind_call(bundle, json_at(calls, i), &bundle->calls[i]));
+    return TUNEFARM_OK;
+}
+
+static tunefarm_status copy_param(const tunefarm_bundle *bundle, const json *view, const json *header, tf_bytes data) {
+    tf_tensor tensor;
+    TF_TRY(bind_view(bundle, view, &tensor));
+    const char *name = json_text(json_get(view, "tensor"));
+    const json *span = json_get(json_get(header, name), "data_offsets");
+    size_t begin, end;
+    if (!json_size(json_at(span, 0), &begin) || !json_size(json_at(span, 1), &end) || end > data.size ||
+        begin + tensor.bytes != end)
+        return tf_fail(TUNEFARM_BAD_BUNDLE,
+                       "params.safetensors does not hold the %zu bytes of %s that graph.json wants. Export the bundle "
+                       "again.",
+                       tensor.bytes, name);
+    return tf_tensor_write(&tensor, data.data + begin, tensor.bytes);
+}
+
+/* A safetensors file is a length, a JSON header of that length, and the data. */
+static tunefarm_status copy_params(const tunefarm_bundle *bundle, tf_bytes file) {
+    const json *views = json_get(&bundle->graph, "params");
+    if (!json_is(views, JSON_LIST)) return tf_bad_graph("it lists no params");
+    tf_reader reader = {file, false};
+    json header;
+    tunefarm_status status = json_parse(tf_read_vector(&reader, 1), &header);
+    if (status != TUNEFARM_OK)
+        status = tf_fail(TUNEFARM_BAD_BUNDLE, "The header of params.safetensors is damaged. Export the bundle again.");
+    for (size_t i = 0; status == TUNEFARM_OK && i < views->count; i++)
+        status = copy_param(bundle, json_at(views, i), &header, reader.rest);
+    json_free(&header);
+    return status;
+}
+
+static tunefarm_status prepare(tunefarm_bundle *bundle, const char *folder, const tf_bundle_files *files) {
+    char cubin_folder[PATH_MAX];
+    snprintf(cubin_folder, sizeof cubin_folder, "%s/compiled", folder);
+    bundle->on_gpu = tf_graph_wants_gpu(&bundle->graph);
+    if (!json_size(json_get(json_get(&bundle->graph, "memory"), "bytes"), &bundle->memory_bytes))
+        return tf_bad_graph("it has no memory plan");
+    TF_TRY(tf_allocate(bundle->on_gpu, bundle->memory_bytes, &bundle->memory));
+    TF_TRY(bind_ports(bundle, "inputs", &bundle->inputs));
+    TF_TRY(bind_ports(bundle, "outputs", &bundle->outputs));
+    TF_TRY(tf_library_load(files->library, cubin_folder, &bundle->library));
+    TF_TRY(bind_calls(bundle));
+    return copy_params(bundle, files->params);
+}
+
+static tunefarm_status null_argument(const char *function) {
+    return tf_fail(TUNEFARM_BAD_ARGUMENT, "%s was given a null pointer.", function);
+}
+
+tunefarm_status tunefarm_load(const char *folder, tunefarm_bundle **bundle) {
+    if (!folder || !bundle) return null_argument(__func__);
+    if (!(*bundle = calloc(1, sizeof **bundle))) return tf_no_memory();
+    tf_bundle_files files = {0};
+    tunefarm_status status = tf_bundle_files_open(folder, &files);
+    (*bundle)->graph = files.graph;
+    if (status == TUNEFARM_OK) status = prepare(*bundle, folder, &files);
+    tf_unmap_file(&files.library);
+    tf_unmap_file(&files.params);
+    if (status == TUNEFARM_OK) return status;
+
+    char cause[TF_ERROR_BYTES];
+    strcpy(cause, tunefarm_error());
+    tunefarm_free(*bundle);
+    *bundle = NULL;
+    return tf_fail(status, "%s: %s", folder, cause);
+}
+
+void tunefarm_free(tunefarm_bundle *bundle) {
+    if (!bundle) return;
+    for (size_t i = 0; i < bundle->call_count; i++) {
+        free(bundle->calls[i].tensors);
+        free(bundle->calls[i].arguments);
+    }
+    tf_library_close(bundle->library);
+    tf_release(bundle->on_gpu, bundle->memory);
+    json_free(&bundle->graph);
+    free(bundle->calls);
+    free(bundle->inputs.items);
+    free(bundle->outputs.items);
+    free(bundle->boxes);
+    free(bundle);
+}
+
+const tunefarm_port *tunefarm_input(const tunefarm_bundle *bundle, size_t index) {
+    return bundle && index < bundle->inputs.count ? &bundle->inputs.items[index].description : NULL;
+}
+
+const tunefarm_port *tunefarm_output(const tunefarm_bundle *bundle, size_t index) {
+    return bundle && index < bundle->outputs.count ? &bundle->outputs.items[index].description : NULL;
+}
+
+tf_port *tf_find_port(const tf_ports *ports, const char *kind, const char *name) {
+    for (size_t i = 0; i < ports->count; i++)
+        if (strcmp(ports->items[i].description.name, name) == 0) return &ports->items[i];
+    tf_fail(TUNEFARM_BAD_ARGUMENT, "The model has no %s \"%s\". Its %ss are:", kind, name, kind);
+    for (size_t i = 0; i < ports->count; i++)
+        tf_fail(TUNEFARM_BAD_ARGUMENT, "%s %s%s", tunefarm_error(), ports->items[i].description.name,
+                i + 1 < ports->count ? "," : ".");
+    return NULL;
+}
+
+static tf_port *port_of_size(const tf_ports *ports, const char *kind, const char *name, size_t bytes) {
+    tf_port *port = tf_find_port(ports, kind, name);
+    if (!port || port->tensor.bytes == bytes) return port;
+    tf_fail(TUNEFARM_BAD_ARGUMENT, "The %s \"%s\" is %zu values of %s, or %zu bytes; the buffer has %zu bytes.", kind,
+            name, port->tensor.elements, port->tensor.dtype, port->tensor.bytes, bytes);
+    return NULL;
+}
+
+tunefarm_status tunefarm_set_input(tunefarm_bundle *bundle, const char *name, const void *data, size_t bytes) {
+    if (!bundle || !name || (!data && bytes)) return null_argument(__func__);
+    tf_port *port = port_of_size(&bundle->inputs, "input", name, bytes);
+    if (!port) return TUNEFARM_BAD_ARGUMENT;
+    TF_TRY(tf_tensor_write(&port->tensor, data, bytes));
+    port->is_set = true;
+    return TUNEFARM_OK;
+}
+
+tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms) {
+    if (!bundle) return null_argument(__func__);
+    for (size_t i = 0; i < bundle->inputs.count; i++)
+        if (!bundle->inputs.items[i].is_set)
+            return tf_fail(TUNEFARM_BAD_ARGUMENT, "The input \"%s\" has not been set.",
+                           bundle->inputs.items[i].description.name);
+    bundle->has_run = false;
+    TF_TRY(tf_synchronise(bundle->on_gpu));
+    double start_ms = tf_now_ms();
+    for (const tf_call *call = bundle->calls; call < bundle->calls + bundle->call_count; call++)
+        if (tf_kernel_call(call->kernel, call->arguments, call->count) != TUNEFARM_OK)
+            return tf_fail(TUNEFARM_RUN_FAILED, "The kernel %s failed: %s", call->name, tunefarm_error());
+    TF_TRY(tf_synchronise(bundle->on_gpu));
+    if (elapsed_ms) *elapsed_ms = tf_now_ms() - start_ms;
+    bundle->has_run = true;
+    return TUNEFARM_OK;
+}
+
+tunefarm_status tunefarm_get_output(tunefarm_bundle *bundle, const char *name, void *data, size_t bytes) {
+    if (!bundle || !name || (!data && bytes)) return null_argument(__func__);
+    const tf_port *port = port_of_size(&bundle->outputs, "output", name, bytes);
+    if (!port) return TUNEFARM_BAD_ARGUMENT;
+    if (!bundle->has_run) return tf_fail(TUNEFARM_BAD_ARGUMENT, "There are no outputs until the model has run.");
+    return tf_tensor_read(&port->tensor, data, bytes);
+}

@@ -1,0 +1,59 @@
+/* A loaded bundle, for the files that check it, run it and decode its boxes. */
+#ifndef TUNEFARM_BUNDLE_H
+#define TUNEFARM_BUNDLE_H
+
+#include "tensor.h"
+
+#define TF_BUNDLE_FORMAT 1
+
+typedef struct {
+    json graph;
+    tf_bytes library, params;
+} tf_bundle_files;
+
+/* Reads the three files once the format, the checksums and the machine are right. The caller frees them either way. */
+tunefarm_status tf_bundle_files_open(const char *folder, tf_bundle_files *files);
+
+/* For a fault that checksums cannot find, because the file was written so. */
+tunefarm_status tf_bad_graph(const char *fault);
+
+static inline bool tf_graph_wants_gpu(const json *graph) {
+    return json_is(json_get(json_get(graph, "target"), "gpu"), JSON_OBJECT);
+}
+
+typedef struct {
+    tunefarm_port description;
+    tf_tensor tensor;
+    bool is_set;
+} tf_port;
+
+typedef struct {
+    tf_port *items;
+    size_t count;
+} tf_ports;
+
+typedef struct {
+    const char *name;
+    tf_kernel *kernel;
+    tf_tensor *tensors;
+    ffi_value *arguments;
+    size_t count;
+} tf_call;
+
+struct tunefarm_bundle {
+    json graph;
+    bool on_gpu, has_run;
+    tf_library *library;
+    void *memory;
+    size_t memory_bytes;
+    tf_ports inputs, outputs;
+    tf_call *calls;
+    size_t call_count;
+    tunefarm_box *boxes;
+    size_t box_count, box_capacity;
+};
+
+/* NULL, with the error text set, if the name is not among them. */
+tf_port *tf_find_port(const tf_ports *ports, const char *kind, const char *name);
+
+#endif

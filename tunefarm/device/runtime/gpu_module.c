@@ -1,0 +1,142 @@
+/* One of a library's `cuda` modules: its format, a table of functions, and their code. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpu.h"
+
+enum { GRID = 0, BLOCK = 3, SHARED_BYTES = 6, EXTENTS = 7, MOST_ARGUMENTS = 512 };
+
+static const char *const LAUNCH_TAGS[EXTENTS] = {
+    "blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x", "threadIdx.y", "threadIdx.z", "tirx.use_dyn_shared_memory",
+};
+
+struct tf_gpu_function {
+    char *name;
+    CUfunction handle;
+    const char *argument_types; /* dl_type, unaligned */
+    size_t argument_count, tag_count;
+    uint8_t extent_of_tag[EXTENTS];
+};
+
+static tf_bytes read_bytes(tf_reader *reader, uint64_t count, size_t item_bytes) {
+    if (count > reader->rest.size / item_bytes) {
+        reader->overrun = true;
+        return (tf_bytes){"", 0};
+    }
+    tf_bytes taken = {reader->rest.data, (size_t)count * item_bytes};
+    reader->rest.data += taken.size;
+    reader->rest.size -= taken.size;
+    return taken;
+}
+
+uint64_t tf_read_count(tf_reader *reader) {
+    uint64_t count = 0;
+    tf_bytes bytes = read_bytes(reader, 1, sizeof count);
+    memcpy(&count, bytes.data, bytes.size);
+    return count;
+}
+
+tf_bytes tf_read_vector(tf_reader *reader, size_t item_bytes) {
+    return read_bytes(reader, tf_read_count(reader), item_bytes);
+}
+
+static tunefarm_status damaged(void) { return tf_fail(TUNEFARM_BAD_BUNDLE, "The library's CUDA module is damaged."); }
+
+static tunefarm_status read_function(tf_reader *reader, tf_gpu_function *function) {
+    tf_read_vector(reader, 1); /* the table's key, which is the name again */
+    tf_bytes name = tf_read_vector(reader, 1), types = tf_read_vector(reader, sizeof(dl_type));
+    if (!(function->name = strndup(name.data, name.size))) return tf_no_memory();
+    function->argument_types = types.data;
+    function->argument_count = types.size / sizeof(dl_type);
+    uint64_t tag_count = tf_read_count(reader);
+    if (tag_count > EXTENTS || function->argument_count > MOST_ARGUMENTS) return damaged();
+    for (; function->tag_count < tag_count; function->tag_count++) {
+        tf_bytes tag = tf_read_vector(reader, 1);
+        uint8_t extent = 0;
+        while (extent < EXTENTS && !tf_bytes_are(tag, LAUNCH_TAGS[extent])) extent++;
+        if (extent == EXTENTS)
+            return tf_fail(TUNEFARM_BAD_BUNDLE, "%s is launched with \"%.*s\", which this runtime does not know.",
+                           function->name, (int)tag.size, tag.data);
+        function->extent_of_tag[function->tag_count] = extent;
+    }
+    tf_read_vector(reader, sizeof(int32_t)); /* which arguments are tensor maps, which no Jetson kernel has */
+    return reader->overrun ? damaged() : TUNEFARM_OK;
+}
+
+static tunefarm_status load_code(tf_gpu_module *module, tf_bytes format, tf_bytes code, const char *cubin_folder) {
+    bool is_source = tf_bytes_are(format, "cuda");
+    if (is_source || tf_bytes_are(format, "ptx")) {
+        TF_TRY(tf_compile(code, is_source, cubin_folder, &module->made_cubin));
+        return TF_DRIVER(TUNEFARM_COMPILE_FAILED, cuModuleLoadData, &module->handle, module->made_cubin.data);
+    }
+    /* The driver reads a cubin as ELF structures, and inside a library it is not aligned. */
+    void *aligned = calloc(code.size + 1, 1);
+    if (!aligned) return tf_no_memory();
+    memcpy(aligned, code.data, code.size);
+    tunefarm_status status = TF_DRIVER(TUNEFARM_COMPILE_FAILED, cuModuleLoadData, &module->handle, aligned);
+    free(aligned);
+    return status;
+}
+
+tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, const char *cubin_folder) {
+    tf_reader reader = {serialised, false};
+    tf_bytes format = tf_read_vector(&reader, 1);
+    uint64_t count = tf_read_count(&reader);
+    if (count > reader.rest.size) return damaged();
+    if (!(module->functions = calloc((size_t)count + 1, sizeof *module->functions))) return tf_no_memory();
+    while (module->function_count < count) TF_TRY(read_function(&reader, &module->functions[module->function_count++]));
+    tf_bytes code = tf_read_vector(&reader, 1);
+    if (reader.overrun) return damaged();
+
+    TF_TRY(tf_gpu_enter());
+    TF_TRY(load_code(module, format, code, cubin_folder));
+    for (tf_gpu_function *function = module->functions; function < module->functions + count; function++) {
+        tunefarm_status status =
+            TF_DRIVER(TUNEFARM_COMPILE_FAILED, cuModuleGetFunction, &function->handle, module->handle, function->name);
+        if (status != TUNEFARM_OK) return tf_fail(status, "%s for %s", tunefarm_error(), function->name);
+    }
+    return TUNEFARM_OK;
+}
+
+void tf_gpu_module_unload(tf_gpu_module *module) {
+    if (module->handle && tf_gpu_enter() == TUNEFARM_OK) tf_driver.cuModuleUnload(module->handle);
+    for (size_t i = 0; i < module->function_count; i++) free(module->functions[i].name);
+    free(module->functions);
+    free((void *)module->made_cubin.data);
+}
+
+tf_gpu_function *tf_gpu_module_find(const tf_gpu_module *module, const char *name) {
+    for (size_t i = 0; i < module->function_count; i++)
+        if (strcmp(module->functions[i].name, name) == 0) return &module->functions[i];
+    return NULL;
+}
+
+tunefarm_status tf_gpu_launch(const tf_gpu_function *function, const ffi_value *arguments, size_t count) {
+    if (count != function->argument_count + function->tag_count)
+        return tf_fail(TUNEFARM_RUN_FAILED, "%s got %zu arguments, not %zu.", function->name, count,
+                       function->argument_count + function->tag_count);
+
+    /* On a little-endian CPU a narrow integer starts where its wide form does, so only floats are converted. */
+    void *parameters[MOST_ARGUMENTS];
+    float narrowed[MOST_ARGUMENTS];
+    for (size_t i = 0; i < function->argument_count; i++) {
+        dl_type type;
+        memcpy(&type, function->argument_types + i * sizeof type, sizeof type);
+        parameters[i] = (void *)&arguments[i].integer;
+        if (type.code == DL_FLOAT && type.bits == 32) {
+            narrowed[i] = (float)arguments[i].real;
+            parameters[i] = &narrowed[i];
+        }
+    }
+    unsigned extents[EXTENTS] = {1, 1, 1, 1, 1, 1, 0};
+    for (size_t i = 0; i < function->tag_count; i++)
+        extents[function->extent_of_tag[i]] = (unsigned)arguments[function->argument_count + i].integer;
+
+    const unsigned *grid = extents + GRID, *block = extents + BLOCK;
+    CUresult result = tf_driver.cuLaunchKernel(function->handle, grid[0], grid[1], grid[2], block[0], block[1],
+                                               block[2], extents[SHARED_BYTES], NULL, parameters, NULL);
+    if (result == CUDA_SUCCESS) return TUNEFARM_OK;
+    return tf_fail(TUNEFARM_RUN_FAILED, "cuLaunchKernel failed with %s for %s, grid (%u, %u, %u), block (%u, %u, %u)",
+                   tf_driver_error_name(result), function->name, grid[0], grid[1], grid[2], block[0], block[1],
+                   block[2]);
+}

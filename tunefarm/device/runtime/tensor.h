@@ -1,0 +1,30 @@
+#ifndef TUNEFARM_TENSOR_H
+#define TUNEFARM_TENSOR_H
+
+#include "json.h"
+#include "measure.h"
+#include "tvm_abi.h"
+
+#define TF_MOST_RANK 16
+
+/* It points into itself, so it is never copied. */
+struct tf_tensor {
+    dl_tensor dl;
+    int64_t shape[TF_MOST_RANK];
+    const char *dtype;
+    size_t elements, bytes;
+};
+
+/* False unless `list` is a shape whose number of elements is within bounds. */
+bool tf_read_shape(const json *list, int64_t shape[TF_MOST_RANK], size_t *elements);
+
+/* Everything but the data, from an object with a "shape" and a "dtype". */
+tunefarm_status tf_tensor_describe(tf_tensor *tensor, const json *type, bool on_gpu);
+
+static inline bool tf_tensor_on_gpu(const tf_tensor *tensor) { return tensor->dl.device_type == DL_CUDA; }
+
+static inline ffi_value tf_tensor_argument(tf_tensor *tensor) {
+    return (ffi_value){.type_index = FFI_TENSOR_POINTER, .pointer = &tensor->dl};
+}
+
+#endif
