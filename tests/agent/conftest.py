@@ -40,9 +40,10 @@ def free_port():
 def start(agent_file, tmp_path):
     """Starts agents, under Python 3.6 where that is installed."""
     oldest = TOOLS / "python36" / "bin" / "python3.6"
+    default = oldest if oldest.exists() else None
     started = []
 
-    def start_agent(*flags, name=None, python=oldest.exists() and oldest, file=agent_file, **options):
+    def start_agent(*flags, name=None, python=default, file=agent_file, **options):
         started.append(Agent(python, file, tmp_path / (name or f"board{len(started)}"), *flags, **options))
         return started[-1]
 

@@ -70,7 +70,9 @@ def _own_profile(name: str, config: ProfileConfig) -> Device:
         raise refuse('each entry of mattr is one feature with its sign, as in ["+neon", "-sve"]')
     if config.arch and not re.fullmatch(r"sm_\d{2,3}", config.arch):
         raise refuse(f"{config.arch!r} is not a CUDA arch, such as sm_87")
-    if bool(config.arch) != bool(re.fullmatch(r"\d+\.\d+", config.cuda_version or "")):
+    if (config.arch or config.cuda_version) and not (
+        config.arch and re.fullmatch(r"\d+\.\d+", config.cuda_version or "")
+    ):
         raise refuse('a GPU needs both arch and cuda_version, as in arch = "sm_87" and cuda_version = "12.2"')
     try:
         compiler = tuple(shlex.split(config.cross_compiler or ""))

@@ -22,7 +22,7 @@ def read_system_file(path: Path) -> str:
     """Empty if it cannot be read."""
     try:
         # A sleeping sensor gives EAGAIN, which an unbuffered read turns into None.
-        with open(str(path), "rb", buffering=0) as file:
+        with open(os.open(str(path), os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
             return (file.read() or b"").decode("utf-8", "replace").strip("\0 \t\r\n")
     except OSError:
         return ""

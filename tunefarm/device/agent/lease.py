@@ -4,6 +4,7 @@ from typing import Callable, Dict, List
 
 from tunefarm.device.agent.bench import Answer
 from tunefarm.device.agent.facts import board_facts
+from tunefarm.device.agent.health import was_throttled
 from tunefarm.device.agent.link import Link
 from tunefarm.device.agent.sensors import SensorFiles
 from tunefarm.device.agent.station import Station
@@ -24,7 +25,7 @@ class Lease:
             "hello": self._hello,
             "open": self._open,
             "put": self._put,
-            "sensors": lambda _: (self._sensors.read()._asdict(), ()),
+            "sensors": self._read_sensors,
             "measure": self._measure,
             "run_bundle": self._run_bundle,
         }
@@ -57,6 +58,10 @@ class Lease:
         station = self._station
         facts = dict(board_facts(station.root), instance=station.instance)
         return {"protocol": PROTOCOL, "silence_s": station.settings.silence_s, "facts": facts}, ()
+
+    def _read_sensors(self, _: Message) -> Answer:
+        reading = self._sensors.read()
+        return dict(reading._asdict(), throttled=was_throttled(reading, reading, self._on_gpu)), ()
 
     def _put(self, request: Message) -> Answer:
         self._cache.data.put(request.blobs[0], {self._station.runtime, *request.fields["needed"]}, self._link.wait)

@@ -53,6 +53,9 @@ class Link:
                 self._read_poll()
             if fd in ready:
                 return True
+            # The whole board stood still, or the host stalled in mid-frame. That time was not the kernel's.
+            if time.monotonic() - now > 2 * PULSE_S:
+                end += time.monotonic() - now
             if time.monotonic() >= end:
                 return False
 

@@ -107,7 +107,7 @@ def run_agent(settings: Settings, stdio: bool) -> None:
     # A launcher may have left it ignored, which would hide how a worker ended.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with ExitStack() as held:
-        instance = os.environ.get("TUNEFARM_SERVER", "") if stdio else claim_instance(settings, held)
+        instance = os.environ.get("TUNEFARM_INSTANCE", "") if stdio else claim_instance(settings, held)
         station = Station(settings, held.enter_context(open_cache()), instance)
         held.callback(station.end_worker)
         (serve_stdio if stdio else serve_proxy if settings.proxy else serve_port)(station)

@@ -20,7 +20,7 @@ MAX_TEXT_BYTES = 1 << 16
 NETWORK_LIMIT_S = 5.0
 POLL_S = 1.0
 UNUSED_GRANT_S = 4.0
-MAX_BACKOFF_S = 10.0
+MAX_BACKOFF_S = 5.0
 
 
 def log(text: str) -> None:

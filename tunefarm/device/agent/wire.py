@@ -116,6 +116,8 @@ class Stream:
             self._await([self.read_fd], [])
             try:
                 chunk = os.read(self.read_fd, min(count, MAX_FRAME_BYTES))
+            except BlockingIOError:
+                continue
             except OSError as error:
                 raise Hangup(f"the connection broke: {error.strerror}") from error
             if not chunk:
