@@ -1,0 +1,51 @@
+"""Runs builds on the board's runtime, as the agent does. As a program, it does so for a file of them."""
+
+import dataclasses
+import json
+import pickle
+import sys
+from pathlib import Path
+
+from tunefarm.device.agent.native import POINTER, Runtime
+
+
+class Loaded:
+    def __init__(self, runtime, build):
+        self.runtime, c = runtime, runtime.c
+        self.library = runtime.new(c.tf_library_open, build.library, len(build.library))
+        self.kernel = runtime.new(c.tf_library_kernel, self.library, build.code.name.encode())
+        recipes = [json.dumps(dataclasses.asdict(each)).encode() for each in (*build.inputs, *build.outputs)]
+        self.tensors = [runtime.new(c.tf_tensor_new, recipe, build.code.device is not None) for recipe in recipes]
+        for tensor, recipe in zip(self.tensors[: len(build.inputs)], recipes, strict=False):
+            runtime.check(c.tf_tensor_fill(tensor, recipe))
+        self.outputs = self.tensors[len(build.inputs) :]
+
+    def run_ms(self, runs=1):
+        tensors = (POINTER * len(self.tensors))(*self.tensors)
+        return self.runtime.number(self.runtime.c.tf_kernel_run, self.kernel, tensors, len(tensors), runs) / runs
+
+    def error(self, expected):
+        runtime = self.runtime
+        for tensor in self.outputs:
+            runtime.check(runtime.c.tf_tensor_poison(tensor))
+        self.run_ms()
+        pairs = zip(self.outputs, expected, strict=True)
+        return max(runtime.number(runtime.c.tf_tensor_compare, got, want.tobytes(), want.nbytes) for got, want in pairs)
+
+    def close(self):
+        for tensor in self.tensors:
+            self.runtime.c.tf_tensor_free(tensor)
+        self.runtime.c.tf_library_close(self.library)
+
+
+def error_of(runtime, build, expected):
+    loaded = Loaded(runtime, build)
+    try:
+        return loaded.error(expected)
+    finally:
+        loaded.close()
+
+
+if __name__ == "__main__":
+    runtime = Runtime(sys.argv[1])
+    print(json.dumps([error_of(runtime, *case) for case in pickle.loads(Path(sys.argv[2]).read_bytes())]))

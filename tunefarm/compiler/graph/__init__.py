@@ -1,0 +1,1 @@
+"""Cutting an ONNX graph into tasks and choosing their layouts, without TVM."""

@@ -1,0 +1,201 @@
+"""What a task computes: a small ONNX graph, the layout of its arguments, and the operator recognised in it."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.tuning import Task
+
+FORMAT_VERSION = 1
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    shape: tuple[int, ...]
+    """As ONNX sees it, whatever the layout."""
+    dtype: str = "float32"
+    channels_last: bool = False
+    weight: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A value that shapes the code, such as a slice's bounds or a clip's limit."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    values: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window that slides over an image. Pairs are (vertical, horizontal)."""
+
+    image: Pair
+    output: Pair
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    pad: Pair = (0, 0)
+    """Before the image; the padding after it follows from `output`."""
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    def reach(self, axis: int, outputs: int) -> int:
+        """How many rows or columns of the padded image so many adjacent outputs read."""
+        return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    @property
+    def padded(self) -> bool:
+        return any(self.pad[axis] or self.reach(axis, self.output[axis]) > self.image[axis] for axis in (0, 1))
+
+
+@dataclass(frozen=True)
+class Conv:
+    source: str
+    weights: str
+    bias: str
+    """Empty without one."""
+    batch: int
+    channels: int
+    filters: int
+    groups: int
+    window: Window
+    pooled: bool = False
+    """A 2×2 max pool of stride 2 follows the elementwise steps, which then preserve order."""
+    matrix: bool = False
+    """A matrix product seen as a 1×1 convolution: rows are pixels, and the last axis holds the channels."""
+    filters_last: bool = False
+    """The weights are stored as (channels, filters)."""
+    kind: Literal["conv"] = "conv"
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups == self.channels == self.filters > 1
+
+    @property
+    def depth(self) -> int:
+        """The length of each sum."""
+        return self.channels // self.groups * self.window.taps
+
+    @property
+    def fold(self) -> int:
+        """How many sums make one stored value."""
+        return 4 if self.pooled else 1
+
+    @property
+    def stored(self) -> Pair:
+        """The height and width of the task's output."""
+        height, width = self.window.output
+        return (height // 2, width // 2) if self.pooled else (height, width)
+
+
+@dataclass(frozen=True)
+class Pool:
+    source: str
+    batch: int
+    channels: int
+    window: Window
+    mode: Literal["max", "mean", "mean_with_padding"]
+    kind: Literal["pool"] = "pool"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A range of a tensor's channels, each pixel repeated `scale` times."""
+
+    source: str
+    first: int
+    channels: int
+    scale: Pair = (1, 1)
+
+
+@dataclass(frozen=True)
+class Join:
+    """Pieces side by side along the channels. With one whole piece, only the elementwise steps do anything."""
+
+    pieces: tuple[Piece, ...]
+    kind: Literal["join"] = "join"
+
+
+Operator = Conv | Pool | Join
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a task sits in the user's model, for messages."""
+
+    node: str
+    op: str
+    reads: tuple[str, ...]
+    """The computed values that the node reads."""
+
+    def refusal(self, cause: str) -> InputError:
+        remedy = "Export the model without it."
+        if self.reads:
+            remedy = (
+                f"Cut the graph before it with --output-names {','.join(self.reads)} and do the rest in your own code."
+            )
+        return InputError(f"The node {self.node} ({self.op}) cannot be compiled: {cause.rstrip('.')}. {remedy}")
+
+
+@dataclass(frozen=True)
+class Definition:
+    opset: int
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    constants: tuple[Constant, ...]
+    nodes: tuple[Node, ...]
+    """The whole task. The reference and the generic kernels read these; the other kernels read what follows."""
+    operator: Operator | None = None
+    result: str = ""
+    """The name by which `steps` know the operator's result."""
+    steps: tuple[Node, ...] = ()
+    """Elementwise nodes, applied in order."""
+    origin: Origin | None = None
+    """Of a generic task's first node. It is no part of the workload's hash."""
+    version: int = FORMAT_VERSION
+
+    def argument(self, name: str) -> Argument:
+        return next(argument for argument in (*self.inputs, *self.outputs) if argument.name == name)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), sort_keys=True, separators=(",", ":"))
+
+
+_READER = TypeAdapter(Definition)
+
+
+@lru_cache(maxsize=1024)
+def definition_of(task: Task) -> Definition:
+    fields = json.loads(task.definition)
+    if fields.get("version") != FORMAT_VERSION:
+        raise InputError(
+            f"The task {task.name} is stored in format {fields.get('version')}, and this tunefarm reads format "
+            f"{FORMAT_VERSION}. Use the release that made the job, or submit the model again."
+        )
+    return _READER.validate_python(fields)

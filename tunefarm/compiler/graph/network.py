@@ -1,0 +1,120 @@
+"""An ONNX model as plain records, with the spellings of one operator reduced to one."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tunefarm.compiler.graph.definition import Node, Origin
+from tunefarm.core.arrays import Array
+from tunefarm.core.operands import TensorType
+
+
+class Network:
+    def __init__(self, serialised: bytes) -> None:
+        model = onnx.load_from_string(serialised)
+        graph = model.graph
+        self.opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        self.constants: dict[str, Array] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        self.types = {name: TensorType(value.shape, str(value.dtype)) for name, value in self.constants.items()}
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            if (known := _static_type(value)) is not None:
+                self.types.setdefault(value.name, known)
+        self.inputs = tuple(value.name for value in graph.input if value.name not in self.constants)
+        self.outputs = tuple(value.name for value in graph.output)
+        self.labels: dict[str, str] = {}
+        """The user's name for the node that makes each value."""
+        self.nodes = list(self._read(_needed(graph)))
+        self.producer = {name: index for index, node in enumerate(self.nodes) for name in node.outputs if name}
+        self.consumers: dict[str, list[int]] = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            for name in dict.fromkeys(node.inputs):
+                self.consumers[name].append(index)
+        for node in self.nodes:
+            if any(self.is_used(name) and name not in self.types for name in node.outputs):
+                raise self.origin(node).refusal("the shape of its result is not known before it runs")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.types[name].shape
+
+    def is_used(self, name: str) -> bool:
+        return bool(name) and (name in self.outputs or bool(self.consumers.get(name)))
+
+    def is_image(self, name: str) -> bool:
+        return name in self.types and len(self.shape(name)) == 4 and self.types[name].dtype == "float32"
+
+    def origin(self, node: Node) -> Origin:
+        computed = (name for name in node.inputs if name and name not in self.constants and name not in self.inputs)
+        return Origin(self.labels[node.outputs[0]], node.op, tuple(dict.fromkeys(computed)))
+
+    def _read(self, protos: Iterable[onnx.NodeProto]) -> Iterator[Node]:
+        same: dict[str, str] = {}
+        for proto in protos:
+            inputs = [same.get(name, name) for name in proto.input]
+            while inputs and not inputs[-1]:
+                inputs.pop()
+            node = Node(proto.op_type, tuple(inputs), tuple(proto.output))
+            self.labels.update(dict.fromkeys(proto.output, proto.name or f"that makes {proto.output[0]}"))
+            if proto.domain not in ("", "ai.onnx"):
+                raise self.origin(node).refusal(f"it belongs to the operator set {proto.domain}")
+            if any(entry.type in (entry.GRAPH, entry.GRAPHS) for entry in proto.attribute):
+                raise self.origin(node).refusal("control flow has no fixed order of kernels")
+            node = replace(node, attributes={entry.name: _attribute(entry) for entry in proto.attribute})
+            if node.op in ("Identity", "Dropout") and len(node.outputs) == 1 and node.outputs[0] not in self.outputs:
+                same[node.outputs[0]] = node.inputs[0]
+            else:
+                yield from self._respell(node)
+
+    def _respell(self, node: Node) -> Iterator[Node]:
+        on_image = bool(node.inputs) and self.is_image(node.inputs[0]) and all(map(self.is_image, node.outputs))
+        if on_image and node.op == "Split" and node.attributes.get("axis", 0) % 4 == 1:
+            first = 0
+            for name in node.outputs:
+                end = first + self.shape(name)[1]
+                yield Node("Slice", (node.inputs[0], *map(self._integer, (first, end, 1))), (name,))
+                first = end
+        elif on_image and node.op == "ReduceMean" and self._reduced_axes(node) == {2, 3}:
+            yield Node("GlobalAveragePool", node.inputs[:1], node.outputs)
+        else:
+            yield node
+
+    def _reduced_axes(self, node: Node) -> set[int]:
+        axes = self.constants.get(node.inputs[1], ()) if len(node.inputs) > 1 else node.attributes.get("axes", ())
+        return {int(axis) % 4 for axis in axes}
+
+    def _integer(self, value: int) -> str:
+        name = f"tunefarm.integer.{value}"
+        self.constants[name] = np.array([value], dtype=np.int64)
+        self.types[name] = TensorType((1,), "int64")
+        return name
+
+
+def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    wanted, kept = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if wanted.intersection(node.output):
+            wanted.update(filter(None, node.input))
+            kept.append(node)
+    return kept[::-1]
+
+
+def _static_type(value: onnx.ValueInfoProto) -> TensorType | None:
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape") or not all(axis.HasField("dim_value") for axis in tensor.shape.dim):
+        return None
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return TensorType(tuple(axis.dim_value for axis in tensor.shape.dim), str(dtype))
+
+
+def _attribute(entry: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(entry)
+    if isinstance(value, onnx.TensorProto):
+        array = numpy_helper.to_array(value)
+        return {"dtype": str(array.dtype), "values": array.tolist()}
+    if isinstance(value, list):
+        return [item.decode(errors="replace") if isinstance(item, bytes) else item for item in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

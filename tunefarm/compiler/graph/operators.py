@@ -1,0 +1,165 @@
+"""Recognising the nodes that tunefarm has kernels of its own for."""
+
+import math
+from dataclasses import replace
+
+from tunefarm.compiler.graph.definition import Conv, Join, Node, Operator, Piece, Pool, Window
+from tunefarm.compiler.graph.network import Network
+
+# fmt: off
+ELEMENTWISE = frozenset({
+    "Abs", "Add", "Clip", "Div", "Elu", "Exp", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "Mish", "Mul",
+    "Neg", "PRelu", "Relu", "Sigmoid", "Softplus", "Sub", "Sum", "Tanh",
+})
+# fmt: on
+
+
+def recognise(node: Node, network: Network) -> Operator | None:
+    if not node.inputs or any(network.types[name].dtype != "float32" for name in node.inputs[:1] if name):
+        return None
+    if node.op in ("Gemm", "MatMul"):
+        return _matrix_product(node, network)
+    if len(node.outputs) > 1 or not network.is_image(node.outputs[0]):
+        return None
+    if node.op == "Conv":
+        return _conv(node, network)
+    if node.op in ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"):
+        return _pool(node, network)
+    if node.op == "Concat" and node.attributes["axis"] % 4 == 1:
+        return Join(tuple(Piece(name, 0, network.shape(name)[1]) for name in node.inputs))
+    if node.op in ("Resize", "Slice"):
+        piece = _upsampled(node, network) if node.op == "Resize" else _sliced(node, network)
+        return Join((piece,)) if piece else None
+    shape = network.shape(node.outputs[0])
+    whole = [name for name in node.inputs if name and network.shape(name) == shape]
+    if whole and is_step(node, network, shape, matrix=False):
+        return Join((Piece(whole[0], 0, shape[1]),))
+    return None
+
+
+def is_step(node: Node, network: Network, shape: tuple[int, ...], *, matrix: bool) -> bool:
+    """Whether the node can be applied to each element of a result of this shape as it is stored."""
+    if node.op not in ELEMENTWISE or network.shape(node.outputs[0]) != shape:
+        return False
+    if node.op == "Div" and node.inputs[1] not in network.constants:
+        # A sum can come out near zero, and then no two ways of computing the quotient agree.
+        return False
+    return all(_broadcasts(network.shape(name), shape, matrix) for name in node.inputs if name)
+
+
+def _broadcasts(operand: tuple[int, ...], shape: tuple[int, ...], matrix: bool) -> bool:
+    """Kernels number their pixels in one run, so an operand has either all of them or one."""
+    operand = (1,) * (len(shape) - len(operand)) + operand
+    pixels = slice(0, -1) if matrix else slice(2, 4)
+    return operand[pixels] == shape[pixels] or set(operand[pixels]) <= {1}
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether a maximum can be taken before this step instead of after it."""
+    rising = node.op in ("Relu", "Clip", "Sigmoid", "Tanh")
+    return rising or (node.op == "LeakyRelu" and node.attributes.get("alpha", 0.01) >= 0)
+
+
+def halves(pool: Operator | None) -> bool:
+    """Whether this is a max pool over 2×2 squares that tile the image."""
+    if not isinstance(pool, Pool) or pool.mode != "max":
+        return False
+    height, width = pool.window.output
+    return pool.window == Window((2 * height, 2 * width), (height, width), (2, 2), (2, 2))
+
+
+def _window(node: Node, network: Network, kernel: tuple[int, ...]) -> Window:
+    image, output = network.shape(node.inputs[0]), network.shape(node.outputs[0])
+    stride, dilation = (node.attributes.get(name, (1, 1)) for name in ("strides", "dilations"))
+    pads = node.attributes.get("pads", (0, 0))
+    window = Window(
+        (image[2], image[3]),
+        (output[2], output[3]),
+        (kernel[0], kernel[1]),
+        (stride[0], stride[1]),
+        (dilation[0], dilation[1]),
+        (pads[0], pads[1]),
+    )
+    auto_pad = node.attributes.get("auto_pad", "NOTSET")
+    if auto_pad.startswith("SAME"):
+        top, left = (
+            (max(0, window.reach(axis, window.output[axis]) - window.image[axis]) + (auto_pad == "SAME_LOWER")) // 2
+            for axis in (0, 1)
+        )
+        return replace(window, pad=(top, left))
+    return window
+
+
+def _conv(node: Node, network: Network) -> Conv | None:
+    source, weights, bias = (*node.inputs, "")[:3]
+    if weights not in network.constants:
+        return None
+    batch, channels = network.shape(source)[:2]
+    filters, _, *kernel = network.shape(weights)
+    window = _window(node, network, tuple(kernel))
+    return Conv(source, weights, bias, batch, channels, filters, node.attributes.get("group", 1), window)
+
+
+def _matrix_product(node: Node, network: Network) -> Conv | None:
+    source, weights, bias = (*node.inputs, "")[:3]
+    settings = node.attributes
+    if weights not in network.constants or len(network.shape(weights)) != 2:
+        return None
+    if settings.get("transA") or settings.get("alpha", 1) != 1 or settings.get("beta", 1) != 1:
+        return None
+    *leading, channels = network.shape(source)
+    rows = math.prod(leading)
+    filters = network.shape(node.outputs[0])[-1]
+    window = Window((1, rows), (1, rows))
+    return Conv(
+        source, weights, bias, 1, channels, filters, 1, window, matrix=True, filters_last=not settings.get("transB")
+    )
+
+
+def _pool(node: Node, network: Network) -> Pool | None:
+    source = node.inputs[0]
+    batch, channels, *image = network.shape(source)
+    window = _window(node, network, tuple(node.attributes.get("kernel_shape", image)))
+    if "Max" in node.op:
+        return Pool(source, batch, channels, window, "max")
+    if not window.padded:
+        return Pool(source, batch, channels, window, "mean_with_padding")
+    if window.dilation != (1, 1) or (node.attributes.get("ceil_mode") and node.attributes.get("count_include_pad")):
+        return None
+    mode = node.attributes.get("count_include_pad")
+    return Pool(source, batch, channels, window, "mean_with_padding" if mode else "mean")
+
+
+def _upsampled(node: Node, network: Network) -> Piece | None:
+    before, after = network.shape(node.inputs[0]), network.shape(node.outputs[0])
+    settings = node.attributes
+    if settings.get("mode", "nearest") != "nearest" or before[:2] != after[:2]:
+        return None
+    if after[2] % before[2] or after[3] % before[3] or not _rest_is_constant(node, network):
+        return None
+    scales = network.constants[node.inputs[2]] if len(node.inputs) == 3 else ()
+    if any(scale != int(scale) for scale in scales):
+        return None
+    coordinates = settings.get("coordinate_transformation_mode", "half_pixel")
+    rounds = settings.get("nearest_mode", "round_prefer_floor")
+    centred = coordinates in ("half_pixel", "pytorch_half_pixel") and rounds.startswith("round")
+    if not centred and (coordinates, rounds) != ("asymmetric", "floor"):
+        return None
+    return Piece(node.inputs[0], 0, before[1], (after[2] // before[2], after[3] // before[3]))
+
+
+def _sliced(node: Node, network: Network) -> Piece | None:
+    if not _rest_is_constant(node, network):
+        return None
+    source, starts, ends, axes, steps = (*node.inputs, "", "")[:5]
+    before, after = network.shape(source), network.shape(node.outputs[0])
+    if (before[0], *before[2:]) != (after[0], *after[2:]) or (steps and any(network.constants[steps] != 1)):
+        return None
+    starts_at, ends_at = network.constants[starts].tolist(), network.constants[ends].tolist()
+    named = network.constants[axes].tolist() if axes else range(len(starts_at))
+    bounds = {axis % 4: slice(start, end) for axis, start, end in zip(named, starts_at, ends_at, strict=True)}
+    return Piece(source, bounds.get(1, slice(None)).indices(before[1])[0], after[1])
+
+
+def _rest_is_constant(node: Node, network: Network) -> bool:
+    return all(name in network.constants for name in node.inputs[1:] if name)

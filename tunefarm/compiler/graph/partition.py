@@ -1,0 +1,175 @@
+"""A model as tasks in order, with one layout chosen for every tensor."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from tunefarm.compiler.graph.definition import Argument, Constant, Definition, Join, Node, Operator
+from tunefarm.compiler.graph.describe import count_flops, describe
+from tunefarm.compiler.graph.fusion import RESHAPES, TO_FIRST, TO_LAST, Group, fuse, turns_image
+from tunefarm.compiler.graph.network import Network
+from tunefarm.core.tuning import Task
+
+_NATIVE_OPSET = 20
+"""The recognised operators mean the same from opset 17 on, so a layer's hash need not depend on its file's opset."""
+_LARGEST_INTEGER_CONSTANT = 64
+
+
+@dataclass(frozen=True)
+class Step:
+    workload: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """The model's own names for the task's arguments."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: Network
+    tasks: Mapping[str, Task]
+    steps: tuple[Step, ...]
+    aliases: Mapping[str, str]
+    """Values that are another value's bytes."""
+
+    def tensor(self, name: str) -> str:
+        while name in self.aliases:
+            name = self.aliases[name]
+        return name
+
+
+def partition(serialised: bytes) -> Plan:
+    network = Network(serialised)
+    groups = fuse(network)
+    channels_last, aliases = _choose_layouts(network, groups)
+    steps, definitions = [], {}
+    for group in groups:
+        if network.nodes[group.members[-1]].outputs[0] not in aliases:
+            definition, step = _define(network, group, channels_last)
+            definitions.setdefault(step.workload, definition)
+            steps.append(step)
+    weights, seen, tasks = Counter(step.workload for step in steps), Counter[str](), {}
+    for workload, definition in definitions.items():
+        name = describe(definition)
+        seen[name] += 1
+        name += f" #{seen[name]}" if seen[name] > 1 else ""
+        tasks[workload] = Task(workload, name, weights[workload], count_flops(definition), definition.to_json())
+    return Plan(network, tasks, tuple(steps), aliases)
+
+
+def _choose_layouts(network: Network, groups: list[Group]) -> tuple[set[str], dict[str, str]]:
+    """An image is channels-last when its writer and all its readers can have it so; otherwise it is as ONNX has it.
+
+    Our kernels take either layout, so no kernel only converts, and a transpose between the two layouts is free.
+    """
+    flexible = {index for group in groups if group.on_images for index in group.members}
+    to_last = {index for index, node in enumerate(network.nodes) if turns_image(node, network, TO_LAST)}
+    channels_last: set[str] = set()
+    aliases: dict[str, str] = {}
+    for group in groups:
+        last = group.members[-1]
+        node, name = network.nodes[last], network.nodes[last].outputs[0]
+        readers_agree = name not in network.outputs and all(
+            index in flexible or index in to_last for index in network.consumers[name]
+        )
+        if node.op in RESHAPES or (last in to_last and node.inputs[0] in channels_last):
+            aliases[name] = node.inputs[0]
+        elif readers_agree and turns_image(node, network, TO_FIRST):
+            aliases[name] = node.inputs[0]
+            channels_last.add(name)
+        elif readers_agree and group.on_images:
+            channels_last.add(name)
+    return channels_last, aliases
+
+
+def _stays_inside(network: Network, name: str, nodes: list[Node]) -> bool:
+    """Constants that shape the code are part of the task; trained values are arguments."""
+    value = network.constants[name]
+    if value.dtype.kind != "f":
+        return value.size <= _LARGEST_INTEGER_CONSTANT
+    return value.size <= 1 or any(node.op == "Resize" and name in node.inputs[1:] for node in nodes)
+
+
+def _define(network: Network, group: Group, channels_last: set[str]) -> tuple[Definition, Step]:
+    nodes = [network.nodes[index] for index in group.members]
+    made = [name for node in nodes for name in node.outputs if name]
+    read = dict.fromkeys(name for node in nodes for name in node.inputs if name and name not in made)
+    tensors = _tensors_of(group.operator)
+    inside = [
+        name
+        for name in read
+        if name in network.constants and name not in tensors and _stays_inside(network, name, nodes)
+    ]
+    inputs = [name for name in read if name not in inside]
+    outputs = [name for name in nodes[-1].outputs if network.is_used(name)]
+    names = {"": ""}
+    for prefix, listed in (("x", inputs), ("c", inside), ("v", made)):
+        names.update({name: f"{prefix}{index}" for index, name in enumerate(listed)})
+
+    def argument(name: str) -> Argument:
+        kind = network.types[name]
+        moved = name in channels_last and kind.shape[1] > 1 and math.prod(kind.shape[2:]) > 1
+        return Argument(names[name], kind.shape, kind.dtype, moved, name in network.constants)
+
+    def constant(name: str) -> Constant:
+        value = network.constants[name]
+        return Constant(names[name], value.shape, str(value.dtype), tuple(value.ravel().tolist()))
+
+    def renamed(node: Node) -> Node:
+        inputs, outputs = (tuple(names[name] for name in listed) for listed in (node.inputs, node.outputs))
+        return Node(node.op, inputs, outputs, _without_defaults(node))
+
+    definition = Definition(
+        _NATIVE_OPSET if group.operator else network.opset,
+        tuple(map(argument, inputs)),
+        tuple(map(argument, outputs)),
+        tuple(map(constant, inside)),
+        tuple(map(renamed, nodes)),
+        _rename(group.operator, names.__getitem__),
+        names[group.result],
+        tuple(map(renamed, group.steps)),
+    )
+    workload = hashlib.sha256(definition.to_json().encode()).hexdigest()[:16]
+    if group.operator is None:
+        definition = replace(definition, origin=network.origin(nodes[0]))
+    return definition, Step(workload, tuple(inputs), tuple(outputs))
+
+
+def _tensors_of(operator: Operator | None) -> list[str]:
+    found: list[str] = []
+
+    def note(name: str) -> str:
+        found.append(name)
+        return name
+
+    _rename(operator, note)
+    return found
+
+
+def _rename(operator: Operator | None, rename: Callable[[str], str]) -> Operator | None:
+    if operator is None:
+        return None
+    if isinstance(operator, Join):
+        return Join(tuple(replace(piece, source=rename(piece.source)) for piece in operator.pieces))
+    if operator.kind == "pool":
+        return replace(operator, source=rename(operator.source))
+    return replace(
+        operator, source=rename(operator.source), weights=rename(operator.weights), bias=rename(operator.bias)
+    )
+
+
+def _without_defaults(node: Node) -> Mapping[str, object]:
+    """Exporters differ in which defaults they spell out, and that should not change a layer's hash."""
+    if node.op not in ("Conv", "MaxPool", "AveragePool"):
+        return node.attributes
+    defaults = {
+        "auto_pad": "NOTSET",
+        "ceil_mode": 0,
+        "dilations": [1, 1],
+        "group": 1,
+        "pads": [0] * 4,
+        "strides": [1, 1],
+    }
+    implied = {"kernel_shape"} if node.op == "Conv" else set()
+    return {key: value for key, value in node.attributes.items() if key not in implied and defaults.get(key) != value}

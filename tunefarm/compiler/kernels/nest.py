@@ -1,0 +1,127 @@
+"""Writing a serial loop nest, with a note on each loop of how the schedule should run it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+Expr = Any
+"""A TVM expression, or a Python number where the value is known."""
+Buffer = Any
+
+ZERO = tirx.const(0, "float32")
+
+
+def smaller(left: Expr, right: Expr) -> Expr:
+    return min(left, right) if isinstance(left, int) and isinstance(right, int) else tirx.min(left, right)
+
+
+def larger(left: Expr, right: Expr) -> Expr:
+    return max(left, right) if isinstance(left, int) and isinstance(right, int) else tirx.max(left, right)
+
+
+def both(*conditions: Expr) -> Expr:
+    open_ones = [condition for condition in conditions if not isinstance(condition, bool)]
+    if any(condition is False for condition in conditions):
+        return False
+    return tirx.all(*open_ones) if open_ones else True
+
+
+def load_if(condition: Expr, buffer: Buffer, index: Expr, otherwise: Expr = ZERO) -> Expr:
+    if isinstance(condition, bool):
+        return buffer[index] if condition else otherwise
+    return tirx.if_then_else(condition, buffer[index], otherwise)
+
+
+def declare(name: str, shape: Sequence[int], dtype: str = "float32", scope: str = "global") -> Buffer:
+    return tirx.decl_buffer(tuple(shape), dtype, name, scope=scope, layout=None)
+
+
+class Nest:
+    """The function is a correct program as it stands; the schedule only makes its loops parallel, vector or unrolled."""
+
+    def __init__(self) -> None:
+        self._bodies: list[list[Any]] = [[]]
+        self._marks: list[tuple[str, str]] = []
+
+    @contextmanager
+    def loop(self, extent: Expr, how: str = "serial") -> Iterator[Expr]:
+        """`how` is `serial`, `parallel`, `vectorize`, `unroll`, or a CUDA index such as `threadIdx.x`."""
+        if isinstance(extent, int) and extent == 1 and "Idx" not in how:
+            yield 0
+            return
+        index = tirx.Var(f"i{len(self._bodies)}", "int32")
+        self._bodies.append([])
+        yield index
+        body = self._close()
+        if how != "serial":
+            # A trace can reach a loop only through a block inside it.
+            self._marks.append((f"loop{len(self._marks)}", how))
+            body = _block(self._marks[-1][0], body)
+        self._bodies[-1].append(tirx.For(index, 0, extent, tirx.ForKind.SERIAL, body))
+
+    def unrolled(self, extent: int) -> Any:
+        return self.loop(extent, "unroll")
+
+    def vector(self, extent: int) -> Any:
+        return self.loop(extent, "vectorize")
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._bodies.append([])
+        yield
+        body = self._close()
+        if condition is not False:
+            self._bodies[-1].append(body if condition is True else tirx.IfThenElse(condition, body, None))
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Follows a `when` whose condition is not known beforehand."""
+        branch = self._bodies[-1].pop()
+        self._bodies.append([])
+        yield
+        body = self._close()
+        self._bodies[-1].append(tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+    def let(self, value: Expr) -> Expr:
+        name = tirx.Var("v", value.ty)
+        self._bodies[-1].append(tirx.Bind(name, value))
+        return name
+
+    def scratch(self, name: str, *shape: int, dtype: str = "float32", scope: str = "local") -> Buffer:
+        """Lives until the enclosing loop's iteration ends. `global` is for what is too large for a stack."""
+        buffer = declare(name, shape, dtype, scope)
+        self._bodies[-1].append(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        self._bodies[-1].append(tirx.BufferStore(buffer, value, list(index) if isinstance(index, tuple) else [index]))
+
+    def prefetch(self, buffer: Buffer, index: Expr) -> None:
+        read, second_level, data = 0, 2, 1
+        call = tirx.call_intrin("int32", "tirx.prefetch", tirx.address_of(buffer[index]), read, second_level, data)
+        self._bodies[-1].append(tirx.Evaluate(call))
+
+    def function(self, parameters: Sequence[Buffer]) -> tirx.PrimFunc:
+        attributes = tvm.ir.make_node("ir.DictAttrs", **{"global_symbol": "main", "s_tir": True, "tirx.noalias": True})
+        return tirx.PrimFunc(parameters, _block("root", tirx.stmt_seq(*self._bodies[0])), attrs=attributes)
+
+    def apply(self, schedule: s_tir.Schedule) -> None:
+        for name, how in self._marks:
+            loop = schedule.get_loops(schedule.get_sblock(name))[-1]
+            if "Idx" not in how:
+                getattr(schedule, how)(loop)
+                continue
+            schedule.bind(loop, how)
+            if how == "blockIdx.x":
+                # NVRTC unrolls a `#pragma unroll` in a fraction of the time that TVM takes to write the copies out.
+                schedule.annotate(loop, "pragma_unroll_explicit", 0)
+
+    def _close(self) -> Any:
+        return tirx.stmt_seq(*(self._bodies.pop() or [tirx.Evaluate(0)]))
+
+
+def _block(name: str, body: Any) -> Any:
+    return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], name, body))

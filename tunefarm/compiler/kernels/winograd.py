@@ -1,0 +1,105 @@
+"""Winograd's minimal filtering for 3×3 convolutions (Lavin and Gray, 2016): the transforms of one tile."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from tvm import tirx
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.kernels.elementwise import number
+from tunefarm.compiler.kernels.frame import Frame, digits, inside
+from tunefarm.compiler.kernels.nest import Buffer, Expr, both, load_if
+from tunefarm.compiler.spaces.sizes import ceil_div
+
+_WEIGHT_ROWS = {
+    2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
+    4: (
+        (1 / 4, 0, 0),
+        (-1 / 6, -1 / 6, -1 / 6),
+        (-1 / 6, 1 / 6, -1 / 6),
+        (1 / 24, 1 / 12, 1 / 6),
+        (1 / 24, -1 / 12, 1 / 6),
+        (0, 0, 1),
+    ),
+}
+
+
+def _forward(d: Sequence[Expr]) -> list[Expr]:
+    if len(d) == 4:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+    even, odd = d[2] * number(-4) + d[4], d[1] * number(-4) + d[3]
+    near, far = d[4] - d[2], d[3] - d[1]
+    first, last = (d[0] - d[2]) * number(4) + near, far * number(-4) + (d[5] - d[3])
+    return [first, even + odd, even - odd, far * number(2) + near, far * number(-2) + near, last]
+
+
+def _backward(m: Sequence[Expr]) -> list[Expr]:
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+    plus, minus, far_plus, far_minus = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + plus + far_plus,
+        far_minus * number(2) + minus,
+        far_plus * number(4) + plus,
+        far_minus * number(8) + minus + m[5],
+    ]
+
+
+class Winograd:
+    """A tile is `size`² outputs, computed as `points` independent products. Tiles are numbered across the batch."""
+
+    def __init__(self, frame: Frame, conv: Conv, size: int) -> None:
+        self.frame, self.conv, self.size, self.span = frame, conv, size, size + 2
+        self.points = self.span**2
+        self.grid = (conv.batch, *(ceil_div(extent, size) for extent in conv.window.output))
+        self.tiles = self.grid[0] * self.grid[1] * self.grid[2]
+        rows = _WEIGHT_ROWS[size]
+        self.mix = tuple(tuple(float(a * b) for a in upper for b in lower) for upper in rows for lower in rows)
+        # A GPU keeps an array in registers only when every index is a constant.
+        self._how = "unroll" if frame.device.gpu else "serial"
+
+    def transform_input(
+        self, tile: Expr, channel: Expr, half: Callable[[Expr], tuple[Buffer, Expr]], put: Callable[[Expr, Expr], None]
+    ) -> None:
+        """`half` gives the place of each value between the two passes; `put` takes each point and its value."""
+        nest, window, span = self.frame.nest, self.conv.window, self.span
+        source, (height, width) = self.frame.image(self.conv.source), window.image
+        batch, tile_y, tile_x = digits(tile, *self.grid)
+        top, left = tile_y * self.size - window.pad[0], tile_x * self.size - window.pad[1]
+        last_top, last_left = ((self.grid[axis + 1] - 1) * self.size - window.pad[axis] for axis in (0, 1))
+        with nest.loop(span, self._how) as j:
+            column = []
+            for i in range(span):
+                exists = both(
+                    *inside(top + i, i - window.pad[0], last_top + i, height),
+                    *inside(left + j, -window.pad[1], last_left + span - 1, width),
+                )
+                index = source.index(batch, (top + i) * width + left + j, channel)
+                column.append(nest.let(load_if(exists, source.buffer, index)))
+            for i, value in enumerate(_forward(column)):
+                nest.store(*half(i * span + j), value)
+        with nest.loop(span, self._how) as i:
+            row = [nest.let(buffer[index]) for buffer, index in (half(i * span + j) for j in range(span))]
+            for j, value in enumerate(_forward(row)):
+                put(i * span + j, value)
+
+    def transform_output(
+        self, tile: Expr, channel: Expr, half: Callable[[Expr], tuple[Buffer, Expr]], get: Callable[[Expr], Expr]
+    ) -> None:
+        nest, span, (height, width) = self.frame.nest, self.span, self.conv.stored
+        shrink = 2 if self.conv.pooled else 1
+        side = self.size // shrink
+        batch, tile_y, tile_x = digits(tile, *self.grid)
+        with nest.loop(span, self._how) as j:
+            for i, value in enumerate(_backward([nest.let(get(i * span + j)) for i in range(span)])):
+                nest.store(*half(i * span + j), value)
+        with nest.loop(side, self._how) as i, nest.when(height % side == 0 or tile_y * side + i < height):
+            rows = []
+            for lower in range(shrink):
+                places = [half((i * shrink + lower) * span + j) for j in range(span)]
+                rows.append(_backward([nest.let(buffer[index]) for buffer, index in places]))
+            for j in range(side):
+                x = tile_x * side + j
+                value = reduce(tirx.max, [each for row in rows for each in row[j * shrink : (j + 1) * shrink]])
+                with nest.when((self.grid[2] - 1) * side + j < width or x < width):
+                    self.frame.write(value, batch, (tile_y * side + i) * width + x, channel)
