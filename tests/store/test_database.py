@@ -1,0 +1,125 @@
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from tunefarm.core.device import Cpu, Device, Gpu
+from tunefarm.core.errors import InputError, StoreUnavailable, UnknownJob
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.records import JobState, Trial, TrialKind
+from tunefarm.core.runner import Sensors
+from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import DeviceCode, KernelCode, Outcome, Resources, Schedule, Task
+from tunefarm.store import jobs, schema, trials
+from tunefarm.store.database import Database
+from tunefarm.store.status import job_status
+
+DEVICE = Device("board", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",)), Gpu("sm_53", 1, "10.2", "ptx"))
+TASK = Task("w", "conv", 2, 1000, "{}")
+
+
+@pytest.fixture
+def database(tmp_path):
+    with Database(tmp_path, "create") as database:
+        yield database
+
+
+def add_job(database, name="job"):
+    spec = ModelSpec("m.onnx", input_shapes={"x": (1, 2)}, output_names=("y",))
+    return jobs.add_job(database, name, name, spec, JobSettings(trials=8), [TASK], device=DEVICE)
+
+
+def add_trial(database, job, number, latency_ms, kind=TrialKind.SEARCH, **more):
+    trial = Trial(job.id, "w", kind, Schedule("v", {"n": number}), Outcome.OK, latency_ms=latency_ms, **more)
+    return trials.add_trial(database, trial, DEVICE)
+
+
+def test_the_migrations_give_todays_schema(database):
+    with database.reading() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+
+
+def test_what_is_stored_comes_back_whole(database):
+    job = add_job(database, 'it\'s; 100% "odd"')
+    assert jobs.find_job(database, job.name) == jobs.find_job(database, job.id) == job
+    assert (job.device, job.model.input_shapes, jobs.job_tasks(database, job.id)) == (DEVICE, {"x": (1, 2)}, [TASK])
+    details = {
+        "samples_ms": (1.0, 2.0),
+        "trace": "[1]",
+        "phases_s": {"build": 0.5},
+        "sensors": Sensors(temp_c=40.5),
+        "resources": Resources(32, 0, 1024, 128, 0.5),
+    }
+    code = KernelCode("k", b"\0host", DeviceCode("ptx", b"ptx", "source", b"table"))
+    stored = Trial(job.id, "w", TrialKind.SEARCH, Schedule("v", {"n": 1}), Outcome.OK, features=[0.5], **details)
+    trial_id = trials.add_trial(database, stored, DEVICE, code)
+    found = trials.find_trial(database, trial_id)
+    assert {name: getattr(found, name) for name in details} == details
+    assert (list(found.features), trials.kept_code(database, trial_id)) == ([0.5], code)
+
+
+def test_status_weighs_tasks_and_reports_the_last_quarter(database):
+    job = add_job(database)
+    add_trial(database, job, -1, 10.0, TrialKind.DEFAULT)
+    for number, latency_ms in enumerate([9, 12, 8, 11, 9, 10, 6, 7]):
+        add_trial(database, job, number, latency_ms)
+    status = job_status(database, job)
+    assert (status.trials_done, status.baseline_ms, status.latency_ms, status.recent_gain) == (8, 20, 12, 0.25)
+
+
+def test_a_running_job_with_no_process_shows_as_queued(database):
+    job = add_job(database)
+    jobs.set_state(database, job.id, JobState.RUNNING)
+    assert job_status(database, jobs.find_job(database, job.id)).state == "queued"
+
+
+def test_a_pause_outlasts_the_drivers_next_change_of_state(database):
+    job = add_job(database)
+    assert jobs.set_state(database, job.id, JobState.PAUSED)
+    assert not jobs.set_state(database, job.id, JobState.WAITING, "no board")
+    assert jobs.job_state(database, job.id) == "paused"
+
+
+def test_a_missing_database_reads_as_empty_and_is_not_made(tmp_path):
+    with Database(tmp_path / "nowhere", "read") as database, pytest.raises(UnknownJob, match="no jobs"):
+        jobs.find_job(database, "y3")
+    assert not (tmp_path / "nowhere").exists()
+
+
+def test_many_may_create_it_at_once(tmp_path):
+    def submit(name):
+        with Database(tmp_path, "create") as database:
+            return add_job(database, name).id
+
+    with ThreadPoolExecutor(6) as threads:
+        assert sorted(threads.map(submit, "abcdef")) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("mode", ["read", "create"])
+@pytest.mark.parametrize("kind", ["text", "foreign", "newer"])
+def test_a_database_that_is_not_ours_is_refused_untouched(tmp_path, kind, mode):
+    path = tmp_path / "tunefarm.db"
+    if kind == "text":
+        path.write_text("not a database " * 100)
+    else:
+        if kind == "newer":
+            Database(tmp_path, "create").close()
+        statement = "UPDATE alembic_version SET version_num = '99'" if kind == "newer" else "CREATE TABLE jobs (a)"
+        with closing(sqlite3.connect(path)) as connection, connection:
+            connection.execute(statement)
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="newer release" if kind == "newer" else "not a tunefarm database"):
+        Database(tmp_path, mode)
+    assert path.read_bytes() == before
+
+
+def test_a_full_database_names_the_cause_and_stays_whole(database):
+    job = add_job(database)
+    with pytest.raises(StoreUnavailable, match="disk is full"), database.writing() as connection:
+        connection.exec_driver_sql("PRAGMA max_page_count = 1")
+        connection.exec_driver_sql("UPDATE jobs SET reason = hex(zeroblob(1000000))")
+    assert jobs.find_job(database, job.id) == job
