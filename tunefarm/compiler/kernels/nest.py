@@ -40,7 +40,7 @@ def declare(name: str, shape: Sequence[int], dtype: str = "float32", scope: str 
 
 
 class Nest:
-    """The function is a correct program as it stands; the schedule only makes its loops parallel, vector or unrolled."""
+    """The function is a correct program as it stands; the schedule only says how its loops run."""
 
     def __init__(self) -> None:
         self._bodies: list[list[Any]] = [[]]
@@ -101,7 +101,7 @@ class Nest:
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         read, second_level, data = 0, 2, 1
-        call = tirx.call_intrin("int32", "tirx.prefetch", tirx.address_of(buffer[index]), read, second_level, data)
+        call = tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(buffer[index]), read, second_level, data)
         self._bodies[-1].append(tirx.Evaluate(call))
 
     def function(self, parameters: Sequence[Buffer]) -> tirx.PrimFunc:
