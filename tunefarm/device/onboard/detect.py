@@ -1,0 +1,41 @@
+"""`run.py detect`: boxes from a bundle on the board itself."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING, Callable, Sequence
+
+from .detect_options import HELP, MAX_BOXES, MAX_OVERLAP, MIN_SCORE, DetectError, Options
+
+if TYPE_CHECKING:
+    from .executor import Bundle
+
+
+def _parse(argv: Sequence[str]) -> Options:
+    parser = argparse.ArgumentParser(prog="run.py detect", description="Find objects in pictures.")
+    parser.add_argument("source", help=HELP["source"])
+    parser.add_argument("--names", metavar="FILE", help=HELP["names"])
+    parser.add_argument("-o", "--output", metavar="PATH", help=HELP["output"])
+    parser.add_argument("--min-score", type=float, default=MIN_SCORE, help=HELP["min_score"])
+    parser.add_argument("--max-overlap", type=float, default=MAX_OVERLAP, help=HELP["max_overlap"])
+    parser.add_argument("--max-boxes", type=int, default=MAX_BOXES, help=HELP["max_boxes"])
+    parser.add_argument("--letterbox", action="store_true", default=None, help=HELP["letterbox"])
+    parser.add_argument("--stretch", dest="letterbox", action="store_false", default=None, help="The opposite.")
+    parser.add_argument("--frames", type=int, help=HELP["frames"])
+    parser.add_argument("--json", dest="as_json", action="store_true", help="Print JSON and nothing else.")
+    return Options(**vars(parser.parse_args(argv)))
+
+
+def main(argv: Sequence[str], load_bundle: Callable[[], "Bundle"]) -> int:
+    options = _parse(argv)
+    try:
+        from .detector import Detector
+    except ImportError as error:
+        print(f"error: detect needs numpy and OpenCV ({error}). JetPack's own python3 has both.", file=sys.stderr)
+        return 1
+    try:
+        with load_bundle() as bundle:
+            Detector(bundle.graph, options).run(bundle.run)
+    except DetectError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,113 @@
+"""Draws detections on frames, and writes the result as an image, a folder or a video."""
+
+import colorsys
+import os
+from typing import TYPE_CHECKING, List, NamedTuple, Optional, Sequence, Tuple
+
+from .detect_options import DetectError
+from .opencv import cv2
+from .sources import IMAGE_SUFFIXES, Folder, Frame, Image, Source
+
+if TYPE_CHECKING:
+    from .boxes import Array
+
+_CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mp4": "mp4v"}
+_GOLDEN_SECTION = 0.618034
+"""Steps of this around the colour wheel keep neighbouring classes apart."""
+
+
+class Detection(NamedTuple):
+    label: str
+    class_id: int
+    score: float
+    box: Sequence[float]
+    """x1, y1, x2, y2 in the picture's pixels."""
+
+
+def _colour(class_id: int) -> Tuple[int, ...]:
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * _GOLDEN_SECTION % 1, 0.65, 1))
+
+
+def draw(picture: "Array", detections: Sequence[Detection]) -> None:
+    """In place. `detections` come best first, and the better one's caption gets the better place."""
+    size = max(max(picture.shape[:2]) / 1400, 0.4)
+    stroke, font = max(round(1.5 * size), 1), cv2.FONT_HERSHEY_SIMPLEX
+    for found in detections[::-1]:
+        x1, y1, x2, y2 = (round(value) for value in found.box)
+        cv2.rectangle(picture, (x1, y1), (x2, y2), _colour(found.class_id), 2 * stroke)
+    taken: List[Tuple[int, int, int, int]] = []
+    for found in detections:
+        caption = f"{found.label} {found.score:.2f}"
+        (width, height), below = cv2.getTextSize(caption, font, size, stroke)
+        width, height = width + 4, height + below + 2
+        left = max(min(round(found.box[0]) - stroke, picture.shape[1] - width), 0)
+        top = max(round(found.box[1]) - height, 0)
+        for y1, x1, y2, x2 in sorted(taken):
+            if left < x2 and x1 < left + width and top < y2 and y1 < top + height:
+                top = y2
+        taken.append((top, left, top + height, left + width))
+        cv2.rectangle(picture, (left, top), (left + width, top + height), _colour(found.class_id), cv2.FILLED)
+        cv2.putText(picture, caption, (left + 2, top + height - below), font, size, (0, 0, 0), stroke, cv2.LINE_AA)
+
+
+class Writer:
+    """Writes frames in the form of their source. It checks the path at once, but creates it at the first frame."""
+
+    def __init__(self, path: str, source: Source) -> None:
+        self._path, self._source = path, source
+        self._video: Optional[cv2.VideoWriter] = None
+        self._video_size = (0, 0)
+        if os.path.exists(path) and os.path.exists(source.name) and os.path.samefile(path, source.name):
+            raise DetectError(f"{path} is the input, which would be overwritten. Give -o another path.")
+        if isinstance(source, Folder):
+            if os.path.isfile(path) or (not os.path.isdir(path) and _suffix(path) in (*IMAGE_SUFFIXES, *_CODECS)):
+                raise DetectError(f"The input is a folder, so -o must be a folder too, not {path}.")
+            return
+        suffixes = IMAGE_SUFFIXES if isinstance(source, Image) else tuple(_CODECS)
+        if _suffix(path) not in suffixes:
+            raise DetectError(f"For this input, -o must end in one of {', '.join(suffixes)}; {path} does not.")
+
+    def write(self, frame: Frame) -> None:
+        path = self._path
+        if isinstance(self._source, Folder):
+            path = os.path.join(path, os.path.basename(frame.path or ""))
+        try:
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            if frame.path:
+                _write_image(path, frame.picture)
+            else:
+                self._write_video(frame.picture)
+        except OSError as error:
+            raise DetectError(f"{path} cannot be written: {error.strerror}.") from error
+
+    def _write_video(self, picture: "Array") -> None:
+        size = picture.shape[1], picture.shape[0]
+        if self._video is None:
+            codec = int.from_bytes(_CODECS[_suffix(self._path)].encode(), "little")
+            self._video = cv2.VideoWriter(os.path.abspath(self._path), codec, self._source.fps, size)
+            self._video_size = size
+            if not self._video.isOpened():
+                raise DetectError(f"{self._path} cannot be written. Check its folder's permissions, or try .avi.")
+        # A stream can change its size, and OpenCV would drop such frames in silence.
+        self._video.write(picture if size == self._video_size else cv2.resize(picture, self._video_size))
+
+    def close(self) -> None:
+        if self._video is not None:
+            self._video.release()
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _write_image(path: str, picture: "Array") -> None:
+    if _suffix(path) == ".pgm":
+        picture = cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY)
+    try:
+        encoded, data = cv2.imencode(_suffix(path), picture)
+    except cv2.error:
+        encoded = False
+    if not encoded:
+        raise DetectError(f"{path} cannot be written in that format by this OpenCV. Try .png.")
+    with open(path, "wb") as file:
+        file.write(data.tobytes())

@@ -1,0 +1,179 @@
+"""Where frames come from: an image, a folder, a video, or something live."""
+
+import os
+import re
+from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional
+
+import numpy as np
+
+from .detect_options import DetectError
+from .opencv import MAX_PIXELS, MAX_SIDE, cv2
+
+if TYPE_CHECKING:
+    from .boxes import Array
+
+IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_MAX_IMAGE_BYTES = 1 << 29
+_USUAL_FPS = 30.0
+_LEAST_SHARE_READ = 0.95
+"""Some containers only estimate their frame count."""
+
+
+class Frame(NamedTuple):
+    picture: "Array"
+    """BGR bytes."""
+    path: Optional[str] = None
+    """Of an image file."""
+
+
+class Source:
+    fps = _USUAL_FPS
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.skipped: List[str] = []
+        """Why each file that could not be read was left out."""
+
+    def frames(self) -> Iterator[Frame]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Image(Source):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        # A bad file should be refused before anyone waits for a board.
+        read_image(path)
+
+    def frames(self) -> Iterator[Frame]:
+        yield Frame(read_image(self.name), self.name)
+
+
+class Folder(Source):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        try:
+            names = sorted(os.listdir(path))
+        except OSError as error:
+            raise DetectError(f"{path} cannot be read: {error.strerror}.") from error
+        # macOS leaves a hidden `._NAME.jpg` beside each file that it copies.
+        self._paths = [os.path.join(path, n) for n in names if n.lower().endswith(IMAGE_SUFFIXES) and n[0] != "."]
+        if not self._paths:
+            raise DetectError(f"{path} holds no images ({', '.join(IMAGE_SUFFIXES)}).")
+
+    def frames(self) -> Iterator[Frame]:
+        for path in self._paths:
+            try:
+                yield Frame(read_image(path), path)
+            except DetectError as error:
+                self.skipped.append(str(error))
+
+
+class Video(Source):
+    """A file, a camera, a stream or a pipeline."""
+
+    def __init__(self, name: str, capture: "cv2.VideoCapture", advice: str, is_camera: bool = False) -> None:
+        super().__init__(name)
+        if not capture.isOpened():
+            raise DetectError(f"{name} cannot be opened. {advice}")
+        self._capture, self._advice, self._is_camera = capture, advice, is_camera
+        fps = capture.get(cv2.CAP_PROP_FPS)
+        self.fps = fps if 0 < fps <= 1000 else _USUAL_FPS
+        self._stated_frames = capture.get(cv2.CAP_PROP_FRAME_COUNT) if os.path.isfile(name) else 0
+
+    def frames(self) -> Iterator[Frame]:
+        count, reached_s = 0, 0.0
+        while True:
+            found, picture = self._capture.read()
+            if not found:
+                break
+            count += 1
+            if self._stated_frames:
+                reached_s = max(reached_s, self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+            yield Frame(self._as_bgr(picture))
+        if count == 0:
+            raise DetectError(f"{self.name} gave no frame. {self._advice}")
+        if self._is_camera:
+            raise DetectError(f"{self.name} stopped after {count} frames. Check its cable.")
+        # At a variable frame rate the stated count is only the duration times the nominal rate.
+        if max(count, reached_s * self.fps) + 1 < _LEAST_SHARE_READ * self._stated_frames:
+            raise DetectError(
+                f"{self.name} ends after {count} of its {self._stated_frames:.0f} frames. It is cut short or damaged."
+            )
+
+    def _as_bgr(self, picture: "Array") -> "Array":
+        if picture.dtype == np.uint8 and picture.shape[2:] == (3,):
+            return picture
+        if picture.dtype == np.uint8 and picture.shape[2:] == (4,):
+            return cv2.cvtColor(picture, cv2.COLOR_BGRA2BGR)
+        # One plane could be grey or YUV, and nothing says which.
+        raise DetectError(
+            f"{self.name} does not give BGR frames. "
+            "End a pipeline with `videoconvert ! video/x-raw,format=BGR ! appsink`."
+        )
+
+    def close(self) -> None:
+        self._capture.release()
+
+
+def open_source(name: str) -> Source:
+    if os.path.isdir(name):
+        return Folder(name)
+    if os.path.isfile(name):
+        if name.lower().endswith(IMAGE_SUFFIXES):
+            return Image(name)
+        advice = "It is not an image or a video, or is cut short or damaged, or this OpenCV lacks its codec."
+        return Video(name, cv2.VideoCapture(os.path.abspath(name)), advice)
+    camera = re.fullmatch(r"(?:/dev/video)?([0-9]{1,2})", name)
+    if camera:
+        advice = (
+            "Check that it is plugged in and free, and that you are in the video group. "
+            "A Jetson's CSI camera needs a GStreamer pipeline that starts with nvarguscamerasrc."
+        )
+        return Video(f"Camera {camera.group(1)}", cv2.VideoCapture(int(camera.group(1))), advice, is_camera=True)
+    if re.match(r"\w+://", name):
+        shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", name)
+        return Video(shown, cv2.VideoCapture(name), "Check the address, and that the stream is running.")
+    if re.search(r"!\s*appsink|\s!\s", name):
+        if not re.search(r"GStreamer:\s+(YES|base:\s+YES)", cv2.getBuildInformation()):
+            raise DetectError(
+                "This OpenCV was built without GStreamer. JetPack's own has it; the one from pip lacks it."
+            )
+        advice = "It must end in appsink; try the rest with gst-launch-1.0."
+        return Video("The GStreamer pipeline", cv2.VideoCapture(name, cv2.CAP_GSTREAMER), advice)
+    raise DetectError(f"{name} is not a file or a folder, nor a camera, a stream's URL or a GStreamer pipeline.")
+
+
+def read_image(path: str) -> "Array":
+    try:
+        size = os.path.getsize(path)
+        if size > _MAX_IMAGE_BYTES:
+            raise DetectError(f"{path} has {size:,} bytes; the limit for an image is {_MAX_IMAGE_BYTES:,}.")
+        with open(path, "rb") as file:
+            data = file.read(size)
+    except OSError as error:
+        raise DetectError(f"{path} cannot be read: {error.strerror}.") from error
+    if not data or _is_cut_jpeg(data):
+        raise DetectError(f"{path} is cut short, after {size:,} bytes. Copy it again.")
+    try:
+        picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    except cv2.error as error:
+        raise DetectError(f"{path} is damaged, or has more than the limit of {MAX_PIXELS:,} pixels.") from error
+    if picture is None:
+        raise DetectError(f"{path} is not an image that OpenCV reads, or is cut short or damaged.")
+    if max(picture.shape) > MAX_SIDE:
+        raise DetectError(f"{path} has a side of {max(picture.shape):,} pixels; the limit is {MAX_SIDE:,}.")
+    return picture
+
+
+def _is_cut_jpeg(data: bytes) -> bool:
+    """JetPack's OpenCV fills in the missing part of a JPEG without a word."""
+    if not data.startswith(b"\xff\xd8"):
+        return False
+    # The segments before the pixels are stepped over, since a thumbnail among them has an end marker of its own.
+    at = 2
+    while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] not in (b"\xda", b"\xff"):
+        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    return data.find(b"\xff\xd9", at) < 0
