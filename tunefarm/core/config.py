@@ -1,11 +1,23 @@
 """The farm config, and the order of precedence: flag, environment, job file, farm config, default."""
 
 import os
+import re
 import tomllib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from tunefarm.core.address import DEFAULT_TRACKER, Address
 from tunefarm.core.errors import InputError
@@ -13,10 +25,38 @@ from tunefarm.core.folders import config_folder
 
 FORMAT = 1
 Checked = TypeVar("Checked", bound=BaseModel)
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhd]?)\s*", value.lower())
+    if not found:
+        raise ValueError(f"{value!r} is not a duration; write it as 90s, 10m or 2h")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _address(text: str) -> str:
+    try:
+        return str(Address.parse(text))
+    except InputError as error:
+        raise ValueError(str(error)) from error
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+AddressText = Annotated[str, AfterValidator(_address)]
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+            raise ValueError(f"it cannot be {str(value).lower()}")
+        return value
 
 
 class ProfileConfig(Strict):
@@ -32,13 +72,43 @@ class ProfileConfig(Strict):
     cuda_version: str | None = None
 
 
+class DaemonConfig(Strict):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8190, ge=0, lt=65536)
+    token_file: str | None = None
+    host_tracker: AddressText | None = None
+    host_proxy: AddressText | None = None
+    max_upload_mb: int = Field(default=1024, gt=0)
+    max_crashes: int = Field(default=5, gt=0)
+    """A job fails when this many of its processes die with no trial stored in between."""
+    hang_timeout: Seconds = 300
+
+
+class WebhookConfig(Strict):
+    url: str
+    on: tuple[Literal["done", "failed", "long_wait"], ...] = ("done", "failed", "long_wait")
+    long_wait: Seconds = 900
+
+    @field_validator("url")
+    @classmethod
+    def _http(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("it must be an http:// or https:// URL")
+        return url
+
+
 class FarmConfig(Strict):
     format: int = FORMAT
     results: str | None = None
-    tracker: str | None = None
+    tracker: AddressText | None = None
     builders: int | None = Field(default=None, gt=0, le=256)
     """How many builds all of a results folder's jobs may run at once. Default: this machine's cores."""
     boards: dict[str, ProfileConfig] = Field(default_factory=dict)
+    job: dict[str, Any] = Field(default_factory=dict)
+    """Defaults for the fields of JobSettings, which checks them when a job is submitted."""
+    daemon: DaemonConfig = Field(default_factory=DaemonConfig)
+    webhooks: tuple[WebhookConfig, ...] = ()
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -55,29 +125,52 @@ def read_toml(path: Path) -> dict[str, Any]:
     return table
 
 
-def check(kind: type[Checked], values: dict[str, Any], origin: object) -> Checked:
+def _settings_at(kind: type[BaseModel], place: Sequence[int | str]) -> str:
+    """The names that the table at this place in `kind` takes."""
+    for step in place:
+        if step in kind.model_fields:
+            annotation = kind.model_fields[str(step)].annotation
+            inner = (annotation, *get_args(annotation))
+            kind = next((each for each in inner if isinstance(each, type) and issubclass(each, BaseModel)), kind)
+    return ", ".join(kind.model_fields)
+
+
+def check(kind: type[Checked], values: Mapping[str, Any], origin: object) -> Checked:
     """Validates `values`, with one message that names each wrong field and, for an unknown one, the valid ones."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        problems = []
+        problems, valid = [], ""
         for problem in error.errors():
             where = ".".join(map(str, problem["loc"]))
-            if problem["type"] != "extra_forbidden":
-                problems.append(f"{where}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": "))
-            elif len(problem["loc"]) == 1:
-                problems.append(f"{where} is not a setting (the settings are {', '.join(kind.model_fields)})")
-            else:
+            if problem["type"] == "extra_forbidden":
                 problems.append(f"{where} is not a setting")
-        raise InputError(f"{origin}: {'; '.join(problems).rstrip('.')}.") from error
+                valid = f" The settings are {_settings_at(kind, problem['loc'][:-1])}."
+            else:
+                problems.append(f"{where}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": "))
+        raise InputError(f"{origin}: {'; '.join(problems).rstrip('.')}.{valid}") from error
+
+
+def config_path() -> Path | None:
+    """TUNEFARM_CONFIG, else ./tunefarm.toml, else config.toml in the user's config folder."""
+    named = os.environ.get("TUNEFARM_CONFIG")
+    places = [Path("tunefarm.toml"), config_folder() / "config.toml"]
+    return Path(named) if named else next((place for place in places if place.is_file()), None)
+
+
+def path_beside(file: Path, text: str) -> str:
+    """A path as a file means it: relative to that file, not to where the command runs."""
+    return str(file.parent / os.path.expanduser(text))
 
 
 def farm_config() -> FarmConfig:
-    """From TUNEFARM_CONFIG, else ./tunefarm.toml, else config.toml in the user's config folder."""
-    named = os.environ.get("TUNEFARM_CONFIG")
-    places = [Path("tunefarm.toml"), config_folder() / "config.toml"]
-    path = Path(named) if named else next((place for place in places if place.is_file()), None)
-    return check(FarmConfig, read_toml(path), path) if path else FarmConfig()
+    path = config_path()
+    if path is None:
+        return FarmConfig()
+    config = check(FarmConfig, read_toml(path), path)
+    token_file = config.daemon.token_file and path_beside(path, config.daemon.token_file)
+    daemon = config.daemon.model_copy(update={"token_file": token_file})
+    return config.model_copy(update={"results": config.results and path_beside(path, config.results), "daemon": daemon})
 
 
 def results_folder(flag: Path | str | None = None) -> Path:

@@ -1,0 +1,108 @@
+"""`export`."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tunefarm.cli.farms import Server, server_url
+from tunefarm.cli.models import download_progress
+from tunefarm.cli.options import JobName, Json, Results
+from tunefarm.cli.text import milliseconds, plain, print_json, print_table, say, speed_up
+from tunefarm.core.errors import InputError
+
+commands = typer.Typer()
+
+_ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")
+
+
+def _export(
+    job: str, folder: Path, weights: str | None, random_weights: bool, results: Path | None, server: str | None
+) -> Sequence[str]:
+    """Writes the bundle, and gives the warnings."""
+    from tunefarm.compiler.bundle import check_destination
+
+    check_destination(folder)
+    if url := server_url(results, server):
+        from tunefarm.daemon.client import RemoteFarm
+        from tunefarm.daemon.unpacking import unpack
+
+        with RemoteFarm(url) as farm, download_progress() as progress:
+            archive, warnings = farm.bundle(job, weights, random_weights, progress)
+        unpack(archive, folder)
+        return warnings
+    from tunefarm.core.config import results_folder
+    from tunefarm.farm.export import export_job
+    from tunefarm.store.database import Database
+    from tunefarm.store.jobs import find_job
+
+    with Database(results_folder(results), "read") as database, download_progress() as progress:
+        found = find_job(database, job)
+        return export_job(
+            database, found, folder, weights=weights, random_weights=random_weights, progress=progress
+        ).warnings
+
+
+def _print_kernels(graph: Mapping[str, Any]) -> None:
+    kernels = graph["kernels"]
+
+    def total_ms(field: str) -> float | None:
+        known = all(kernel[field] for kernel in kernels)
+        return sum(kernel["calls"] * kernel[field] for kernel in kernels) if known else None
+
+    def times(default_ms: float | None, tuned_ms: float | None) -> tuple[str, str, str]:
+        return milliseconds(default_ms), milliseconds(tuned_ms), speed_up(default_ms, tuned_ms)
+
+    rows = [
+        (each["task"], each["variant"], each["trial_id"], each["calls"], *times(each["default_ms"], each["latency_ms"]))
+        for each in kernels
+    ]
+    rows.append(("all kernels", "", "", len(graph["calls"]), *times(total_ms("default_ms"), total_ms("latency_ms"))))
+    numbers = ("trial", "calls", "default ms", "tuned ms", "speed-up")
+    print_table(("kernel (simulated)" if graph["simulated"] else "kernel", "variant", *numbers), rows, numbers)
+
+
+@commands.command()
+def export(
+    job: JobName,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A folder, or a .tar.gz file.")],
+    weights: Annotated[
+        str | None, typer.Option(metavar="FILE|URL", help="In place of the job's own. Retraining needs no new tuning.")
+    ] = None,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="For a job without weights: a bundle that is good for timing only.")
+    ] = False,
+    as_archive: Annotated[bool, typer.Option("--archive", help="Also pack the bundle as DIR.tar.gz.")] = False,
+    as_json: Json = False,
+    results: Results = None,
+    server: Server = None,
+) -> None:
+    """Write a job's bundle, from the best verified trials so far. Works while the job runs."""
+    from tunefarm.compiler.bundle import archive
+    from tunefarm.device.bundle import read_graph
+
+    if weights and random_weights:
+        raise InputError("--weights and --random-weights both say which weights to take. Give one of them.")
+    only_packed = output.name.endswith(_ARCHIVE_SUFFIXES)
+    packed = output if only_packed else Path(f"{os.path.abspath(output)}.tar.gz") if as_archive else None
+    if packed and (packed.is_dir() or (only_packed and not packed.parent.is_dir())):
+        raise InputError(f"{packed} cannot be written: it is a folder, or its folder is missing. Choose another -o.")
+    with tempfile.TemporaryDirectory() as scratch:
+        # Absolute, since an export into the working directory replaces that directory.
+        folder = Path(scratch, "bundle") if only_packed else output.absolute()
+        warnings = _export(job, folder, weights, random_weights, results, server)
+        graph = read_graph(folder)
+        if packed:
+            archive(folder, packed)
+    for warning in warnings:
+        say(f"warning: {warning}")
+    if as_json:
+        marks = {name: graph[name] for name in ("simulated", "verified", "random_weights", "kernels")}
+        places = {"folder": None if only_packed else str(output), "archive": packed and str(packed)}
+        print_json({**places, **marks, "warnings": list(warnings)})
+        return
+    _print_kernels(graph)
+    print(plain(f"Wrote {output}{f' and {packed}' if packed and not only_packed else ''}."))

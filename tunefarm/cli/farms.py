@@ -1,0 +1,41 @@
+"""Which farm a command works on: a results folder here, or the daemon that `--server` names."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from tunefarm.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tunefarm.daemon.farms import Farm
+
+Server = Annotated[
+    str | None,
+    typer.Option("--server", metavar="URL", help="Work through the daemon at this URL. Default: TUNEFARM_SERVER."),
+]
+
+
+def server_url(results: Path | None, server: str | None) -> str | None:
+    if results and server:
+        raise InputError("--results and --server both say where the jobs are. Give one of them.")
+    return None if results else server or os.environ.get("TUNEFARM_SERVER") or None
+
+
+@contextmanager
+def open_farm(results: Path | None, server: str | None, mode: Literal["read", "write"]) -> Iterator["Farm"]:
+    if url := server_url(results, server):
+        from tunefarm.daemon.client import RemoteFarm
+
+        with RemoteFarm(url) as farm:
+            yield farm
+    else:
+        from tunefarm.core.config import results_folder
+        from tunefarm.daemon.farms import LocalFarm
+        from tunefarm.store.database import Database
+
+        with Database(results_folder(results), mode) as database:
+            yield LocalFarm(database)

@@ -1,0 +1,108 @@
+"""Staying with a job until it ends: driving it in this process, or following it through a daemon."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from tunefarm.cli.progress import Watcher
+from tunefarm.cli.text import command, say
+from tunefarm.core.errors import JobConflict, TunefarmError
+
+if TYPE_CHECKING:
+    from tunefarm.core.records import Job, JobStatus
+    from tunefarm.daemon.farms import Farm
+    from tunefarm.store.database import Database
+
+_INTERRUPTED = 130
+_GRACE_S = 1.2
+_POLL_S = 1.0
+
+
+def accept_ctrl_c() -> None:
+    """A shell script starts its background commands with SIGINT ignored, yet `kill -INT` should still pause."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def last_event(farm: "Farm", job: str) -> int:
+    return max((event.id for event in farm.events(job, last=1)), default=0)
+
+
+def _pause(farm: "Farm", job: str) -> None:
+    try:
+        with suppress(JobConflict):
+            farm.pause(job)
+            say(f"Paused {job}. Go on with {command('resume', job)}.")
+    except TunefarmError as error:
+        say(f"{job} could not be paused. {error}")
+
+
+def _leave() -> NoReturn:
+    """Exits without waiting for a busy thread. Stored trials are safe, and child processes end with this one."""
+    sys.stderr.flush()
+    os._exit(_INTERRUPTED)
+
+
+def drive_here(database: "Database", begin: Callable[[], "Job"], after_event: int = 0) -> "JobStatus":
+    """`begin` queues the job. Tuning runs in a thread, so that Ctrl-C never lands in the middle of its work."""
+    from tunefarm.core.records import ACTIVE_STATES
+    from tunefarm.daemon.farms import LocalFarm
+
+    # Slow, and so before `begin`: a daemon takes over a queued job that nobody drives for a few seconds.
+    from tunefarm.farm.driver import drive
+
+    farm, stop, threads = LocalFarm(database), threading.Event(), ThreadPoolExecutor(2)
+    job = begin()
+    if job.state not in ACTIVE_STATES:
+        return farm.status(job.name)
+    work = []
+    try:
+        with Watcher(farm, job.name, after_event) as watcher:
+
+            def on_progress() -> None:
+                # A closed terminal or pipe is no reason to stop tuning.
+                with suppress(OSError):
+                    watcher.update()
+
+            work.append(threads.submit(drive, database, job, stop=stop, on_progress=on_progress))
+            work[0].result()
+            on_progress()
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        stop.set()
+        wait([*work, threads.submit(_pause, farm, job.name)], _GRACE_S)
+        _leave()
+    return farm.status(job.name)
+
+
+def _watch_to_the_end(watcher: Watcher) -> "JobStatus":
+    from tunefarm.core.records import ACTIVE_STATES
+    from tunefarm.daemon.client import DaemonAway
+
+    away = False
+    while True:
+        try:
+            status, away = watcher.update(), False
+            if status.state not in ACTIVE_STATES:
+                return status
+        except DaemonAway as error:
+            if not away:
+                say(f"{error} The job stays with the daemon. Waiting for it to answer.")
+            away = True
+        time.sleep(_POLL_S)
+
+
+def follow(farm: "Farm", job: str, after_event: int = 0) -> "JobStatus":
+    try:
+        with Watcher(farm, job, after_event) as watcher:
+            return _watch_to_the_end(watcher)
+    except KeyboardInterrupt:
+        _pause(farm, job)
+        raise typer.Exit(_INTERRUPTED) from None

@@ -1,0 +1,75 @@
+"""Printing what users and boards have written, without letting it steer the terminal."""
+
+import json
+import re
+import shlex
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import IO, TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# C0 and C1 controls but for the tab and the newline, the overrides of writing direction, and lone surrogates.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNWRAPPED_WIDTH = 10_000
+
+
+def plain(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return plain(" ".join(text.split()))
+
+
+def command(verb: str, job: str, *rest: str) -> str:
+    """A command to suggest, safe to paste whatever the job is called."""
+    return f"`{shlex.join(['tunefarm', verb, *([*rest, '--', job] if job.startswith('-') else [job, *rest])])}`"
+
+
+def say(text: str) -> None:
+    """Progress and remarks go to standard error, which leaves standard output to results."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def console(file: IO[str]) -> "Console":
+    from rich.console import Console
+
+    width = None if file.isatty() else _UNWRAPPED_WIDTH
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()) -> None:
+    """The columns named in `numbers` are aligned to the right."""
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*("-" if cell is None else one_line(str(cell)) for cell in row))
+    output = console(sys.stdout)
+    with output.capture() as captured:
+        output.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def milliseconds(value_ms: float | None) -> str:
+    if value_ms is None:
+        return "-"
+    return f"{value_ms:.{1 if value_ms >= 100 else 2 if value_ms >= 1 else 4}f}"
+
+
+def speed_up(before_ms: float | None, after_ms: float | None) -> str:
+    return f"{before_ms / after_ms:.2f}×" if before_ms and after_ms else "-"
+
+
+def duration(span_s: float) -> str:
+    minutes, seconds = divmod(round(span_s), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

@@ -1,0 +1,170 @@
+"""The HTTP API."""
+
+import json
+import shutil
+from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated, Any
+
+from fastapi import APIRouter, FastAPI, File, Form, Header, Query, Request, UploadFile
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic import Field
+from starlette.background import BackgroundTask
+
+from tunefarm.core.config import DaemonConfig, Strict
+from tunefarm.core.errors import InputError, JobConflict, StoreUnavailable, TunefarmError, UnknownJob
+from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, JobStatus
+from tunefarm.core.settings import JobSettings
+from tunefarm.daemon import dashboard
+from tunefarm.daemon.answers import WARNINGS_HEADER, Health, Problem, TrialPage
+from tunefarm.daemon.farms import LocalFarm, trial_kinds
+from tunefarm.daemon.guard import Guard
+from tunefarm.daemon.once import Once
+from tunefarm.daemon.transfers import Transfers, Upload, check_builders
+from tunefarm.store.database import Database
+from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.trials import trial_page
+
+_STATUSES = ((UnknownJob, 404), (JobConflict, 409), (InputError, 422), (StoreUnavailable, 503))
+_WARNINGS_SENT = 10
+_ARCHIVE: dict[int | str, dict[str, Any]] = {200: {"content": {"application/gzip": {}}}}
+
+RequestKey = Annotated[
+    str | None,
+    Header(alias="Idempotency-Key", pattern=r"^[A-Za-z0-9_-]{8,64}$", description="Makes the request safe to repeat."),
+]
+AfterId = Annotated[int, Query(ge=0, lt=2**63)]
+
+
+class Resumption(Strict):
+    settings: JobSettings = Field(default_factory=JobSettings)
+    retarget: bool = False
+
+
+def _upload(file: UploadFile | None) -> Upload | None:
+    return None if file is None else Upload(file.filename or "", file.file)
+
+
+def _reading(database: Database, config: DaemonConfig) -> APIRouter:
+    routes, farm = APIRouter(), LocalFarm(database)
+
+    @routes.get("/health")
+    def health() -> Health:
+        return Health(metadata.version("tunefarm"), len(list_jobs(database, ACTIVE_STATES)), config.max_upload_mb)
+
+    @routes.get("/jobs")
+    def jobs() -> list[JobStatus]:
+        return farm.statuses()
+
+    @routes.get("/jobs/{job}")
+    def status(job: str) -> JobStatus:
+        return farm.status(job)
+
+    @routes.get("/jobs/{job}/trials")
+    def trials(
+        job: str, after_id: AfterId = 0, limit: Annotated[int, Query(ge=1, le=2000)] = 500, all_kinds: bool = False
+    ) -> TrialPage:
+        """Ask again with `after_id` set to `next_after_id`, until that is null."""
+        rows = trial_page(database, find_job(database, job).id, after_id, limit + 1, trial_kinds(all_kinds))
+        return TrialPage([dict(row) for row in rows[:limit]], rows[limit - 1]["id"] if len(rows) > limit else None)
+
+    @routes.get("/events")
+    def events(
+        job: str | None = None, after_id: AfterId = 0, last: Annotated[int | None, Query(ge=1, le=10**9)] = None
+    ) -> list[Event]:
+        """Oldest first; with `last`, only that many of the newest."""
+        return farm.events(job, after_id, last)
+
+    @routes.get("/boards")
+    def boards() -> list[BoardStatus]:
+        return farm.boards()
+
+    return routes
+
+
+def _steering(database: Database, transfers: Transfers) -> APIRouter:
+    routes, farm, once = APIRouter(), LocalFarm(database), Once(database)
+
+    def act(key: str | None, verb: str, action: Callable[[], JobStatus]) -> JobStatus:
+        return farm.status(once.do(key, verb, lambda: action().id))
+
+    @routes.post("/jobs", status_code=201)
+    def submit(
+        job: Annotated[str, Form(description="A job file's fields, as a JSON object.")] = "{}",
+        model: Annotated[UploadFile | None, File(description="A .cfg or .onnx file, unless `job` names one.")] = None,
+        weights: Annotated[UploadFile | None, File(description="Darknet weights.")] = None,
+        key: RequestKey = None,
+    ) -> JobStatus:
+        return farm.status(once.do(key, "submit", lambda: transfers.submit(job, _upload(model), _upload(weights))))
+
+    @routes.post("/jobs/{job}/pause")
+    def pause(job: str, key: RequestKey = None) -> JobStatus:
+        return act(key, "pause", lambda: farm.pause(job))
+
+    @routes.post("/jobs/{job}/cancel")
+    def cancel(job: str, key: RequestKey = None) -> JobStatus:
+        return act(key, "cancel", lambda: farm.cancel(job))
+
+    @routes.post("/jobs/{job}/resume")
+    def resume(job: str, body: Resumption | None = None, key: RequestKey = None) -> JobStatus:
+        """Only the settings that are given change."""
+        asked = body or Resumption()
+        check_builders(asked.settings.builders)
+        changes = asked.settings.model_dump(exclude_unset=True)
+        return act(key, "resume", lambda: farm.resume(job, changes, asked.retarget))
+
+    return routes
+
+
+def _bundles(database: Database, transfers: Transfers) -> APIRouter:
+    routes = APIRouter()
+
+    def send(job: str, weights: Upload | None, random_weights: bool) -> FileResponse:
+        path, warnings = transfers.export(find_job(database, job), weights, random_weights)
+        if len(warnings) > _WARNINGS_SENT:
+            warnings[_WARNINGS_SENT:] = [f"There are {len(warnings) - _WARNINGS_SENT} more warnings."]
+        return FileResponse(
+            path,
+            media_type="application/gzip",
+            filename=path.name,
+            headers={WARNINGS_HEADER: json.dumps(warnings), "Cache-Control": "no-store"},
+            background=BackgroundTask(shutil.rmtree, path.parent, ignore_errors=True),
+        )
+
+    @routes.get("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
+    def bundle(job: str, random_weights: bool = False) -> FileResponse:
+        """Exports the job as it stands. The Tunefarm-Warnings header is a JSON list of sentences."""
+        return send(job, None, random_weights)
+
+    @routes.post("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
+    def bundle_with_weights(job: str, weights: UploadFile) -> FileResponse:
+        """The same with other weights, which the job does not keep."""
+        return send(job, _upload(weights), False)
+
+    return routes
+
+
+def _refuse(_: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        problems = [
+            f"{'.'.join(map(str, each['loc'][1:])) or 'body'}: {each['msg'].removeprefix('Value error, ').rstrip('.')}"
+            for each in error.errors()
+        ]
+        detail, status = f"{'; '.join(problems)}.", 422
+    else:
+        detail, status = str(error), next((code for kind, code in _STATUSES if isinstance(error, kind)), 500)
+    return JSONResponse({"detail": detail.encode(errors="backslashreplace").decode()}, status)
+
+
+def application(database: Database, config: DaemonConfig | None = None, token: str | None = None) -> FastAPI:
+    config, transfers = config or DaemonConfig(), Transfers(database.folder)
+    # FastAPI's own pages for the schema load their scripts from another host.
+    app = FastAPI(title="tunefarm", version=metadata.version("tunefarm"), docs_url=None, redoc_url=None)
+    for routes in (_reading(database, config), _steering(database, transfers), _bundles(database, transfers)):
+        app.include_router(routes, prefix="/api/v1", responses={"4XX": {"model": Problem}})
+    app.include_router(dashboard.router(database.folder))
+    app.add_exception_handler(TunefarmError, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse)
+    app.add_middleware(Guard, token=token, max_upload_mb=config.max_upload_mb)
+    return app

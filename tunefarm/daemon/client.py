@@ -1,0 +1,201 @@
+"""A daemon's farm, from another machine. Every wait has a time-out, and every request is safe to repeat."""
+
+import json
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+from urllib.parse import quote, urlsplit
+
+import requests
+from pydantic import TypeAdapter, ValidationError
+from requests.adapters import HTTPAdapter
+from urllib3.util import Retry
+
+from tunefarm.boards.token import load_token
+from tunefarm.boards.tracker import is_loopback
+from tunefarm.core.errors import InputError, JobConflict, TunefarmError, UnknownJob
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.records import BoardStatus, Event, JobStatus
+from tunefarm.daemon.answers import WARNINGS_HEADER, Health, TrialPage
+
+if TYPE_CHECKING:
+    from tunefarm.farm.job_file import JobFile
+
+T = TypeVar("T")
+Progress = Callable[[int, int | None], None]
+
+_QUICK_S = (5, 30)
+_SLOW_S = (60, 930)
+"""For requests that upload, or make the daemon load a model. The first number also limits a stall while sending."""
+_RETRY = Retry(total=3, backoff_factor=0.3, allowed_methods=None, status_forcelist=(502, 504), raise_on_status=False)
+_ERRORS = {404: UnknownJob, 409: JobConflict}
+
+
+class DaemonAway(TunefarmError):
+    """The daemon did not answer, or cannot serve just now."""
+
+
+def _job_path(job: str) -> str:
+    if job in ("", ".", "..") or "/" in job:
+        raise UnknownJob(f"There is no job {job!r}. `tunefarm status` lists them.")
+    return f"/jobs/{quote(job, safe='', errors='replace')}"
+
+
+def _base_url(url: str) -> tuple[str, str]:
+    """The URL with its scheme, and its host."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
+            return parts.geturl().rstrip("/"), parts.hostname
+    except ValueError:
+        pass
+    raise InputError(f"{url!r} is not a daemon's URL. Write it as http://HOST:8190.")
+
+
+class RemoteFarm:
+    def __init__(self, url: str) -> None:
+        self._url, host = _base_url(url)
+        self._token = load_token()
+        self._session = requests.Session()
+        self._session.trust_env = not is_loopback(host)
+        self._session.auth = self._sign
+        self._session.mount(self._url, HTTPAdapter(max_retries=_RETRY))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.close()
+
+    def statuses(self) -> list[JobStatus]:
+        return self._ask(list[JobStatus], "GET", "/jobs")
+
+    def status(self, job: str) -> JobStatus:
+        return self._ask(JobStatus, "GET", _job_path(job))
+
+    def trials(self, job: str, all_kinds: bool = False) -> Iterator[Mapping[str, Any]]:
+        def page(after_id: int) -> TrialPage:
+            query = {"after_id": after_id, "limit": 2000, "all_kinds": all_kinds}
+            return self._ask(TrialPage, "GET", f"{_job_path(job)}/trials", params=query)
+
+        def rows(current: TrialPage) -> Iterator[Mapping[str, Any]]:
+            yield from current.trials
+            while current.next_after_id is not None:
+                current = page(current.next_after_id)
+                yield from current.trials
+
+        # The first page is fetched now, so that an unknown job is refused before anything has been printed.
+        return rows(page(0))
+
+    def events(self, job: str | None = None, after_id: int = 0, last: int | None = None) -> list[Event]:
+        return self._ask(list[Event], "GET", "/events", params={"job": job, "after_id": after_id, "last": last})
+
+    def boards(self) -> list[BoardStatus]:
+        return self._ask(list[BoardStatus], "GET", "/boards")
+
+    def pause(self, job: str) -> JobStatus:
+        return self._ask(JobStatus, "POST", f"{_job_path(job)}/pause")
+
+    def cancel(self, job: str) -> JobStatus:
+        return self._ask(JobStatus, "POST", f"{_job_path(job)}/cancel")
+
+    def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
+        return self._ask(
+            JobStatus, "POST", f"{_job_path(job)}/resume", json={"settings": changes, "retarget": retarget}
+        )
+
+    def submit(self, job: "JobFile", progress: Progress | None = None) -> JobStatus:
+        """The model's files are gathered here, weights from a URL too, and uploaded."""
+        from tunefarm.models import keep_model
+
+        health = self._ask(Health, "GET", "/health")
+        with tempfile.TemporaryDirectory() as folder:
+            kept = keep_model(job.spec, Path(folder), progress=progress)
+            parts = {
+                part: Path(folder, name) for part, name in (("model", kept.source), ("weights", kept.weights)) if name
+            }
+            files = _uploads({part: path for part, path in parts.items() if path.is_file()}, health)
+        fields = job.model_dump(mode="json", exclude_unset=True, exclude={"weights"}) | {"model": kept.source}
+        return self._ask(JobStatus, "POST", "/jobs", data={"job": json.dumps(fields)}, files=files, timeout=_SLOW_S)
+
+    def bundle(
+        self, job: str, weights: str | None, random_weights: bool, progress: Progress | None = None
+    ) -> tuple[bytes, list[str]]:
+        """The bundle as a .tar.gz, and the export's warnings."""
+        path = f"{_job_path(job)}/bundle"
+        if weights:
+            model, health = self.status(job).model, self._ask(Health, "GET", "/health")
+            with tempfile.TemporaryDirectory() as folder:
+                files = _uploads({"weights": _weights_file(model, weights, Path(folder), progress)}, health)
+            response = self._request("POST", path, files=files, timeout=_SLOW_S)
+        else:
+            response = self._request("GET", path, params={"random_weights": random_weights}, timeout=_SLOW_S)
+        return response.content, self._decode(list[str], response.headers.get(WARNINGS_HEADER, ""))
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self._token.encode().decode('latin-1')}"
+        return request
+
+    def _ask(self, kind: type[T], method: str, path: str, **options: Any) -> T:
+        return self._decode(kind, self._request(method, path, **options).content)
+
+    def _decode(self, kind: type[T], text: str | bytes) -> T:
+        try:
+            return TypeAdapter(kind).validate_json(text)
+        except ValidationError as error:
+            raise self._not_a_daemon() from error
+
+    def _not_a_daemon(self) -> TunefarmError:
+        return TunefarmError(f"What answers at {self._url} is not a tunefarm daemon of this release. Check --server.")
+
+    def _request(self, method: str, path: str, **options: Any) -> requests.Response:
+        # The daemon acts on a key once, so a retry after a lost answer does nothing twice.
+        headers = {"Idempotency-Key": secrets.token_hex(8)} if method == "POST" else {}
+        options = {"timeout": _QUICK_S, "headers": headers, "allow_redirects": False, **options}
+        try:
+            response = self._session.request(method, f"{self._url}/api/v1{path}", **options)
+        except requests.exceptions.SSLError as error:
+            raise TunefarmError(f"No secure connection to {self._url} could be made: {error}") from error
+        except requests.RequestException as error:
+            raise DaemonAway(f"No daemon answers at {self._url}. Is `tunefarm daemon` running there?") from error
+        status = response.status_code
+        if status < 300:
+            return response
+        if status in (502, 504):
+            raise DaemonAway(f"The proxy at {self._url} cannot reach the daemon.")
+        detail = self._decode(dict[str, Any], response.content).get("detail")
+        if not isinstance(detail, str) or detail == "Not Found":
+            raise self._not_a_daemon()
+        raise _ERRORS.get(status, InputError if status < 500 else DaemonAway if status == 503 else TunefarmError)(
+            detail
+        )
+
+
+def _weights_file(model: str, weights: str, folder: Path, progress: Progress | None) -> Path:
+    from tunefarm.models import keep_model
+    from tunefarm.models.darknet.catalog import BUILT_INS
+    from tunefarm.models.options import is_download
+
+    if weights.lower().endswith(".onnx"):
+        # That gathers tensors that are stored beside the file.
+        return folder / keep_model(ModelSpec(weights), folder).source
+    if not is_download(weights):
+        return Path(weights).expanduser()
+    if model not in BUILT_INS:
+        raise InputError(f"With --server, the weights of {model} must be a file on this machine. Download them first.")
+    return folder / str(keep_model(ModelSpec(model, weights), folder, progress=progress).weights)
+
+
+def _uploads(paths: Mapping[str, Path], health: Health) -> dict[str, tuple[str, bytes]]:
+    try:
+        size_mb = sum(path.stat().st_size for path in paths.values()) / 2**20
+        if size_mb > health.max_upload_mb:
+            raise InputError(
+                f"The upload has {size_mb:.1f} MB, and the daemon takes {health.max_upload_mb}. "
+                "Raise daemon.max_upload_mb in its config."
+            )
+        return {part: (path.name, path.read_bytes()) for part, path in paths.items()}
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error

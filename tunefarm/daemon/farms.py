@@ -1,0 +1,78 @@
+"""A farm's jobs by name, alike whether its results folder is here or behind a daemon."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+from tunefarm.core.records import BoardStatus, Event, JobStatus, TrialKind
+from tunefarm.store.database import Database
+from tunefarm.store.devices import list_boards
+from tunefarm.store.events import list_events
+from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.status import job_status
+from tunefarm.store.trials import all_trials
+
+
+class Farm(Protocol):
+    def statuses(self) -> list[JobStatus]: ...
+
+    def status(self, job: str) -> JobStatus: ...
+
+    def trials(self, job: str, all_kinds: bool = False) -> Iterator[Mapping[str, Any]]: ...
+
+    def events(self, job: str | None = None, after_id: int = 0, last: int | None = None) -> list[Event]: ...
+
+    def boards(self) -> list[BoardStatus]: ...
+
+    def pause(self, job: str) -> JobStatus: ...
+
+    def cancel(self, job: str) -> JobStatus: ...
+
+    def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
+        """Queues the job for a daemon."""
+
+
+def trial_kinds(all_kinds: bool) -> tuple[TrialKind, ...]:
+    return tuple(TrialKind) if all_kinds else (TrialKind.SEARCH,)
+
+
+class LocalFarm:
+    """`farm.control` is imported where it is used, so that `status` does not wait for it."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def statuses(self) -> list[JobStatus]:
+        return [job_status(self.database, job) for job in list_jobs(self.database)]
+
+    def status(self, job: str) -> JobStatus:
+        return job_status(self.database, find_job(self.database, job))
+
+    def trials(self, job: str, all_kinds: bool = False) -> Iterator[Mapping[str, Any]]:
+        return all_trials(self.database, find_job(self.database, job).id, trial_kinds(all_kinds))
+
+    def events(self, job: str | None = None, after_id: int = 0, last: int | None = None) -> list[Event]:
+        job_id = None if job is None else find_job(self.database, job).id
+        return list_events(self.database, job_id, after_id, last)
+
+    def boards(self) -> list[BoardStatus]:
+        return list_boards(self.database)
+
+    def pause(self, job: str) -> JobStatus:
+        from tunefarm.farm import control
+
+        control.pause(self.database, find_job(self.database, job))
+        return self.status(job)
+
+    def cancel(self, job: str) -> JobStatus:
+        from tunefarm.farm import control
+
+        control.cancel(self.database, find_job(self.database, job))
+        return self.status(job)
+
+    def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
+        from tunefarm.farm import control
+        from tunefarm.farm.job_file import settle_changes
+
+        found = find_job(self.database, job)
+        control.resume(self.database, found, settle_changes(found.settings, changes), retarget)
+        return self.status(job)

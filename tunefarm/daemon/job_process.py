@@ -1,0 +1,34 @@
+"""The process in which the daemon runs one job: `python -m tunefarm.daemon.job_process RESULTS JOB_ID`."""
+
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from tunefarm.core.errors import JobConflict, StoreUnavailable, TunefarmError
+from tunefarm.store.database import Database
+from tunefarm.store.jobs import find_job
+
+# Any other status but 0 is a crash, which is worth another try.
+STORE_UNAVAILABLE = 75
+CANNOT_GO_ON = 76
+
+
+def main(results: str, job_id: str) -> int:
+    from tunefarm.farm.driver import drive
+
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    try:
+        with Database(Path(results)) as database:
+            drive(database, find_job(database, job_id), stop=stop)
+    except JobConflict:
+        return 0
+    except TunefarmError as error:
+        sys.stderr.write(f"{' '.join(str(error).split())}\n")
+        return STORE_UNAVAILABLE if isinstance(error, StoreUnavailable) else CANNOT_GO_ON
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

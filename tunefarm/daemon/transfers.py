@@ -1,0 +1,144 @@
+"""Models that come in through the API, and bundles that go out. Their heavy work runs in a process of its own."""
+
+import errno
+import json
+import re
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from tunefarm.core.config import check
+from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
+from tunefarm.core.records import Job
+from tunefarm.core.settings import JobSettings
+from tunefarm.farm.job_file import JobFile, Submission, job_defaults, settle
+from tunefarm.farm.pool import BuilderCrashed, BuildTimeout, LocalBuilders
+from tunefarm.models.darknet.catalog import BUILT_INS
+from tunefarm.store.database import Database
+from tunefarm.store.jobs import find_job
+
+T = TypeVar("T")
+
+_FOLDER = ".transfers"
+_TIMEOUT_S = 900
+_STALE_S = 86400
+_MODEL_FILE = re.compile(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*\.(cfg|onnx)", re.IGNORECASE)
+_LONGEST_NAME_BYTES = 200
+
+
+class Upload(NamedTuple):
+    name: str
+    content: IO[bytes]
+
+
+def check_builders(builders: object) -> None:
+    """Dask exchanges pickles, so whoever picks the scheduler can run code on this host."""
+    builders = check(JobSettings, {"builders": builders}, "The job cannot be used").builders
+    if isinstance(builders, str) and builders != job_defaults().get("builders"):
+        raise InputError(
+            "builders: through the API, a job can use only the Dask scheduler in the daemon's [job] table."
+        )
+
+
+def remove_stale(results: Path, age_s: float = _STALE_S) -> None:
+    for folder in (results / _FOLDER).glob("*"):
+        with suppress(FileNotFoundError):
+            if time.time() - folder.stat().st_mtime >= age_s:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _save(upload: Upload, path: Path) -> str:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        shutil.copyfileobj(upload.content, file)
+    return str(path)
+
+
+def _save_weights(upload: Upload | None, folder: Path) -> str | None:
+    suffix = ".onnx" if upload and upload.name.lower().endswith(".onnx") else ".weights"
+    return upload and _save(upload, folder / "weights" / f"uploaded{suffix}")
+
+
+def _job_file(text: str, model: Upload | None, weights: Upload | None, folder: Path) -> JobFile:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"job: it is not valid JSON: {error}.") from error
+    if not isinstance(values, dict):
+        raise InputError("job: it must be a JSON object, with the fields of a job file.")
+    if values.get("weights") is not None:
+        raise InputError("weights: the daemon takes no path or URL. Upload the file as the part named weights.")
+    check_builders(values.get("builders"))
+    if model:
+        if not _MODEL_FILE.fullmatch(model.name) or len(model.name.encode()) > _LONGEST_NAME_BYTES:
+            raise InputError(f"model: the upload's name, {model.name!r}, must be a plain NAME.cfg or NAME.onnx.")
+        values["model"] = _save(model, folder / "model" / model.name)
+    elif values.get("model") not in list(BUILT_INS):
+        raise InputError(f"model: upload a .cfg or .onnx file, or name a built-in model: {', '.join(BUILT_INS)}.")
+    return check(JobFile, {**values, "weights": _save_weights(weights, folder)}, "job")
+
+
+def _create(results: Path, submission: Submission) -> int:
+    from tunefarm.farm.submit import create_job
+
+    with Database(results) as database:
+        return create_job(database, submission.spec, submission.settings, submission.name).id
+
+
+def _export(results: Path, job_id: int, path: Path, weights: str | None, random_weights: bool) -> list[str]:
+    from tunefarm.compiler.bundle import archive
+    from tunefarm.farm.export import export_job
+
+    with Database(results) as database:
+        job, bundle = find_job(database, job_id), path.parent / "bundle"
+        export = export_job(database, job, bundle, weights=weights, random_weights=random_weights)
+    archive(bundle, path)
+    return list(export.warnings)
+
+
+class Transfers:
+    def __init__(self, results: Path) -> None:
+        self._results = results
+        self._turns = threading.Semaphore(2)
+
+    def submit(self, job: str, model: Upload | None, weights: Upload | None) -> int:
+        with self._scratch() as folder:
+            job_id = self._apart(_create, settle(_job_file(job, model, weights, folder)))
+        shutil.rmtree(folder)
+        return job_id
+
+    def export(self, job: Job, weights: Upload | None, random_weights: bool) -> tuple[Path, list[str]]:
+        """The archive, whose folder is the caller's to remove, and the export's warnings."""
+        with self._scratch() as folder:
+            path = folder / f"{re.sub(r'[^A-Za-z0-9_-]+', '_', job.name)}.tar.gz"
+            return path, self._apart(_export, job.id, path, _save_weights(weights, folder), random_weights)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """A folder that is removed if the work fails."""
+        folder = None
+        try:
+            (self._results / _FOLDER).mkdir(exist_ok=True)
+            folder = Path(tempfile.mkdtemp(dir=self._results / _FOLDER))
+            yield folder
+        except BaseException as error:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StoreUnavailable("The daemon's disk is full. Free some space, then try again.") from error
+            if isinstance(error, TunefarmError):
+                # Users know their files by name, not by where the daemon put them.
+                error.args = (re.sub(rf"{re.escape(str(folder))}/\w+/", "", str(error)),)
+            raise
+
+    def _apart(self, work: Callable[..., T], *arguments: Any) -> T:
+        with self._turns, LocalBuilders(1, _TIMEOUT_S, prepare=tuple) as process:
+            try:
+                return process.submit(work, self._results, *arguments).result()
+            except (BuilderCrashed, BuildTimeout) as error:
+                raise TunefarmError(f"The daemon could not work through this model. {error}") from error
