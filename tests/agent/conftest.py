@@ -21,6 +21,14 @@ def agent_file(tmp_path_factory):
     return path
 
 
+@pytest.fixture
+def gpu_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEFARM_CUDA_PATH", "")
+    path = tmp_path / "agent.py"
+    path.write_text(agent_source(Settings(key="gpu", token=TOKEN)))
+    return path
+
+
 @pytest.fixture(scope="session")
 def library():
     cpu = Cpu(f"{platform.machine()}-linux-gnu", "generic", 1, "2.27")

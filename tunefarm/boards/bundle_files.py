@@ -4,22 +4,21 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from tunefarm.core.arrays import Array
 from tunefarm.core.errors import InputError
+from tunefarm.device.bundle import read_graph
+from tunefarm.device.onboard import members
+from tunefarm.device.onboard.tensors import BundleError, Port, check_ports, ports_of
 
-_NAMES = ("graph.json", "lib.so", "params.safetensors", "SHA256SUMS")
+_NAMES = (members.GRAPH, members.LIBRARY, members.PARAMS, members.SUMS)
 
 
 class BundleFiles:
     def __init__(self, folder: Path) -> None:
-        from tunefarm.device.bundle import read_graph
-
         self._folder = folder
         graph = read_graph(folder)
         self._stamps = _stamps(folder)
-        self._inputs = {port["name"]: (tuple(port["shape"]), port["dtype"]) for port in graph["inputs"]}
+        self._inputs = {port["name"]: Port(tuple(port["shape"]), port["dtype"]) for port in graph["inputs"]}
         self.on_gpu = graph["target"]["gpu"] is not None
         self.digests = {name: hashlib.sha256(self._read(name)).hexdigest() for name in _NAMES}
 
@@ -33,20 +32,17 @@ class BundleFiles:
         return data
 
     def input_bytes(self, inputs: Mapping[str, Array]) -> dict[str, bytes]:
-        if set(inputs) != set(self._inputs):
-            given = ", ".join(inputs) or "none"
-            raise InputError(f"The inputs of {self._folder} are {', '.join(self._inputs)}, but it was given {given}.")
-        for name, (shape, dtype) in self._inputs.items():
-            if inputs[name].shape != shape or inputs[name].dtype.name != dtype:
-                given = f"{inputs[name].dtype.name} of shape {inputs[name].shape}"
-                raise InputError(f"The input {name} must be {dtype} of shape {shape}, not {given}.")
-        return {name: np.asarray(inputs[name], dtype).tobytes() for name, (_, dtype) in self._inputs.items()}
+        try:
+            check_ports(ports_of(inputs), self._inputs)
+        except BundleError as error:
+            raise InputError(str(error)) from None
+        return {name: array.tobytes() for name, array in inputs.items()}
 
     def _read(self, name: str) -> bytes:
         try:
             return (self._folder / name).read_bytes()
         except OSError as error:
-            raise InputError(f"{self._folder / name} cannot be read: {error.strerror}. Export it again.") from error
+            raise InputError(f"{self._folder / name} cannot be read: {error.strerror}. {members.REMEDY}") from error
 
 
 def _stamps(folder: Path) -> list[tuple[int, int, int]]:

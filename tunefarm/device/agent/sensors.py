@@ -8,7 +8,7 @@ from tunefarm.device.agent.facts import power_mode, power_modes, read_system_fil
 
 CHIP_ZONES = re.compile(r"[bm]?cpu|gpu|soc|tj|x86_pkg", re.IGNORECASE)
 GPU_CLOCK_NODES = re.compile(r".*\.(gpu|g[a-z]\d\d[a-z])|gpu-gpc-0")
-INPUT_RAILS = ("POM_5V_IN", "VDD_IN", "VIN")
+INPUT_RAILS = ("POM_5V_IN", "VDD_IN")
 PLAUSIBLE_C = (-40, 150)
 SHUTDOWN_MARGIN_C = 5.0
 

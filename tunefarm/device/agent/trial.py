@@ -151,5 +151,5 @@ def run_bundle_steps(steps: Steps, folder: Path, request: Message) -> Tuple[Fiel
     except WorkerDied as error:
         return {"error": f"The bundle's process {error}."}, ()
     except NativeError as error:
-        return {"error": str(error).replace(f"{folder}/", "").replace(str(folder), "it"), "status": error.status}, ()
+        return {"error": str(error).replace(f"{folder}: ", "").replace(f"{folder}/", ""), "status": error.status}, ()
     return dict(outputs.fields, samples_ms=samples_ms), outputs.blobs

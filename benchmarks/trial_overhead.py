@@ -1,0 +1,84 @@
+"""What a trial costs beyond running its kernel, over loopback, for each task of a model.
+
+usage: python benchmarks/trial_overhead.py [MODEL] [--stock]
+
+The overhead is the host's wall time for one `measure`, less the time in the kernel. A task's first trial also sends
+its reference and makes its inputs, so it is shown apart. Every trial sends a library that the board has not seen.
+"""
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from tunefarm.boards.connect import Place, wait_for_board
+from tunefarm.boards.private import private_farm
+from tunefarm.boards.token import load_token
+from tunefarm.compiler.build import build_candidate
+from tunefarm.compiler.reference import expected_outputs
+from tunefarm.compiler.spaces import space_for
+from tunefarm.compiler.tasks import find_tasks
+from tunefarm.core.address import Address
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.runner import Expected, MeasureRequest, Runner, Timing
+from tunefarm.core.tuning import Task
+from tunefarm.device.agent.settings import Settings
+from tunefarm.device.agent_file import agent_source
+from tunefarm.models import load_model
+
+TRIALS = 10
+
+
+@contextmanager
+def own_agent(folder: Path) -> Iterator[Place]:
+    (folder / "agent.py").write_text(agent_source(Settings("overhead", load_token(), cpu_only=True)))
+    with subprocess.Popen([sys.executable, folder / "agent.py"], stderr=subprocess.PIPE, text=True) as agent:
+        try:
+            yield Place(server=Address.parse(re.findall(r"on (\S+)\.", agent.stderr.readline())[0]))
+        finally:
+            agent.terminate()
+
+
+def overheads_ms(runner: Runner, task: Task) -> list[float]:
+    device = runner.board.device
+    build = build_candidate(task, space_for(task, device).default(), device)
+    expected = tuple(Expected(output.tobytes()) for output in expected_outputs(task))
+    request = MeasureRequest(build.library, task.kernel, build.inputs, build.outputs, expected, Timing(1, 1), 60)
+    found = []
+    for number in range(1 + TRIALS):
+        started = time.perf_counter()
+        measured = runner.measure(replace(request, library=build.library + bytes([number])))
+        found.append(1000 * (time.perf_counter() - started - measured.phases_s["run"]))
+        if measured.outcome != "ok":
+            sys.exit(f"{task.name}: {measured.error}")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="yolov3-tiny")
+    parser.add_argument("--stock", action="store_true", help="through a stock TVM server, not an agent's own port")
+    options = parser.parse_args()
+    tasks = find_tasks(load_model(ModelSpec(options.model)))
+    with tempfile.TemporaryDirectory() as folder:
+        place = private_farm() if options.stock else own_agent(Path(folder))
+        with place as found, closing(wait_for_board(found, lease_s=1800, say=print)) as runner:
+            print(f"{runner.board.device.label}, load {os.getloadavg()[0]:.1f}\n{'task':44} first ms  later ms")
+            medians = []
+            for task in tasks:
+                first, *later = overheads_ms(runner, task)
+                medians.append(statistics.median(later))
+                print(f"{task.name:44} {first:8.1f}  {medians[-1]:8.1f}")
+    print(f"later trials: median {statistics.median(medians):.1f} ms, worst task {max(medians):.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
