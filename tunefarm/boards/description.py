@@ -15,6 +15,9 @@ from tunefarm.core.runner import Board
 from tunefarm.device.agent.facts import BOOT_ID, read_system_file
 from tunefarm.device.cc import OLDEST_GLIBC
 
+NO_GPU = "Its GPU cannot be opened"
+"""How the note about a GPU that should be there begins."""
+
 
 class Facts(BaseModel):
     """What the agent reads from files."""
@@ -113,7 +116,7 @@ def _model(facts: Facts, probed: Probed) -> str:
 def _notes(facts: Facts, probed: Probed) -> tuple[str, ...]:
     notes = []
     if probed.gpu_error and (facts.nvidia_driver or any("tegra" in entry for entry in facts.compatible)):
-        notes.append(f"Its GPU cannot be opened, so it offers only its CPU. {probed.gpu_error}")
+        notes.append(f"{NO_GPU}, so it offers only its CPU. {probed.gpu_error}")
     if faster := _faster_mode(facts.power_mode, facts.power_modes):
         notes.append(
             f"It is in the power mode {facts.power_mode}, and {faster} is faster. Tune in the mode that you will "
