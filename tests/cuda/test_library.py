@@ -53,7 +53,7 @@ def read_within_bounds(read, data, refusal):
 def test_a_library_states_what_it_holds_and_needs(whole):
     library = read_library(whole, "lib.so")
     assert (library.machine, library.glibc, library.needed) == ("aarch64", "2.27", ("libm.so.6",))
-    assert library.functions == ("cpu", "gpu", "main")
+    assert library.functions == ("cpu", "gpu")
     tree = [(module.type_key, module.imports) for module in library.modules]
     assert tree == [("relax.VMExecutable", (1,)), ("_lib", (2,)), ("cuda", ())]
     assert sorted(library.cuda[0].kernels) == ["gpu_kernel", "gpu_kernel_1", "gpu_kernel_2"]

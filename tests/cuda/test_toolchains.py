@@ -5,14 +5,16 @@ import os
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests.cuda.cases import jetson, kernel_source
-from tunefarm.compiler.cuda.routes import compile_source
+from tests.cuda.cases import jetson, kernel_source, softmax
+from tunefarm.compiler.codegen import compile_kernel
+from tunefarm.compiler.cuda.routes import assemble, compile_source, make_ptx
 from tunefarm.compiler.cuda.screen import resources_of
-from tunefarm.compiler.cuda.toolchains import Tool, routes_for, toolchain_for
+from tunefarm.compiler.cuda.toolchains import Tool, find_tools, routes_for, toolchain_for
 from tunefarm.core.device import Gpu
 from tunefarm.core.errors import InputError, Rejected, TunefarmError
 from tunefarm.device.gpu_code import carried_source, newest_ptx, read_image, refusal, release
@@ -84,6 +86,18 @@ def test_cubins_of_both_revisions_state_their_arch_release_and_registers(with_wh
     compiled = compile_source(ADD, Gpu(arch, 1, "12.2", "cubin"))
     image = read_image(compiled.code)
     assert (image.arch, image.version[0], image.entries) == (arch, 12, {"k": compiled.resources.registers})
+
+
+def test_the_users_nvcc_makes_cubins(monkeypatch):
+    monkeypatch.delenv("TUNEFARM_CUDA_PATH")
+    nvcc = next((tool for tool in find_tools() if tool.kind == "nvcc" and tool.knows(75)), None)
+    if nvcc is None:
+        pytest.skip("needs nvcc")
+    monkeypatch.setenv("TUNEFARM_CUDA_PATH", str(nvcc.path.parent.parent))
+    source = compile_kernel(softmax(on_gpu=True), "k", jetson()).device.source
+    ptx = make_ptx(nvcc, source, "sm_75")
+    image = read_image(assemble(replace(nvcc, kind="ptxas", path=nvcc.path.with_name("ptxas")), ptx, "sm_75")[0])
+    assert (image.arch, image.version, len(image.entries)) == ("sm_75", nvcc.version, 3)
 
 
 def test_with_no_toolkit_the_source_goes_as_it_is():

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
+from elftools.elf.constants import SH_FLAGS
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
@@ -48,6 +49,8 @@ class Library:
     """The oldest release that has every symbol that the library takes from it."""
     needed: tuple[str, ...]
     functions: tuple[str, ...]
+    code_bytes: int
+    """Of machine code for the CPU."""
     modules: tuple[Module, ...]
     """The root comes first."""
     cuda: tuple[CudaModule, ...]
@@ -166,12 +169,15 @@ def _parse(data: bytes) -> Library:
                     modules = unpack_modules(data[next(elf.address_offsets(symbol["st_value"])) :])
                 elif symbol.name.startswith(FUNCTION_PREFIX) and symbol["st_info"]["type"] == "STT_FUNC":
                     functions.append(symbol.name.removeprefix(FUNCTION_PREFIX))
+    # TVM adds `main` as a second name for a library's first function.
+    functions = [name for name in functions if name != "main"] or functions
     machine = str(elf["e_machine"]).removeprefix("EM_").lower()
     return Library(
         machine=machine,
         glibc=".".join(map(str, max(releases))) if releases else None,
         needed=tuple(needed),
         functions=tuple(sorted(functions)),
+        code_bytes=sum(part["sh_size"] for part in elf.iter_sections() if part["sh_flags"] & SH_FLAGS.SHF_EXECINSTR),
         modules=modules,
         cuda=tuple(unpack_cuda(module.body) for module in modules if module.type_key == CUDA),
     )
