@@ -19,6 +19,7 @@ class ReferenceBundle:
             "heads": [dataclasses.asdict(head) for head in model.heads],
             "letterbox": model.letterbox,
             "random_weights": not model.has_weights,
+            "verified": True,
         }
 
     def run(self, inputs):

@@ -66,7 +66,7 @@ def test_folder_goes_on_past_a_bad_image(untrained, capsys, tmp_path):
     with pytest.raises(DetectError, match=r"left out:\n\S*b\.png is not an image[^\n]*$"):
         untrained.detect(tmp_path, as_json=True, output=str(tmp_path / "out"), min_score=0.01, max_boxes=3)
     printed = capsys.readouterr()
-    assert "random weights" in printed.err
+    assert "weights are random" in printed.err
     found = {frame["file"]: len(frame["detections"]) for frame in json.loads(printed.out)}
     assert found == {str(tmp_path / "a.JPG"): 3, str(tmp_path / "ç.png"): 3}
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.JPG", "ç.png"]

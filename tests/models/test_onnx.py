@@ -34,8 +34,8 @@ def operators_if_equal(path, **options):
     inputs = {port.name: noise(*port.shape) for port in session(model.onnx).get_inputs()}
     results, wanted = run(model.onnx, inputs), run(str(path), inputs)
     assert list(results) == list(wanted)
-    for name, value in wanted.items():
-        assert results[name].shape == value.shape
+    for stated, (name, value) in zip(graph.output, wanted.items(), strict=True):
+        assert results[name].shape == value.shape == tuple(dim.dim_value for dim in stated.type.tensor_type.shape.dim)
         assert relative_error(results[name], value) < 1e-5
     return " ".join(node.op_type for node in graph.node)
 
@@ -44,6 +44,8 @@ def test_real_model_of_opset_9(real_models):
     assert operators_if_equal(real_models / "ultraface-slim-320.onnx").count("Conv") == 42
 
 
+COLUMN = "k = Constant<value = float[4,1,1] {1, -2, 3, 0.5}>()"
+AROUND = "n = Constant<value_ints=[0,0,0,1,0,0,2,3]>()"
 SCALES = "s = Constant<value = float[4] {{1, 1, {0}, {0}}}>()"
 
 
@@ -66,6 +68,7 @@ SCALES = "s = Constant<value = float[4] {{1, 1, {0}, {0}}}>()"
         (11, "p, q = Split<axis=1, split=[1,3]>(x) s = ReduceSum<axes=[1]>(q) y = Squeeze<axes=[1]>(s)"),
         (11, "y = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)"),
         (11, "y = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[0,0,1,1], ceil_mode=1>(x)"),
+        (17, "y = AveragePool<kernel_shape=[1,3], strides=[2,2], ceil_mode=1>(x)"),
         (7, f"{CONVOLVED} y = BatchNormalization<spatial=1>(c, b, b, b, v)"),
         (21, "y = Gelu(x)"),
     ],
@@ -87,6 +90,12 @@ def test_upgrading_keeps_the_meaning(tmp_path, opset, body):
         (f"{CONVOLVED} n = BatchNormalization(c, b, b, b, v) y = Conv(n, w)", "Conv Conv"),
         ("i = Identity(x) r = Relu(i) dead = NonZero(r) c = Cast<to=1>(r) y = Dropout(c)", "Relu"),
         ("t = Transpose<perm=[1,0,2,3]>(w) u = Mul(t, t) y = Conv(x, u)", "Conv"),
+        (f"{CONVOLVED} {COLUMN} p = Mul(k, c) y = Add(p, k)", "Conv"),
+        (f"{CONVOLVED} {COLUMN} r = Relu(c) y = Mul(r, k)", "Conv Relu Mul"),
+        ("c = Conv(x, w) y = Mul(c, b)", "Conv Mul"),
+        (f"{AROUND} p = Pad(x, n) y = Conv<pads=[1,0,0,1], strides=[2,2]>(p, w)", "Conv"),
+        (f'{AROUND} p = Pad<mode="reflect">(x, n) y = Conv(p, w)', "Pad Conv"),
+        (f"{AROUND} k = Constant<value_float=1.0>() p = Pad(x, n, k) y = Conv(p, w)", "Pad Conv"),
         ("y = Relu(a) a = Neg(x)", "Neg Relu"),
         (
             """s = Shape<end=1>(x) rest = Constant<value_ints=[-1]>() to = Concat<axis=0>(s, rest)

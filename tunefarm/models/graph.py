@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import NodeProto, helper, numpy_helper
@@ -15,12 +16,23 @@ TensorInfo = tuple[int, tuple[int, ...]]
 """ONNX's number for the element type, and the shape."""
 
 
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+
+
+def set_attributes(node: NodeProto, **values: Any) -> None:
+    """None removes one."""
+    kept = [each for each in node.attribute if each.name not in values]
+    node.ClearField("attribute")
+    node.attribute.extend(kept + [helper.make_attribute(*each) for each in values.items() if each[1] is not None])
+
+
 def reads(node: NodeProto) -> Iterator[str]:
     """The tensors that a node uses, with those that its subgraphs take from outside."""
     yield from filter(None, node.input)
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            body = attribute.g
+    for each in node.attribute:
+        if each.HasField("g"):
+            body = each.g
             own = {value.name for value in body.input} | {value.name for value in body.initializer}
             own.update(name for inner in body.node for name in inner.output)
             used = [name for inner in body.node for name in reads(inner)] + [value.name for value in body.output]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Sequence
 from .boxes import decode, suppress
 from .detect_options import DetectError, Options
 from .drawing import Detection, Writer, draw
+from .executor import cautions
 from .labels import read_labels
 from .pictures import Fit
 from .sources import Frame, Image, Source, open_source
@@ -41,8 +42,8 @@ class Detector:
 
     def run(self, infer: Infer, is_simulated: Callable[[], bool] = lambda: False) -> None:
         """Prints each frame's detections. Whatever ends it, what was printed and written so far is whole."""
-        if self._graph["random_weights"]:
-            print("warning: this bundle has random weights, so its boxes mean nothing.", file=sys.stderr)
+        for caution in cautions(self._graph):
+            print("note:", caution, file=sys.stderr)
         report = _Report(self._source, self._options.as_json)
         with ExitStack() as stack:
             stack.callback(lambda: report.close(is_simulated()))

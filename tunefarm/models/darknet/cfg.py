@@ -86,7 +86,7 @@ class Section:
             if key not in neutral:
                 raise self.error(
                     "is not a key that tunefarm handles, and it could change the result. "
-                    "Correct it, or remove it if it only matters in training.",
+                    "Check its spelling; remove it only if it matters in training alone.",
                     key,
                 )
             if self.number(key, 0) != neutral[key]:

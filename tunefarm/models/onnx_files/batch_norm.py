@@ -2,42 +2,58 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from onnx import NodeProto, helper
 
 from tunefarm.core.arrays import Array
 from tunefarm.core.errors import InputError
+from tunefarm.models.graph import attribute
 from tunefarm.models.onnx_files.folding import Folding
 from tunefarm.models.onnx_files.operators import node_text
-
-
-def _attribute(node: NodeProto, name: str, default: Any) -> Any:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
 def fold_batch_norms(graph: Folding, outputs: Sequence[str]) -> None:
     readers = Counter([*outputs, *(name for node in graph.nodes for name in node.input)])
     writers = {name: node for node in graph.nodes for name in node.output}
     nodes = []
-    for node in graph.nodes:
-        if node.op_type != "BatchNormalization" or not all(name in graph.constants for name in node.input[1:]):
-            nodes.append(node)
-            continue
-        if _attribute(node, "training_mode", 0):
-            raise InputError(f"{graph.origin}: {node_text(node)} is in training mode. Export the model in eval mode.")
-        scale, bias, mean, variance = (graph.constants[name].astype(np.float64) for name in node.input[1:])
-        with np.errstate(all="ignore"):
-            gain = scale / np.sqrt(variance + _attribute(node, "epsilon", 1e-5))
-            shift = bias - mean * gain
-            layer = writers.get(node.input[0])
-            if layer and readers[node.input[0]] == 1 and _absorb(graph, layer, gain, shift):
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            found = _channel_map(graph, node)
+            if found is None:
+                nodes.append(node)
+                continue
+            source, gain, shift = found
+            layer = writers.get(source)
+            if layer and readers[source] == 1 and _absorb(graph, layer, gain, shift):
                 layer.output[0] = node.output[0]
                 writers[node.output[0]] = layer
             else:
-                nodes += _affine(graph, node, gain, shift)
+                nodes += _affine(graph, node, gain, shift) if node.op_type == "BatchNormalization" else [node]
     graph.nodes = nodes
+
+
+def _channel_map(graph: Folding, node: NodeProto) -> tuple[str, Array, Array] | None:
+    """The input, gain and shift of a node that only scales and shifts each channel."""
+    if node.op_type == "BatchNormalization" and all(name in graph.constants for name in node.input[1:]):
+        if attribute(node, "training_mode", 0):
+            raise InputError(f"{graph.origin}: {node_text(node)} is in training mode. Export the model in eval mode.")
+        scale, bias, mean, variance = (graph.constants[name].astype(np.float64) for name in node.input[1:])
+        gain = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+        return node.input[0], gain, bias - mean * gain
+    # TensorFlow's exporter spells batch norm as these two.
+    if node.op_type not in ("Add", "Mul"):
+        return None
+    source, other = sorted(node.input, key=lambda name: name in graph.constants)
+    shape = graph.tensors[source][1]
+    if other not in graph.constants or len(shape) < 2 or graph.constants[other].ndim > len(shape):
+        return None
+    value = graph.constants[other]
+    column = (1, shape[1]) + (1,) * (len(shape) - 2)
+    if (1,) * (len(shape) - value.ndim) + value.shape != column or not np.isfinite(value).all():
+        return None
+    ones, channels = np.ones(shape[1]), value.ravel()
+    return (source, ones, channels) if node.op_type == "Add" else (source, channels, 0 * ones)
 
 
 def _absorb(graph: Folding, layer: NodeProto, gain: Array, shift: Array) -> bool:
@@ -46,10 +62,10 @@ def _absorb(graph: Folding, layer: NodeProto, gain: Array, shift: Array) -> bool
         return False
     if layer.op_type == "Conv":
         axis = 0
-    elif layer.op_type == "ConvTranspose" and _attribute(layer, "group", 1) == 1:
+    elif layer.op_type == "ConvTranspose" and attribute(layer, "group", 1) == 1:
         axis = 1
-    elif layer.op_type == "Gemm" and _attribute(layer, "beta", 1.0) == 1:
-        axis = 0 if _attribute(layer, "transB", 0) else 1
+    elif layer.op_type == "Gemm" and attribute(layer, "beta", 1.0) == 1:
+        axis = 0 if attribute(layer, "transB", 0) else 1
     else:
         return False
     weight, *bias = (graph.constants[name] for name in parameters)

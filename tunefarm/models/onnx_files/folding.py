@@ -12,6 +12,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.models import graph
 from tunefarm.models.graph import TensorInfo
 from tunefarm.models.limits import MAX_NODES, check_tensor, check_weight_bytes
+from tunefarm.models.onnx_files.meanings import Inexpressible, drop_empty_windows, keep_old_resize
 from tunefarm.models.onnx_files.operators import NOT_STANDARD, UNCOMPILABLE, node_text, refusal
 
 _SHAPE_DATA_ELEMENTS = 1024
@@ -135,8 +136,7 @@ class Folding:
             return
         if node.op_type in UNCOMPILABLE:
             raise self._refusal(node, UNCOMPILABLE[node.op_type])
-        if node.op_type == "Resize":
-            self._spell_out_resize(node)
+        self._settle_meaning(node)
         results = self._infer(node)
         if node.op_type in _KEEPS_VALUES and list(results.values()) == [self.tensors[node.input[0]]]:
             self._aliases[node.output[0]] = node.input[0]
@@ -150,23 +150,17 @@ class Folding:
             self.tensors.update(results)
             self.nodes.append(node)
 
-    def _spell_out_resize(self, node: NodeProto) -> None:
-        # Exporters pass an empty tensor for an optional input that they leave out.
-        node.input[1:] = [name if name and 0 not in self.tensors[name][1] else "" for name in node.input[1:]]
-        if self._file_opset > 10 or node.input[2] not in self.constants:
-            return
-        # Opset 11 changed how pixels are picked, and onnx's converter does not carry over all of the old way.
-        mode = next((attribute.s for attribute in node.attribute if attribute.name == "mode"), b"nearest")
-        scales = self.constants[node.input[2]]
-        if mode == b"nearest" and scales.min() < 1 < scales.max():
-            raise self._refusal(node, f"it both shrinks and enlarges, in a way that opset {self.opset} cannot express")
-        attributes = {
-            "mode": mode,
-            "coordinate_transformation_mode": "asymmetric",
-            "nearest_mode": "ceil" if scales.min() < 1 else "floor",
-        }
-        node.ClearField("attribute")
-        node.attribute.extend(helper.make_attribute(*each) for each in attributes.items())
+    def _settle_meaning(self, node: NodeProto) -> None:
+        try:
+            if node.op_type in ("AveragePool", "LpPool", "MaxPool"):
+                drop_empty_windows(node, self.tensors[node.input[0]][1][2:])
+            elif node.op_type == "Resize":
+                # Exporters pass an empty tensor for an optional input that they leave out.
+                node.input[1:] = [name if name and 0 not in self.tensors[name][1] else "" for name in node.input[1:]]
+                if self._file_opset <= 10 and node.input[2] in self.constants:
+                    keep_old_resize(node, self.constants[node.input[2]])
+        except Inexpressible as error:
+            raise self._refusal(node, str(error)) from error
 
     def _alone(self, node: NodeProto) -> ModelProto:
         """A model of this one node."""

@@ -17,6 +17,7 @@ from tunefarm.models.limits import MAX_NODES, MAX_WEIGHT_BYTES, check_tensor, ch
 from tunefarm.models.onnx_files.batch_norm import fold_batch_norms
 from tunefarm.models.onnx_files.folding import Folding
 from tunefarm.models.onnx_files.operators import check_standard
+from tunefarm.models.onnx_files.padding import fold_padding
 from tunefarm.models.options import shapes_by_input
 
 
@@ -70,6 +71,7 @@ def load_onnx(path: Path, spec: ModelSpec) -> Model:
         folded.read(model.graph)
         folded.name_outputs(outputs)
         fold_batch_norms(folded, outputs)
+        fold_padding(folded)
         nodes = graph.needed_nodes(folded.nodes, outputs)
         constants = folded.used_constants(nodes)
         data = graph.serialize(path.stem, nodes, folded.tensors, constants, list(inputs), outputs, folded.opset)
