@@ -1,1 +1,55 @@
-"""An auto-tuning farm for NVIDIA Jetson boards."""
+"""An auto-tuning farm for NVIDIA Jetson boards.
+
+`__all__` is the Python API; everything else is private. Each name is imported when it is first used, because every
+command and child process imports this package.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tunefarm.api import export, submit
+    from tunefarm.core.errors import InputError, TunefarmError
+    from tunefarm.device.bundle import Bundle
+    from tunefarm.report.model_plots import plot_comparison, plot_kernels, plot_progress
+    from tunefarm.report.results import JobResults, Results
+    from tunefarm.report.time_plots import plot_boards, plot_time
+    from tunefarm.report.trial_plots import plot_predictions, plot_trials
+
+__all__ = [
+    "Bundle",
+    "InputError",
+    "JobResults",
+    "Results",
+    "TunefarmError",
+    "export",
+    "plot_boards",
+    "plot_comparison",
+    "plot_kernels",
+    "plot_predictions",
+    "plot_progress",
+    "plot_time",
+    "plot_trials",
+    "submit",
+]
+
+_HOMES = {
+    "api": ("export", "submit"),
+    "core.errors": ("InputError", "TunefarmError"),
+    "device.bundle": ("Bundle",),
+    "report.model_plots": ("plot_comparison", "plot_kernels", "plot_progress"),
+    "report.results": ("JobResults", "Results"),
+    "report.time_plots": ("plot_boards", "plot_time"),
+    "report.trial_plots": ("plot_predictions", "plot_trials"),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -39,7 +39,7 @@ def plot(
     from tunefarm.report.results import Results
 
     found = [Results(results).job(job) for job in jobs]
-    suffix = file_format.value
+    suffix: figures.Format = "svg" if file_format == _Format.SVG else "png"
     if len(found) > 1:
         _write(output / f"comparison.{suffix}", figures.draw_comparison(found, "trials", suffix))
         _write(output / f"comparison-time.{suffix}", figures.draw_comparison(found, "time", suffix))

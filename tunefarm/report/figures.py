@@ -41,7 +41,8 @@ FIGURES = {
 def _render(plot: Callable[..., Axes], height_in: float, file_format: Format, lays_itself_out: bool = False) -> bytes:
     with _drawing, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure = Figure((style.WIDTH_IN, height_in), _DPI, layout="none" if lays_itself_out else "constrained")
+        figure = Figure((style.WIDTH_IN, height_in), _DPI)
+        figure.set_layout_engine("none" if lays_itself_out else "constrained")
         plot(ax=figure.add_axes((0, 0, 1, 1)) if lays_itself_out else figure.add_subplot())
         buffer = io.BytesIO()
         figure.savefig(buffer, format=file_format, dpi=_DPI)

@@ -16,7 +16,7 @@ def on_time(job: JobResults) -> list[str]:
     if searched := job.status.trials_done:
         labels = {"propose": "to propose", "build": "to build", "board": "on a board"}
         means_s = {label: job.trials[f"{phase}_s"].mean() for phase, label in labels.items()}
-        if parts := ", ".join(f"{number(mean_s, ' s')} {label}" for label, mean_s in means_s.items() if mean_s > 0):
+        if parts := ", ".join(f"{duration(mean_s)} {label}" for label, mean_s in means_s.items() if mean_s > 0):
             found.append(f"A trial took on average {parts}.")
         if tuning_s := totals.get(timeline.TUNING):
             found.append(f"While tuning, the job made {number(searched / tuning_s * 60)} trials a minute.")

@@ -19,10 +19,12 @@ def percent(share: float | None, decimals: int = 0) -> str:
 
 def time_unit(seconds: float) -> tuple[str, int]:
     """The unit that suits a length of time, and the seconds in it."""
-    return ("s", 1) if seconds < 180 else ("min", 60) if seconds < 3 * 3600 else ("h", 3600)
+    return ("s", 1) if seconds < 120 else ("min", 60) if seconds < 3 * 3600 else ("h", 3600)
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
     unit, size_s = time_unit(seconds)
     value = seconds / size_s
     return f"{value:,.{0 if value >= 10 else 1}f} {unit}"

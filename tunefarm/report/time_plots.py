@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from tunefarm.report import series, style, timeline
@@ -53,8 +54,7 @@ def plot_time(job: JobResults, *, ax: Axes | None = None) -> Axes:
             ax.axhline(row - 0.5, color=style.PALE, linewidth=0.8)
     style.row_labels(ax, [f"{cost.group}: {style.plain(cost.name, 30)}" for cost in costs], remarks)
     style.plain_ticks(ax.xaxis, bins=6)
-    ax.set_xlabel(f"time ({unit}); builders and boards work at once, and each group is summed over its members")
-    ax.xaxis.label.set_fontsize(style.SMALL_PT)
+    ax.set_xlabel(f"time ({unit}), summed over all builders and all boards, which work at once")
     return ax
 
 
@@ -99,7 +99,8 @@ def plot_boards(job: JobResults, *, ax: Axes | None = None) -> Axes:
     throttled = job.trials[job.trials["throttled"]].dropna(subset="board")
     if not throttled.empty:
         xs, ys = timeline.wall_s(job, throttled["measured_at"]) / unit_s, throttled["board"].map(lane) + _LANE + 0.1
-        (key["throttled"],) = ax.plot(xs, ys, "|", color=style.RED, markersize=4, rasterized=True)
+        ax.plot(xs, ys, "|", color=style.RED, markersize=4, rasterized=True)
+        key["throttled"] = Line2D([], [], color=style.RED, linewidth=4)
     for kind, (label, marker) in _BOARD_EVENTS.items():
         events = job.events[job.events["kind"] == kind].dropna(subset="board")
         if not events.empty:

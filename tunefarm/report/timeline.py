@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tunefarm.core.records import JobState
 from tunefarm.report.results import JobResults
 
-TUNING, WAITING, SILENT, STOPPED = "tuning", "waiting for a board", "no sign of life", "paused or queued"
+TUNING, WAITING, SILENT, STOPPED = "tuning", "waiting", "no sign of life", "paused or queued"
 _ACTIVITIES: dict[str, str] = {JobState.RUNNING: TUNING, JobState.WAITING: WAITING}
 _SHORTEST_SILENCE_S = 120.0
 _SILENCE_IN_USUAL_GAPS = 10

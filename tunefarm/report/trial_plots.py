@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 
 from tunefarm.core.errors import InputError
@@ -16,8 +18,10 @@ from tunefarm.report.results import JobResults
 
 _MOST_PANELS = 24
 _COLUMNS = 3
-_PANEL_IN, _TOP_IN, _BOTTOM_IN = 1.95, 0.7, 0.55
+_PANEL_IN, _TOP_IN, _BOTTOM_IN = 2.05, 0.6, 0.55
 _FAILED_AT = 0.96
+# Without its yellow end, which is lost on white.
+_BY_AGE = ListedColormap(colormaps["viridis"](np.linspace(0.8, 0, 64)))
 _MARKS: dict[str, dict[str, Any]] = {
     "trial": {"color": style.SKY, "marker": "o", "linestyle": "", "markeredgewidth": 0},
     "best so far": {"color": style.BLUE, "linewidth": 1.8, "drawstyle": "steps-post"},
@@ -56,8 +60,8 @@ def _draw_task(ax: Axes, trials: pd.DataFrame, baseline_ms: float) -> None:
     low, high = np.fmin(timed["latency_ms"].min(), baseline_ms), np.fmax(timed["latency_ms"].max(), baseline_ms)
     ratio = max(high / low, 1.5)
     low, high = low / ratio**0.07, high * ratio**0.15
-    ax.set_yscale("log")
     ax.set_ylim(low, high)
+    ax.set_yscale("log")
     style.log_ticks(ax.yaxis, low, high)
 
 
@@ -87,9 +91,9 @@ def _draw_grid(ax: Axes, job: JobResults) -> Axes:
     cell_in = (height_in - _TOP_IN - _BOTTOM_IN) / math.ceil(len(shown) / columns)
     for index, task in enumerate(shown.to_dict("records")):
         row, column = divmod(index, columns)
-        bottom = 1 - (_TOP_IN + cell_in * (row + 1) - 0.27) / height_in
+        bottom = 1 - (_TOP_IN + cell_in * (row + 1) - 0.33) / height_in
         width = 0.97 / columns
-        panel = ax.inset_axes((0.07 + column * width, bottom, width - 0.055, (cell_in - 0.52) / height_in))
+        panel = ax.inset_axes((0.07 + column * width, bottom, width - 0.055, (cell_in - 0.6) / height_in))
         _draw_task(panel, trials[trials["workload"] == task["workload"]], task["baseline_ms"])
         panel.set_title(style.plain(task["name"], 126 // columns), loc="left", fontsize=style.SMALL_PT, y=1, pad=4)
         if column == 0:
@@ -130,13 +134,12 @@ def plot_predictions(job: JobResults, *, ax: Axes | None = None) -> Axes:
         return style.nothing(ax, "The cost model has made no predictions yet.")
     style.tidy(ax, grid="both")
     size, alpha = _dots(len(predicted) // 3)
-    look: dict[str, Any] = {"s": size**2, "alpha": alpha, "linewidths": 0, "cmap": "viridis_r", "rasterized": True}
+    look: dict[str, Any] = {"s": size**2, "alpha": alpha, "linewidths": 0, "cmap": _BY_AGE, "rasterized": True}
     dots = ax.scatter(predicted["measured"], predicted["predicted"], c=predicted["trial"], vmin=0, **look)
-    ax.set(xscale="log", yscale="log", xlabel="measured latency / the task's fastest")
-    ax.set_ylabel("predicted latency / the task's fastest")
-    for axis, limits, name in ((ax.xaxis, ax.set_xlim, "measured"), (ax.yaxis, ax.set_ylim, "predicted")):
+    for axis, letter, name in ((ax.xaxis, "x", "measured"), (ax.yaxis, "y", "predicted")):
         low, high = min(predicted[name].min(), 1) / 1.15, max(predicted[name].max(), 2) * 1.15
-        limits(low, high)
+        ax.set(**{f"{letter}lim": (low, high), f"{letter}scale": "log"})
+        axis.set_label_text(f"{name} latency / the task's fastest")
         style.log_ticks(axis, low, high, "×")
     exact = ax.axline((1, 1), (2, 2), color=style.INK, linewidth=1, linestyle="--")
     style.legend(ax, {"exact prediction": exact}, loc="upper left", bbox_to_anchor=(0, 1), borderaxespad=0.5)

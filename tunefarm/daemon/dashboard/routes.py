@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from fastapi import APIRouter, HTTPException, Response
 
-from tunefarm.core.records import ACTIVE_STATES, JobStatus
+from tunefarm.core.records import ACTIVE_STATES, Job, JobState, JobStatus
 from tunefarm.report import pages
 from tunefarm.report.results import JobResults, Results
 from tunefarm.report.sparkline import Sparkline, sparkline
@@ -32,8 +32,13 @@ _HEADERS = {
 
 def _figures_version(status: JobStatus) -> str:
     """Changes when a job's figures are worth drawing again, which takes seconds of the host that builds."""
-    moment = time.time() // _FIGURES_AGE_S if status.state in ACTIVE_STATES else status.trials_done
-    return f"{status.state}-{moment:.0f}"
+    if status.state in (JobState.RUNNING, JobState.WAITING):
+        return f"{status.state}-{time.time() // _FIGURES_AGE_S:.0f}"
+    return f"{status.state}-{status.trials_done}-{status.elapsed_s:.0f}"
+
+
+def _weightless(job: Job) -> bool:
+    return not job.model.weights and not job.model.source.lower().endswith(".onnx")
 
 
 class _Dashboard:
@@ -52,11 +57,14 @@ class _Dashboard:
         with Database(self._folder, "read") as database:
             return sparkline(database, find_job(database, job_id))
 
-    def _job(self, job: str) -> tuple[JobStatus, JobResults, dict[str, Any]]:
+    def _job(self, name_or_id: str) -> tuple[JobResults, dict[str, Any]]:
+        """A recent snapshot, and the job page's context, whose status is always current."""
         with Database(self._folder, "read") as database:
-            status = job_status(database, find_job(database, job))
+            job = find_job(database, name_or_id)
+            status = job_status(database, job)
         with self._reading:
-            return status, *self._snapshot(status.id, _figures_version(status))
+            snapshot, context = self._snapshot(job.id, _figures_version(status))
+        return snapshot, {**context, "status": status, "weightless": _weightless(job)}
 
     def _render(self, name: str, media_type: str = "text/html", **context: Any) -> Response:
         return Response(self._templates.get_template(name).render(context), media_type=media_type, headers=_HEADERS)
@@ -68,18 +76,15 @@ class _Dashboard:
             shown = jobs if every_job else jobs[: active + _STOPPED_JOBS_SHOWN]
             statuses = [job_status(database, job) for job in shown]
             boards, events = list_boards(database), list_events(database, last=_EVENTS_SHOWN)
-        curves = {}
-        for status in statuses:
+        cards = []
+        for job, status in zip(shown, statuses, strict=True):
             step = status.trials_done // (status.trials_budget // _CURVE_STEPS + 1)
-            curves[status.id] = self._curve(status.id, (status.state, status.baseline_ms, step))
+            cards.append((status, self._curve(job.id, (status.state, status.baseline_ms, step)), _weightless(job)))
         hidden = len(jobs) - len(shown)
-        return self._render(
-            "overview.html", root="./", jobs=statuses, curves=curves, hidden=hidden, boards=boards, events=events
-        )
+        return self._render("overview.html", root="./", cards=cards, hidden=hidden, boards=boards, events=events)
 
     def job_page(self, job: str) -> Response:
-        status, _, context = self._job(job)
-        return self._render("details.html", **{**context, "status": status}, root="../../")
+        return self._render("details.html", root="../../", **self._job(job)[1])
 
     def figure(self, job: str, name: str) -> Response:
         # Imported here so that a daemon loads matplotlib only when someone looks at a figure.
@@ -87,7 +92,7 @@ class _Dashboard:
 
         if name not in FIGURES:
             raise HTTPException(404, f"There is no such figure. The figures are: {', '.join(FIGURES)}.")
-        return Response(draw(self._job(job)[1], name), media_type="image/png", headers=_HEADERS)
+        return Response(draw(self._job(job)[0], name), media_type="image/png", headers=_HEADERS)
 
     def asset(self, name: str) -> Response:
         if name not in _ASSETS:

@@ -47,11 +47,14 @@ async function refresh() {
 }
 
 async function download(url, name) {
+  say("outcome", `Building ${name}…`);
+  const response = await request(url);
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(await (await request(url)).blob());
+  link.href = URL.createObjectURL(await response.blob());
   link.download = name;
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), TIMEOUT_MS);
+  say("outcome", JSON.parse(response.headers.get("Tunefarm-Warnings") ?? "[]").join(" "));
 }
 
 document.addEventListener("click", async ({ target }) => {
@@ -59,11 +62,11 @@ document.addEventListener("click", async ({ target }) => {
   if (!button || (button.dataset.confirm && !confirm(button.dataset.confirm))) return;
   const { post, download: url, file } = button.dataset;
   button.disabled = true;
-  say("refusal", "");
+  say("outcome", "");
   try {
     await (post ? request(post, { method: "POST" }) : download(url, file));
   } catch (error) {
-    say("refusal", error.message);
+    say("outcome", error.message);
   }
   await refresh();
   button.disabled = false;

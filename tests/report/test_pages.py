@@ -1,0 +1,103 @@
+"""The report and the dashboard, in a real browser."""
+
+import shutil
+import subprocess
+import sys
+import tarfile
+from contextlib import contextmanager
+
+import pytest
+import requests
+from playwright.sync_api import expect
+
+from tests.report.histories import TRICKY, History, tricky
+from tunefarm import Results
+from tunefarm.report.figures import FIGURES
+
+PATIENCE = {"timeout": 120_000}
+
+
+@contextmanager
+def daemon(results):
+    command = [sys.executable, "-m", "tunefarm", "daemon", "--port", "0", "--results", results]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[2].rstrip("/")
+        finally:
+            process.terminate()
+
+
+def whole_figures(page):
+    return page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
+
+
+def test_the_report_opens_offline_and_keeps_names_as_text(cli, database, page, tmp_path):
+    tricky(database)
+    cli("report", TRICKY, "-o", tmp_path / "report.html", "--results", database.folder)
+    page.context.set_offline(True)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("h1").inner_text().split() == [*TRICKY.split(), "failed", "simulated"]
+    assert f"has failed, so this page shows what there is so far. {TRICKY}" in page.locator(".notice").inner_text()
+    assert page.locator("td").get_by_text(TRICKY, exact=True).count() == 7
+    assert page.locator("img").count() == whole_figures(page) == len(FIGURES)
+    assert [url for url in page.urls if not url.startswith("data:")] == [page.url]
+    assert not page.errors
+
+
+def test_the_dashboard_follows_the_store_and_says_when_it_cannot(database, page):
+    with daemon(database.folder) as url:
+        page.goto(url)
+        expect(page.get_by_text("No jobs yet")).to_be_visible()
+        tricky(database)
+        expect(page.locator("#job-1 h3 a")).to_have_text(TRICKY, **PATIENCE)
+        expect(page.locator(".boards")).to_contain_text(TRICKY)
+        expect(page.locator(".events")).to_contain_text("board lost")
+        assert page.locator("#job-1 .curve .line").get_attribute("d") == "M0.0 100.0H0.0V100.0H1.0V100.0"
+        assert page.locator("img").count() == 0
+
+        page.locator("#job-1 h3 a").click()
+        page.wait_for_url("**/jobs/1")
+        assert page.locator("img").count() == whole_figures(page) == len(FIGURES)
+        assert not page.errors and all(asked.startswith((url, "data:")) for asked in page.urls)
+
+        for path in ("jobs/9", "jobs/1/nothing.png", "layout.html"):
+            assert requests.get(f"{url}/dashboard/{path}", timeout=60).status_code == 404
+        History(database, "no device", device=None).state(0, "paused")
+        assert "Nothing has been measured." in requests.get(f"{url}/dashboard/jobs/2", timeout=60).text
+    expect(page.locator("#offline")).to_contain_text("out of date", **PATIENCE)
+
+
+@pytest.fixture
+def real_job(first_look, tmp_path):
+    return shutil.copytree(first_look[0], tmp_path / "results")
+
+
+def test_a_real_job_is_watched_and_steered_from_the_dashboard(real_job, page):
+    def state():
+        return Results(real_job).job(1).status.state
+
+    with daemon(real_job) as url:
+        page.goto(url)
+        count, badge = page.locator(".trials-done"), page.locator("h3 .badge").first
+        before = count.inner_text()
+        requests.post(f"{url}/api/v1/jobs/1/resume", json={"settings": {"trials": 1000}}, timeout=60).raise_for_status()
+        expect(count).not_to_have_text(before, **PATIENCE)
+        assert int(count.inner_text()) > int(before)
+
+        page.get_by_role("button", name="Pause").click()
+        expect(badge).to_have_text("paused", **PATIENCE)
+        assert state() == "paused"
+        page.get_by_role("button", name="Resume").click()
+        expect(badge).not_to_have_text("paused", **PATIENCE)
+        page.once("dialog", lambda dialog: dialog.accept())
+        page.get_by_role("button", name="Cancel").click()
+        expect(badge).to_have_text("cancelled", **PATIENCE)
+        assert state() == "cancelled"
+
+        page.once("dialog", lambda dialog: dialog.accept())
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download bundle").click()
+        with tarfile.open(download.value.path()) as archive:
+            assert "first-look/lib.so" in archive.getnames()
+        expect(page.locator("#outcome")).to_contain_text("weights are random")
+        assert not page.errors

@@ -1,0 +1,70 @@
+"""`submit` and `export`, as Python functions."""
+
+import os
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.records import ACTIVE_STATES, Job, JobState
+from tunefarm.farm.driver import drive
+from tunefarm.farm.export import export_job
+from tunefarm.farm.job_file import settle, state_job
+from tunefarm.farm.submit import create_job
+from tunefarm.report.results import JobResults, Results
+from tunefarm.store.database import Database
+from tunefarm.store.jobs import find_job, set_state
+
+
+def submit(model: str | Path, *, results: str | Path | None = None, **options: Any) -> JobResults:
+    """Tunes a model, and returns when the job is done, paused or cancelled. A job that fails raises TunefarmError.
+
+    `model` is a built-in name, or a .cfg, .onnx or job .toml file. `options` are a job file's fields, such as
+    `name`, `key`, `trials`, `time_limit` and `weights`. KeyboardInterrupt pauses the job.
+    """
+    stated = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in options.items()}
+    submission = settle(state_job(os.fspath(model), stated), stated.get("tracker"))
+    reader = Results(results)
+    with Database(reader.folder, "create") as database:
+        job = create_job(database, submission.spec, submission.settings, submission.name, foreground=True)
+        if job.state in ACTIVE_STATES:
+            _drive_until_interrupted(database, job)
+    outcome = reader.job(job.id)
+    if outcome.status.state == JobState.FAILED:
+        raise TunefarmError(f"Job {job.name} failed. {outcome.status.reason}")
+    return outcome
+
+
+def _drive_until_interrupted(database: Database, job: Job) -> None:
+    """In a thread, so that KeyboardInterrupt never lands in the middle of the job's work."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(drive, database, job, stop=stop).result()
+        except KeyboardInterrupt:
+            set_state(database, job.id, JobState.PAUSED)
+            raise
+        finally:
+            stop.set()
+
+
+def export(
+    job: JobResults, folder: str | Path, *, weights: str | Path | None = None, random_weights: bool = False
+) -> Path:
+    """Writes the job's bundle, from the best verified trials stored by now, and returns its folder.
+
+    Whatever the bundle cannot vouch for is reported through `warnings`.
+    """
+    with Database(job.folder) as database:
+        done = export_job(
+            database,
+            find_job(database, job.status.id),
+            Path(folder),
+            weights=None if weights is None else os.fspath(weights),
+            random_weights=random_weights,
+        )
+    for warning in done.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return Path(folder)
