@@ -4,9 +4,9 @@ from pathlib import Path
 
 from tunefarm.core.device import Cpu
 from tunefarm.device.cc import cached_shared
+from tunefarm.device.onboard.members import RUNTIME
 
 FOLDER = Path(__file__).parent
-LIBRARY_NAME = "libtunefarm.so"
 FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-fvisibility=hidden", "-pthread", "-ldl", "-lm")
 JETPACK_LIBRARIES = "/usr/local/cuda/lib64"
 
@@ -17,5 +17,5 @@ def sources() -> list[Path]:
 
 def runtime_library(cpu: Cpu) -> bytes:
     """The runtime for any CPU of this one's architecture. It holds the APIs of both tunefarm.h and measure.h."""
-    linking = f"-Wl,-soname,{LIBRARY_NAME},--enable-new-dtags,-rpath,{JETPACK_LIBRARIES}"
+    linking = f"-Wl,-soname,{RUNTIME},--enable-new-dtags,-rpath,{JETPACK_LIBRARIES}"
     return cached_shared(cpu, sources(), [*FLAGS, linking])

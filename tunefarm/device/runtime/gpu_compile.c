@@ -74,9 +74,12 @@ static void keep(const char *folder, const char *path, tf_bytes cubin) {
 
 tunefarm_status tf_compile(tf_bytes code, bool is_source, const char *folder, tf_bytes *cubin) {
     if (!folder) return make_cubin(code, is_source, cubin);
-    char digest[TF_DIGEST_CHARS + 1], path[PATH_MAX];
-    tf_sha256(code, digest);
-    snprintf(path, sizeof path, "%s/%.32s-sm_%d-%d", folder, digest, tf_this_gpu.arch, tf_this_gpu.driver_version);
+    /* The GPU's name is part of the key, so a real board never takes up what the simulator left in a bundle. */
+    char code_digest[TF_DIGEST_CHARS + 1], gpu_digest[TF_DIGEST_CHARS + 1], path[PATH_MAX];
+    tf_sha256(code, code_digest);
+    tf_sha256((tf_bytes){tf_this_gpu.name, strlen(tf_this_gpu.name)}, gpu_digest);
+    snprintf(path, sizeof path, "%s/%.32s-%.8s-sm_%d-%d", folder, code_digest, gpu_digest, tf_this_gpu.arch,
+             tf_this_gpu.driver_version);
     if (recall(path, cubin)) return TUNEFARM_OK;
     TF_TRY(make_cubin(code, is_source, cubin));
     keep(folder, path, *cubin);

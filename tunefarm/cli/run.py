@@ -1,0 +1,84 @@
+"""`tunefarm run`: a bundle's outputs and its speed, here or on a board."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tunefarm.cli import options
+from tunefarm.cli.text import one_line, print_json, say
+from tunefarm.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tunefarm.boards.connect import Place
+    from tunefarm.core.arrays import Array
+    from tunefarm.core.runner import Board, BundleRun
+
+commands = typer.Typer()
+
+_LEASE_S = 3600.0
+"""Only a limit: the board is free again as soon as this command ends or dies."""
+
+
+def _place(key: str | None, tracker: str | None, server_address: str | None) -> "Place | None":
+    if not (key or server_address):
+        if tracker:
+            raise InputError("--tracker needs --key, which says which of its boards to use.")
+        return None
+    from tunefarm.boards.connect import Place
+    from tunefarm.core.address import Address
+    from tunefarm.core.config import tracker_address
+
+    return Place(key, tracker_address(tracker), Address.parse(server_address) if server_address else None)
+
+
+def _run_here(folder: Path, inputs: dict[str, "Array"], repeat: int) -> "BundleRun":
+    from tunefarm.core.runner import BundleRun
+    from tunefarm.device.bundle import Bundle
+
+    with Bundle(folder) as bundle:
+        return BundleRun(bundle.run(inputs), tuple(bundle.benchmark(repeat)))
+
+
+def _run_there(place: "Place", folder: Path, inputs: dict[str, "Array"], repeat: int) -> tuple["BundleRun", "Board"]:
+    from tunefarm.boards.connect import wait_for_board
+
+    with closing(wait_for_board(place, lease_s=_LEASE_S, say=say)) as runner:
+        return runner.run_bundle(folder, inputs, repeat), runner.board
+
+
+@commands.command()
+def run(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, as `tunefarm export` writes it.")],
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="IN.npz", help="The inputs, by name. Default: seeded values.")
+    ] = None,
+    outputs: Annotated[Path | None, typer.Option(metavar="OUT.npz", help="Where to write the outputs.")] = None,
+    repeat: Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Timed runs after the first.")] = 10,
+    key: options.Key = None,
+    tracker: options.Tracker = None,
+    server_address: options.ServerAddress = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run and time a bundle, on this machine or on a board."""
+    from tunefarm.device.bundle import read_graph, read_inputs, write_outputs
+    from tunefarm.device.onboard.executor import cautions
+    from tunefarm.device.onboard.run import timing_line, timing_summary
+
+    place = _place(key, tracker, server_address)
+    graph = read_graph(folder)
+    arrays = read_inputs(graph, inputs)
+    if outputs and (outputs.is_dir() or not outputs.parent.is_dir()):
+        raise InputError(f"{outputs} cannot be written. Name a file in a folder that exists.")
+
+    result, board = _run_there(place, folder, arrays, repeat) if place else (_run_here(folder, arrays, repeat), None)
+    if outputs:
+        write_outputs(outputs, result.outputs)
+    summary = timing_summary(result.samples_ms, graph["simulated"] or bool(board and board.device.simulated))
+    for caution in cautions(graph):
+        say(f"note: {caution}")
+    if as_json:
+        print_json({**summary, "board": board.name if board else None})
+    else:
+        print(one_line(f"{graph['name']} on {board.name if board else 'this machine'}: {timing_line(summary)}"))

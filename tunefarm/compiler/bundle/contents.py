@@ -1,0 +1,122 @@
+"""What goes into a bundle. docs/bundle-format.md describes the result."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from tunefarm.compiler.bundle.folder import PACKAGE, check_destination, replace_bundle
+from tunefarm.compiler.bundle.memory import plan_memory
+from tunefarm.compiler.link import link_library
+from tunefarm.core.arrays import TOLERANCE, Array
+from tunefarm.core.device import Device
+from tunefarm.core.operands import Operand
+from tunefarm.core.program import ChosenKernel, Program, View
+from tunefarm.device import onboard, runtime
+from tunefarm.device.onboard import members
+
+_RUN_PY = f'''#!/usr/bin/env python3
+"""Runs, times and tests the model in this folder. See `python3 run.py --help`."""
+
+import os
+import sys
+
+from {PACKAGE}.run import main
+
+if __name__ == "__main__":
+    sys.exit(main(os.path.dirname(os.path.realpath(__file__)), sys.argv[1:]))
+'''
+
+
+def write_bundle(
+    folder: Path,
+    program: Program,
+    kernels: Mapping[str, ChosenKernel],
+    device: Device,
+    *,
+    job: str,
+    random_weights: bool,
+    selftest_inputs: Mapping[str, Operand],
+    selftest_outputs: Mapping[str, Array],
+) -> None:
+    """Takes the place of an earlier bundle in `folder`, but of nothing else. No half-written bundle is ever there."""
+    from tunefarm.compiler.bundle.relax_main import vm_executable
+
+    check_destination(folder)
+    used = {call.kernel: kernels[call.kernel] for call in program.calls}
+    params = [View(name, array.shape, array.dtype.name) for name, array in program.params.items()]
+    graph = {
+        "format": members.FORMAT,
+        "tunefarm": metadata.version("tunefarm"),
+        "name": program.name,
+        "job": job,
+        "target": asdict(device),
+        "simulated": device.simulated,
+        "random_weights": random_weights,
+        "verified": all(kernel.trial_id is not None for kernel in used.values()),
+        **_execution(program, params),
+        "kernels": _provenance(program, used),
+        "selftest": {"inputs": {name: asdict(each) for name, each in selftest_inputs.items()}, "tolerance": TOLERANCE},
+    }
+    codes = [kernel.code for kernel in used.values()]
+    references = {name: selftest_outputs[name].astype(view.dtype) for name, view in program.outputs.items()}
+    files = {
+        members.GRAPH: _json_lines(graph).encode(),
+        members.LIBRARY: link_library(codes, device.cpu, vm_executable(program, params, device)),
+        members.PARAMS: _safetensors(program.params),
+        members.SELFTEST: _safetensors(references),
+        members.RUNTIME: runtime.runtime_library(device.cpu),
+        "run.py": _RUN_PY.encode(),
+        **{name: (runtime.FOLDER / name).read_bytes() for name in ("tunefarm.h", "example.cpp")},
+        **{f"{PACKAGE}/{path.name}": path.read_bytes() for path in sorted(Path(onboard.__file__).parent.glob("*.py"))},
+    }
+    replace_bundle(folder, files)
+
+
+def _execution(program: Program, params: list[View]) -> dict[str, Any]:
+    return {
+        "inputs": [{"name": name, **asdict(view)} for name, view in program.inputs.items()],
+        "outputs": [{"name": name, **asdict(view)} for name, view in program.outputs.items()],
+        "heads": [asdict(head) for head in program.heads],
+        "letterbox": program.letterbox,
+        "params": [asdict(view) for view in params],
+        "calls": [asdict(call) for call in program.calls],
+        "memory": asdict(plan_memory(program)),
+    }
+
+
+def _provenance(program: Program, kernels: Mapping[str, ChosenKernel]) -> list[dict[str, Any]]:
+    calls = Counter(call.kernel for call in program.calls)
+    return [
+        {
+            "name": name,
+            "task": kernel.task,
+            "variant": kernel.variant,
+            "trial_id": kernel.trial_id,
+            "calls": calls[name],
+            "default_ms": kernel.default_ms,
+            "latency_ms": kernel.latency_ms,
+        }
+        for name, kernel in kernels.items()
+    ]
+
+
+def _json_lines(graph: Mapping[str, Any]) -> str:
+    """A line for each field, or for each item of a list, so that people can read and compare two files."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item, allow_nan=False)}" for item in value) + "\n  ]"
+        return json.dumps(value, allow_nan=False)
+
+    return "{\n" + ",\n".join(f'  "{key}": {text(value)}' for key, value in graph.items()) + "\n}\n"
+
+
+def _safetensors(arrays: Mapping[str, Array]) -> bytes:
+    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})

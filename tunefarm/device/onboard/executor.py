@@ -1,0 +1,122 @@
+"""A bundle from Python. The work is the C runtime's."""
+
+import ctypes
+import itertools
+import json
+import os
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional
+
+from .members import SELFTEST, read_checked, read_graph
+from .native import CBox, relative_error, runtime_of_bundle, seeded_tensor
+from .tensors import BundleError, Port, Tensor, check_ports, ports_of
+
+
+class Box(NamedTuple):
+    """The corners are fractions of the model's input width and height."""
+
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    score: float
+    class_id: int
+
+
+def cautions(graph: Mapping[str, Any]) -> List[str]:
+    """What a user must know before trusting this bundle's results."""
+    said = []
+    if graph.get("random_weights"):
+        said.append("The weights are random, so the outputs mean nothing.")
+    if not graph.get("verified"):
+        said.append("Some kernels have not been verified on a board. `run.py --selftest` there checks the whole model.")
+    if graph.get("simulated"):
+        said.append("This bundle is from a simulated board. Its timings say nothing about a real one.")
+    return said
+
+
+class Bundle:
+    """A loaded model. One thread at a time may use it."""
+
+    def __init__(self, folder: "os.PathLike[str] | str", runtime: Optional[ctypes.CDLL] = None) -> None:
+        self._handle = ctypes.c_void_p()
+        self.folder = os.fspath(folder)
+        self.graph = read_graph(self.folder)
+        self._runtime = runtime or runtime_of_bundle(self.folder, self.graph["target"]["model"])
+        self._runtime.tunefarm_load(os.fsencode(self.folder), ctypes.byref(self._handle))
+        self.inputs = self._ports(self._runtime.tunefarm_input)
+        self.outputs = self._ports(self._runtime.tunefarm_output)
+
+    def _ports(self, nth_port: Any) -> Dict[str, Port]:
+        pointers = itertools.takewhile(bool, (nth_port(self._handle, index) for index in itertools.count()))
+        found = (pointer.contents for pointer in pointers)
+        return {port.name.decode(): Port(tuple(port.shape[: port.rank]), port.dtype.decode()) for port in found}
+
+    def _loaded(self) -> ctypes.c_void_p:
+        if not self._handle:
+            raise BundleError(f"The bundle {self.folder} has been closed.")
+        return self._handle
+
+    def run_tensors(self, inputs: Mapping[str, Any]) -> Dict[str, Tensor]:
+        """Takes Tensors or numpy arrays, and gives Tensors."""
+        check_ports(ports_of(inputs), self.inputs)
+        for name, value in inputs.items():
+            data = bytes(value.data) if isinstance(value, Tensor) else value.tobytes()
+            self._runtime.tunefarm_set_input(self._loaded(), name.encode(), data, len(data))
+        self._runtime.tunefarm_run(self._loaded(), None)
+        outputs = {}
+        for name, port in self.outputs.items():
+            values = bytearray(port.nbytes)
+            place = (ctypes.c_char * len(values)).from_buffer(values)
+            self._runtime.tunefarm_get_output(self._handle, name.encode(), place, len(values))
+            outputs[name] = Tensor(port.shape, port.dtype, values)
+        return outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> Dict[str, Any]:
+        """Like `run_tensors`, but gives numpy arrays, which later runs leave alone."""
+        import numpy
+
+        outputs = self.run_tensors(inputs)
+        return {name: numpy.frombuffer(out.data, out.dtype).reshape(out.shape) for name, out in outputs.items()}
+
+    def benchmark(self, repeat: int = 10) -> List[float]:
+        """Runs the last inputs again, and gives each run's milliseconds. Copying tensors is not counted."""
+        elapsed_ms, samples_ms = ctypes.c_double(), []
+        for _ in range(repeat):
+            self._runtime.tunefarm_run(self._loaded(), ctypes.byref(elapsed_ms))
+            samples_ms.append(elapsed_ms.value)
+        return samples_ms
+
+    def boxes(self, min_score: float = 0.25, max_overlap: float = 0.45) -> List[Box]:
+        """A detector's boxes from the last run, after NMS within each class, best first."""
+        found, count = ctypes.POINTER(CBox)(), ctypes.c_size_t()
+        self._runtime.tunefarm_boxes(self._loaded(), min_score, max_overlap, ctypes.byref(found), ctypes.byref(count))
+        return [Box(box.x1, box.y1, box.x2, box.y2, box.score, box.class_id) for box in found[: count.value]]
+
+    def seeded_inputs(self) -> Dict[str, Tensor]:
+        """The inputs of the self-test."""
+        operands = self.graph["selftest"]["inputs"]
+        return {name: seeded_tensor(self._runtime, operand) for name, operand in operands.items()}
+
+    def selftest(self) -> Dict[str, float]:
+        """Each output's error against the reference stored at export, as a share of that one's largest magnitude."""
+        stored = read_checked(self.folder, SELFTEST)
+        start = 8 + int.from_bytes(stored[:8], "little")
+        header = json.loads(stored[8:start].decode("utf-8"))
+        errors = {}
+        for name, result in self.run_tensors(self.seeded_inputs()).items():
+            begin, end = header[name]["data_offsets"]
+            errors[name] = relative_error(self._runtime, result, stored[start + begin : start + end])
+        return errors
+
+    def close(self) -> None:
+        if self._handle:
+            self._runtime.tunefarm_free(self._handle)
+            self._handle.value = None
+
+    __del__ = close
+
+    def __enter__(self) -> "Bundle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,115 @@
+"""The C runtime's functions, declared for ctypes. tunefarm.h says what they do."""
+
+import ctypes
+import json
+import os
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_void_p
+from typing import Any, Dict, Iterator, List, Mapping, Tuple
+
+from .members import RUNTIME, read_checked
+from .tensors import BundleError, Port, Tensor
+
+_LAST_STATUS_OF_BAD_INPUT = 3
+_ELF_MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64"}
+
+
+class CPort(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("shape", POINTER(c_int64)),
+        ("rank", c_size_t),
+        ("bytes", c_size_t),
+    )
+
+
+class CBox(ctypes.Structure):
+    _fields_ = (*((name, c_float) for name in ("x1", "y1", "x2", "y2", "score")), ("class_id", c_int32))
+
+
+_STATUS = object()
+_SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
+    "tunefarm_error": (c_char_p, []),
+    "tunefarm_load": (_STATUS, [c_char_p, POINTER(c_void_p)]),
+    "tunefarm_free": (None, [c_void_p]),
+    "tunefarm_input": (POINTER(CPort), [c_void_p, c_size_t]),
+    "tunefarm_output": (POINTER(CPort), [c_void_p, c_size_t]),
+    "tunefarm_set_input": (_STATUS, [c_void_p, c_char_p, c_void_p, c_size_t]),
+    "tunefarm_run": (_STATUS, [c_void_p, POINTER(c_double)]),
+    "tunefarm_get_output": (_STATUS, [c_void_p, c_char_p, c_void_p, c_size_t]),
+    "tunefarm_boxes": (_STATUS, [c_void_p, c_float, c_float, POINTER(POINTER(CBox)), POINTER(c_size_t)]),
+    "tf_tensor_new": (_STATUS, [c_char_p, c_int32, POINTER(c_void_p)]),
+    "tf_tensor_free": (None, [c_void_p]),
+    "tf_tensor_fill": (_STATUS, [c_void_p, c_char_p]),
+    "tf_tensor_write": (_STATUS, [c_void_p, c_void_p, c_size_t]),
+    "tf_tensor_read": (_STATUS, [c_void_p, c_void_p, c_size_t]),
+    "tf_tensor_compare": (_STATUS, [c_void_p, c_void_p, c_size_t, POINTER(c_double)]),
+}
+
+
+def open_runtime(path: str) -> ctypes.CDLL:
+    """A function that returns a status raises BundleError instead."""
+    try:
+        runtime = ctypes.CDLL(path)
+    except OSError as error:
+        raise BundleError(f"The runtime cannot be loaded: {error}.", bad_input=False) from None
+
+    def raise_failure(status: Any, *_: Any) -> Any:
+        if status:
+            message = runtime.tunefarm_error().decode("utf-8", "replace")
+            raise BundleError(message, bad_input=status <= _LAST_STATUS_OF_BAD_INPUT)
+
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(runtime, name)
+        function.argtypes = arguments
+        if result is _STATUS:
+            function.errcheck = raise_failure
+        else:
+            function.restype = result
+    return runtime
+
+
+def _elf_machine(image: bytes) -> str:
+    return _ELF_MACHINES.get(int.from_bytes(image[18:20], "little"), "another")
+
+
+def runtime_of_bundle(folder: str, model: str) -> ctypes.CDLL:
+    """The loader's own words for a library of another CPU are "No such file", so that case is told apart first."""
+    needed = _elf_machine(read_checked(folder, RUNTIME))
+    with open("/proc/self/exe", "rb") as interpreter:
+        present = _elf_machine(interpreter.read(20))
+    if needed != present:
+        raise BundleError(
+            f"{folder}: The bundle was built for {model}: it needs an {needed} CPU, and this machine's is {present}. "
+            "Run it on such a board, or tune and export for this machine."
+        )
+    return open_runtime(os.path.abspath(os.path.join(folder, RUNTIME)))
+
+
+@contextmanager
+def _c_tensor(runtime: ctypes.CDLL, kind: Mapping[str, Any]) -> Iterator[c_void_p]:
+    handle = c_void_p()
+    runtime.tf_tensor_new(json.dumps(kind).encode(), 0, ctypes.byref(handle))
+    try:
+        yield handle
+    finally:
+        runtime.tf_tensor_free(handle)
+
+
+def seeded_tensor(runtime: ctypes.CDLL, operand: Mapping[str, Any]) -> Tensor:
+    with _c_tensor(runtime, operand) as handle:
+        port = Port(tuple(operand["shape"]), operand["dtype"])
+        data = ctypes.create_string_buffer(port.nbytes)
+        runtime.tf_tensor_fill(handle, json.dumps(operand).encode())
+        runtime.tf_tensor_read(handle, data, port.nbytes)
+    return Tensor(port.shape, port.dtype, data.raw)
+
+
+def relative_error(runtime: ctypes.CDLL, result: Tensor, reference: bytes) -> float:
+    """The largest error, over the reference's largest magnitude."""
+    error, data = c_double(), bytes(result.data)
+    with _c_tensor(runtime, {"shape": result.shape, "dtype": result.dtype}) as handle:
+        runtime.tf_tensor_write(handle, data, len(data))
+        runtime.tf_tensor_compare(handle, reference, len(reference), ctypes.byref(error))
+    return error.value

@@ -1,0 +1,96 @@
+"""The command line of a bundle's run.py."""
+
+import argparse
+import io
+import json
+import math
+import statistics
+import sys
+from typing import Any, Dict, Mapping, Sequence
+
+from . import detect
+from .executor import Bundle, cautions
+from .npz import read_inputs, write_npz
+from .tensors import BundleError
+
+
+def timing_summary(samples_ms: Sequence[float], simulated: bool) -> Dict[str, Any]:
+    return {
+        "median_ms": statistics.median(samples_ms),
+        "min_ms": min(samples_ms),
+        "max_ms": max(samples_ms),
+        "samples_ms": list(samples_ms),
+        "simulated": simulated,
+    }
+
+
+def timing_line(summary: Mapping[str, Any]) -> str:
+    runs = len(summary["samples_ms"])
+    return (
+        f"median {summary['median_ms']:.3f} ms over {runs} run{'s' * (runs != 1)} "
+        f"({summary['min_ms']:.3f} to {summary['max_ms']:.3f}){', simulated' * summary['simulated']}"
+    )
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="run.py",
+        description="Run and time the model in this folder.",
+        epilog="For boxes from an image, a video or a camera, see `run.py detect --help`.",
+    )
+    parser.add_argument("--inputs", metavar="IN.npz", help="The inputs, by name. Default: seeded values.")
+    parser.add_argument("--outputs", metavar="OUT.npz", help="Where to write the outputs.")
+    parser.add_argument("--repeat", metavar="N", type=int, default=10, help="Timed runs after the first. Default: 10.")
+    parser.add_argument("--selftest", action="store_true", help="Compare with the reference stored at export.")
+    parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
+    options = parser.parse_args(argv)
+    if options.repeat < 1:
+        parser.error("--repeat must be 1 or more")
+    if options.selftest and (options.inputs or options.outputs):
+        parser.error("--selftest brings its own inputs, and writes no outputs")
+    return options
+
+
+def _selftest(bundle: Bundle, as_json: bool) -> int:
+    errors, tolerance = bundle.selftest(), bundle.graph["selftest"]["tolerance"]
+    passed = all(error <= tolerance for error in errors.values())
+    if as_json:
+        finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
+        print(json.dumps({"passed": passed, "errors": finite, "simulated": bundle.graph["simulated"]}))
+    else:
+        for name, error in errors.items():
+            print(f"{name}: relative error {error:.1e} (at most {tolerance:.0e})")
+        print("Self-test passed." if passed else "Self-test FAILED: this bundle gives wrong results on this machine.")
+    return 0 if passed else 1
+
+
+def _benchmark(bundle: Bundle, options: argparse.Namespace) -> int:
+    inputs = read_inputs(options.inputs, bundle.inputs) if options.inputs else bundle.seeded_inputs()
+    outputs = bundle.run_tensors(inputs)
+    if options.outputs:
+        write_npz(options.outputs, outputs)
+    summary = timing_summary(bundle.benchmark(options.repeat), bundle.graph["simulated"])
+    print(json.dumps(summary) if options.json else f"{bundle.graph['name']}: {timing_line(summary)}")
+    return 0
+
+
+def _command(folder: str, argv: Sequence[str]) -> int:
+    if argv and argv[0] == "detect":
+        return detect.main(argv[1:], lambda: Bundle(folder))
+    options = _parse(argv)
+    with Bundle(folder) as bundle:
+        for caution in cautions(bundle.graph):
+            print("note:", caution, file=sys.stderr)
+        return _selftest(bundle, options.json) if options.selftest else _benchmark(bundle, options)
+
+
+def main(folder: str, argv: Sequence[str]) -> int:
+    # With no locale, as under systemd, Python 3.6 writes ASCII only.
+    sys.stdout = io.TextIOWrapper(sys.stdout.buffer, sys.stdout.encoding, "backslashreplace", line_buffering=True)
+    try:
+        return _command(folder, argv)
+    except BundleError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if error.bad_input else 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,82 @@
+"""Tensors without numpy, and checking them against what a model takes."""
+
+import struct
+from typing import Any, Dict, Mapping, NamedTuple, Tuple
+
+STRUCT_CODES = {
+    "bool": "?",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+}
+
+
+class BundleError(Exception):
+    """`bad_input` tells a wrong file or argument from a failure of the machine."""
+
+    def __init__(self, message: str, bad_input: bool = True) -> None:
+        super().__init__(message)
+        self.bad_input = bad_input
+
+
+class Port(NamedTuple):
+    """An input or output of a model."""
+
+    shape: Tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        total = struct.calcsize(STRUCT_CODES[self.dtype])
+        for size in self.shape:
+            total *= size
+        return total
+
+
+class Tensor(NamedTuple):
+    """`data` is any buffer of the values in row-major order, such as bytes or an array.array."""
+
+    shape: Tuple[int, ...]
+    dtype: str
+    data: Any
+
+    def values(self) -> Tuple[Any, ...]:
+        """All the values, flat."""
+        code = STRUCT_CODES[self.dtype]
+        return struct.unpack(f"<{memoryview(self.data).nbytes // struct.calcsize(code)}{code}", self.data)
+
+
+def check_ports(given: Mapping[str, Port], wanted: Mapping[str, Port]) -> None:
+    listed = ", ".join(f"{name} ({port.dtype}, shape {port.shape})" for name, port in wanted.items()) or "none"
+    for name in given:
+        if name not in wanted:
+            raise BundleError(f"The model has no input {name!r}. Its inputs: {listed}.")
+    for name, port in wanted.items():
+        if name not in given:
+            raise BundleError(f"The input {name!r} is missing. The model's inputs: {listed}.")
+        if given[name].shape != port.shape:
+            raise BundleError(
+                f"The input {name!r} has shape {given[name].shape}, but the model takes {port.shape}. "
+                "Reshape or resize it; a bundle's shapes are fixed when it is tuned."
+            )
+        if given[name].dtype != port.dtype:
+            raise BundleError(
+                f"The input {name!r} is {given[name].dtype}, but the model takes {port.dtype}. "
+                f"Convert it with astype({port.dtype!r})."
+            )
+
+
+def ports_of(arrays: Mapping[str, Any]) -> Dict[str, Port]:
+    """Of Tensors or numpy arrays."""
+    for name, array in arrays.items():
+        if not (hasattr(array, "shape") and hasattr(array, "dtype")):
+            raise BundleError(f"The input {name!r} is a {type(array).__name__}. Give a numpy array or a Tensor.")
+    return {name: Port(tuple(array.shape), str(array.dtype)) for name, array in arrays.items()}
