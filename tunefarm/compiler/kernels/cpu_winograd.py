@@ -7,7 +7,7 @@ from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.kernels.cpu_tile import RegisterTile, panel_widths, spread
 from tunefarm.compiler.kernels.frame import Frame, digits
 from tunefarm.compiler.kernels.nest import Buffer, Expr, smaller
-from tunefarm.compiler.kernels.winograd import Winograd
+from tunefarm.compiler.kernels.winograd import Slots, Winograd
 from tunefarm.compiler.spaces.hardware import vector_unit
 from tunefarm.compiler.spaces.sizes import ceil_div
 
@@ -16,7 +16,10 @@ _LINE = 16
 
 
 class _Blocked:
-    """A strip is the `rows` tiles that share a register tile. Transformed, it is [point][chunk][row][channel]."""
+    """A strip is the `rows` tiles that share a register tile. Transformed, it is [point][chunk][row][channel].
+
+    A sheet is `panels` panels of filters, which take turns at each point of the input while it is in cache.
+    """
 
     def __init__(self, frame: Frame, conv: Conv, knobs: Mapping[str, int], size: int) -> None:
         self.nest, self.conv, self.winograd = frame.nest, conv, Winograd(frame, conv, size)
@@ -26,14 +29,16 @@ class _Blocked:
         self.lanes = vector_unit(frame.device.cpu).lanes
         self.chunk = math.gcd(conv.channels, self.lanes)
         self.strips = ceil_div(self.winograd.tiles, self.rows)
-        self.panels = ceil_div(conv.filters, self.columns)
+        self.panels, self.width = knobs["panels"], knobs["panels"] * self.columns
+        self.sheets = ceil_div(conv.filters, self.width)
         # The spare line keeps a tile's points out of one another's cache sets.
         self.point_step = conv.channels * self.rows + _LINE
         self.strip_step = self.point_step * self.winograd.points
         self.weights = frame.pack(
             conv,
-            ("filter", self.panels, self.columns),
+            ("filter", self.sheets, self.width),
             ("tap", self.winograd.points, 1),
+            ("filter", self.panels, self.columns),
             ("channel", conv.channels, 1),
             ("filter", self.columns, 1),
             mix=self.winograd.mix,
@@ -45,16 +50,16 @@ class _Blocked:
             inputs = nest.scratch("transformed", self.strips * self.strip_step, scope="global")
             with nest.loop(self.strips * self.rows, self.sharing) as tile:
                 self._transform(inputs, tile, tile)
-            with nest.loop(blocks * self.panels, self.sharing) as job:
-                block, panel = digits(job, blocks, self.panels)
-                self._panel(inputs, block * self.block, block, panel)
+            with nest.loop(blocks * self.sheets, self.sharing) as job:
+                block, sheet = digits(job, blocks, self.sheets)
+                self._sheet(inputs, block * self.block, block, sheet)
             return
         with nest.loop(blocks, self.sharing) as block:
             inputs = nest.scratch("transformed", self.block * self.strip_step, scope="global")
             with nest.loop(self._strips_in(block) * self.rows) as slot:
                 self._transform(inputs, slot, block * self.block * self.rows + slot)
-            with nest.loop(self.panels) as panel:
-                self._panel(inputs, 0, block, panel)
+            with nest.loop(self.sheets) as sheet:
+                self._sheet(inputs, 0, block, sheet)
 
     def _strips_in(self, block: Expr) -> Expr:
         return smaller(self.block, self.strips - block * self.block) if self.strips % self.block else self.block
@@ -64,40 +69,28 @@ class _Blocked:
         half = nest.scratch("half", self.winograd.points * chunk)
         start = slot // self.rows * self.strip_step + slot % self.rows * chunk
         with nest.loop(self.conv.channels // chunk) as part, nest.vector(chunk) as lane:
-            place = start + part * self.rows * chunk + lane
-            self.winograd.transform_input(
-                smaller(tile, self.winograd.tiles - 1),
-                part * chunk + lane,
-                lambda point: (half, point * chunk + lane),
-                lambda point, value: nest.store(inputs, place + point * self.point_step, value),
-            )
+            points = Slots(inputs, start + part * self.rows * chunk + lane, self.point_step)
+            tile = smaller(tile, self.winograd.tiles - 1)
+            self.winograd.transform_input(tile, part * chunk + lane, Slots(half, lane, chunk), points)
 
-    def _panel(self, inputs: Buffer, first_strip: Expr, block: Expr, panel: Expr) -> None:
-        nest, points, columns = self.nest, self.winograd.points, self.columns
-        tile_step = points * columns + _LINE
-        products = nest.scratch("products", self.block * self.rows * tile_step, scope="global")
-        with nest.loop(points) as point, nest.loop(self._strips_in(block)) as strip:
+    def _sheet(self, inputs: Buffer, first_strip: Expr, block: Expr, sheet: Expr) -> None:
+        nest, points, width, tiles = self.nest, self.winograd.points, self.width, self.block * self.rows
+        tile_step = points * width + _LINE
+        products = nest.scratch("products", tiles * tile_step, scope="global")
+        with nest.loop(points) as point, nest.loop(self.panels) as panel, nest.loop(self._strips_in(block)) as strip:
             start = (first_strip + strip) * self.strip_step + point * self.point_step
-            tile = self._multiply(inputs, start, panel * points + point, strip)
+            tile = self._multiply(inputs, start, (sheet * points + point) * self.panels + panel, strip)
             for row, column in tile.cells():
-                place = (strip * self.rows + row) * tile_step + point * columns + column
+                place = (strip * self.rows + row) * tile_step + point * width + panel * self.columns + column
                 nest.store(products, place, tile.at(row, column))
         half = nest.scratch("half", points * self.lanes)
-        tiles = self.block * self.rows
         with nest.loop(smaller(tiles, self.winograd.tiles - block * tiles)) as slot:
-            for width in panel_widths(nest, panel, columns, self.conv.filters):
-                for column, lane in spread(nest, width, self.lanes, "serial"):
-                    self._restore(
-                        block * tiles + slot, panel * columns + column, half, lane, products, slot * tile_step + column
+            for filters in panel_widths(nest, sheet, width, self.conv.filters):
+                for column, lane in spread(nest, filters, self.lanes, "serial"):
+                    sums = Slots(products, slot * tile_step + column, width)
+                    self.winograd.transform_output(
+                        block * tiles + slot, sheet * width + column, sums, Slots(half, lane, self.lanes)
                     )
-
-    def _restore(self, tile: Expr, channel: Expr, half: Buffer, lane: Expr, products: Buffer, start: Expr) -> None:
-        self.winograd.transform_output(
-            tile,
-            channel,
-            lambda point: (half, point * self.lanes + lane),
-            lambda point: products[start + point * self.columns],
-        )
 
     def _multiply(self, inputs: Buffer, start: Expr, matrix: Expr, strip: Expr) -> RegisterTile:
         nest, chunk, chunks = self.nest, self.chunk, self.conv.channels // self.chunk
@@ -107,7 +100,7 @@ class _Blocked:
             if self.prefetch:
                 # The strips share out the fetching of the next matrix, so memory is busy while all of them multiply.
                 lines = ceil_div(chunk * self.columns, _LINE * self.block)
-                last = self.panels * self.winograd.points * size - lines * _LINE
+                last = self.sheets * self.panels * self.winograd.points * size - lines * _LINE
                 ahead = smaller((matrix + 1) * size + (strip * chunks + part) * lines * _LINE, last)
                 for line in range(lines):
                     nest.prefetch(self.weights, ahead + line * _LINE)

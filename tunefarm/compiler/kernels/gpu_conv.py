@@ -9,7 +9,7 @@ from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.kernels.frame import Frame, digits, inside
 from tunefarm.compiler.kernels.gpu_product import Product, multiply
 from tunefarm.compiler.kernels.nest import ZERO, Expr, both, load_if, smaller
-from tunefarm.compiler.kernels.winograd import Winograd
+from tunefarm.compiler.kernels.winograd import Slots, Winograd
 from tunefarm.compiler.spaces.sizes import FLOAT4, ceil_div, load_width
 
 _TRANSFORM_THREADS = 128
@@ -121,14 +121,9 @@ def emit_winograd(frame: Frame, conv: Conv, knobs: Mapping[str, int], size: int)
     products = nest.scratch("products", points * tiles * pitch, scope="global")
 
     with frame.thread_each(tiles * channels, _TRANSFORM_THREADS) as item:
-        half = nest.scratch("between", points)
+        half = Slots(nest.scratch("between", points), 0, 1)
         tile, channel = digits(item, tiles, channels)
-        winograd.transform_input(
-            tile,
-            channel,
-            lambda point: (half, point),
-            lambda point, value: nest.store(inputs, point * tiles * channels + item, value),
-        )
+        winograd.transform_input(tile, channel, half, Slots(inputs, item, tiles * channels))
 
     def left_at(point: Expr, row: Expr, step: Expr, depth: Expr) -> tuple[Expr, Expr]:
         return True, (point * tiles + row) * channels + step * knobs["step"] + depth
@@ -140,8 +135,6 @@ def emit_winograd(frame: Frame, conv: Conv, knobs: Mapping[str, int], size: int)
     multiply(nest, Product(points, tiles, conv.filters, channels, inputs, FLOAT4, left_at, weights, 1, put), knobs)
 
     with frame.thread_each(tiles * conv.filters, _TRANSFORM_THREADS) as item:
-        half = nest.scratch("between", points)
+        half = Slots(nest.scratch("between", points), 0, 1)
         tile, channel = digits(item, tiles, conv.filters)
-        winograd.transform_output(
-            tile, channel, lambda point: (half, point), lambda point: products[(point * tiles + tile) * pitch + channel]
-        )
+        winograd.transform_output(tile, channel, Slots(products, tile * pitch + channel, tiles * pitch), half)

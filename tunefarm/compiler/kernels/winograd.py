@@ -1,7 +1,8 @@
 """Winograd's minimal filtering for 3×3 convolutions (Lavin and Gray, 2016): the transforms of one tile."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -22,6 +23,20 @@ _WEIGHT_ROWS = {
         (0, 0, 1),
     ),
 }
+
+
+class Slots(NamedTuple):
+    """Where the values of one tile and channel lie, point after point."""
+
+    buffer: Buffer
+    start: Expr
+    step: int
+
+    def place(self, point: Expr) -> tuple[Buffer, Expr]:
+        return self.buffer, self.start + point * self.step
+
+    def at(self, point: Expr) -> Expr:
+        return self.buffer[self.start + point * self.step]
 
 
 def _forward(d: Sequence[Expr]) -> list[Expr]:
@@ -58,10 +73,8 @@ class Winograd:
         # A GPU keeps an array in registers only when every index is a constant.
         self._how = "unroll" if frame.device.gpu else "serial"
 
-    def transform_input(
-        self, tile: Expr, channel: Expr, half: Callable[[Expr], tuple[Buffer, Expr]], put: Callable[[Expr, Expr], None]
-    ) -> None:
-        """`half` gives the place of each value between the two passes; `put` takes each point and its value."""
+    def transform_input(self, tile: Expr, channel: Expr, half: Slots, points: Slots) -> None:
+        """`half` holds the values between the pass down the columns and the pass along the rows."""
         nest, window, span = self.frame.nest, self.conv.window, self.span
         source, (height, width) = self.frame.image(self.conv.source), window.image
         batch, tile_y, tile_x = digits(tile, *self.grid)
@@ -77,27 +90,23 @@ class Winograd:
                 index = source.index(batch, (top + i) * width + left + j, channel)
                 column.append(nest.let(load_if(exists, source.buffer, index)))
             for i, value in enumerate(_forward(column)):
-                nest.store(*half(i * span + j), value)
+                nest.store(*half.place(i * span + j), value)
         with nest.loop(span, self._how) as i:
-            row = [nest.let(buffer[index]) for buffer, index in (half(i * span + j) for j in range(span))]
+            row = [nest.let(half.at(i * span + j)) for j in range(span)]
             for j, value in enumerate(_forward(row)):
-                put(i * span + j, value)
+                nest.store(*points.place(i * span + j), value)
 
-    def transform_output(
-        self, tile: Expr, channel: Expr, half: Callable[[Expr], tuple[Buffer, Expr]], get: Callable[[Expr], Expr]
-    ) -> None:
+    def transform_output(self, tile: Expr, channel: Expr, points: Slots, half: Slots) -> None:
         nest, span, (height, width) = self.frame.nest, self.span, self.conv.stored
         shrink = 2 if self.conv.pooled else 1
         side = self.size // shrink
         batch, tile_y, tile_x = digits(tile, *self.grid)
         with nest.loop(span, self._how) as j:
-            for i, value in enumerate(_backward([nest.let(get(i * span + j)) for i in range(span)])):
-                nest.store(*half(i * span + j), value)
+            for i, value in enumerate(_backward([nest.let(points.at(i * span + j)) for i in range(span)])):
+                nest.store(*half.place(i * span + j), value)
         with nest.loop(side, self._how) as i, nest.when(height % side == 0 or tile_y * side + i < height):
-            rows = []
-            for lower in range(shrink):
-                places = [half((i * shrink + lower) * span + j) for j in range(span)]
-                rows.append(_backward([nest.let(buffer[index]) for buffer, index in places]))
+            starts = [(i * shrink + lower) * span for lower in range(shrink)]
+            rows = [_backward([nest.let(half.at(start + j)) for j in range(span)]) for start in starts]
             for j in range(side):
                 x = tile_x * side + j
                 value = reduce(tirx.max, [each for row in rows for each in row[j * shrink : (j + 1) * shrink]])

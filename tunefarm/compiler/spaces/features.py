@@ -1,7 +1,8 @@
 """What a cost model sees of a candidate. Each feature means the same for every task and variant."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple, Protocol
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Pool
@@ -63,6 +64,10 @@ class Variant(Protocol):
         """Every valid set of decisions. No two of them give the same code."""
 
     def traits(self, knobs: Knobs) -> Traits: ...
+
+
+def combinations(fixed: Knobs, **choices: Sequence[int]) -> list[dict[str, int]]:
+    return [{**fixed, **dict(zip(choices, values, strict=True))} for values in product(*choices.values())]
 
 
 def task_features(definition: Definition, flops: int, device: Device) -> list[float]:
