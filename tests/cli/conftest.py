@@ -1,0 +1,3 @@
+from tests.cli.harness import here, run
+
+__all__ = ["here", "run"]

@@ -1,0 +1,169 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from fastapi.testclient import TestClient
+
+from benchmarks.synthetic_history import fill
+from tests.cli.harness import NETWORK, queue_job
+from tunefarm.core.config import DaemonConfig
+from tunefarm.daemon.api import application
+from tunefarm.store.jobs import list_jobs
+
+TOKEN = "a-token-for-tests"
+
+
+def client(database, token=None, **config):
+    return TestClient(application(database, DaemonConfig(**config), token), base_url="http://127.0.0.1:8190/api/v1")
+
+
+def files_in(folder):
+    return {path for path in folder.rglob("*") if path.is_file() and "tunefarm.db" not in path.name}
+
+
+def test_trials_come_in_pages(database):
+    fill(database.folder, 10, "j", tasks=2)
+    api = client(database)
+    first = api.get("/jobs/j/trials?limit=5").json()
+    second = api.get(f"/jobs/1/trials?limit=5&after_id={first['next_after_id']}").json()
+    assert second["next_after_id"] is None
+    assert first["trials"] + second["trials"] == api.get("/jobs/j/trials").json()["trials"]
+    assert len(api.get("/jobs/j/trials?all_kinds=true").json()["trials"]) == 12
+
+
+def test_the_schema_describes_every_route(database):
+    paths = client(database).get("http://127.0.0.1:8190/openapi.json").json()["paths"]
+    ends = ("", "/trials", "/pause", "/resume", "/cancel", "/bundle")
+    routes = {"/health", "/jobs", "/events", "/boards", *(f"/jobs/{{job}}{end}" for end in ends)}
+    assert set(paths) == {f"/api/v1{route}" for route in routes}
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "options", "status", "named"),
+    [
+        ("GET", "/jobs/nobody", {}, 404, "nobody"),
+        ("GET", "/jobs/job/trials?limit=0", {}, 422, "limit"),
+        ("GET", f"/events?after_id={2**70}", {}, 422, "after_id"),
+        ("POST", "/jobs/job/resume", {"json": {"settings": {"trials": -1}}}, 422, "settings.trials"),
+        ("POST", "/jobs/job/resume", {"json": {"trials": 5}}, 422, "trials"),
+        ("POST", "/jobs/job/pause", {"headers": {"Idempotency-Key": "a b"}}, 422, "Idempotency-Key"),
+        ("POST", "/jobs/job/bundle", {}, 422, "weights"),
+        ("POST", "/jobs", {"data": {"job": "{"}}, 422, "job"),
+        ("POST", "/jobs", {"data": {"job": "[]"}}, 422, "job"),
+        ("POST", "/jobs", {}, 422, "model"),
+    ],
+)
+def test_an_invalid_request_is_told_which_field(database, method, path, options, status, named):
+    queue_job(database)
+    response = client(database).request(method, path, **options)
+    assert response.status_code == status
+    assert named in response.json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("job", "upload", "named"),
+    [
+        ({"model": "net.cfg"}, None, "model"),
+        ({"model": ["yolov3-tiny"]}, None, "model"),
+        ({"model": "yolov3-tiny", "weights": "net.cfg"}, None, "weights"),
+        ({"model": "yolov3-tiny", "trails": 1}, None, "trails"),
+        ({}, "../../../../out.cfg", "model"),
+        ({}, "job.toml", "model"),
+        ({}, "n" * 300 + ".cfg", "model"),
+        ({"name": "../../out"}, "net.cfg", "name"),
+    ],
+)
+def test_a_submission_reaches_no_path_on_the_host(database, here, job, upload, named):
+    before = files_in(here)
+    response = client(database).post(
+        "/jobs", data={"job": json.dumps(job)}, files=upload and {"model": (upload, NETWORK)}
+    )
+    assert response.status_code == 422
+    assert named in response.json()["detail"]
+    assert files_in(here) == before
+    assert not list_jobs(database)
+
+
+def test_a_request_cannot_choose_a_url_to_fetch_or_a_dask_scheduler(database, hook):
+    queue_job(database)
+    api, dask = client(database), {"builders": f"tcp://127.0.0.1:{hook.server_port}"}
+    for field, response in (
+        ("weights", api.post("/jobs", data={"job": json.dumps({"model": "yolov3-tiny", "weights": hook.url})})),
+        ("builders", api.post("/jobs", data={"job": json.dumps({"model": "yolov3-tiny", **dask})})),
+        ("builders", api.post("/jobs/job/resume", json={"settings": dask})),
+    ):
+        assert response.status_code == 422
+        assert response.json()["detail"].startswith(f"{field}: ")
+
+
+def test_an_uploaded_model_cannot_take_its_tensors_from_the_host(database, here):
+    (here / "private").write_bytes(bytes(16))
+    tensor = onnx.numpy_helper.from_array(np.zeros(4, np.float32), "w")
+    onnx.external_data_helper.set_external_data(tensor, "../../../../private")
+    tensor.ClearField("raw_data")
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [4]) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Add", ["x", "w"], ["y"])], "g", [x], [y], [tensor])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
+    response = client(database).post("/jobs", files={"model": ("m.onnx", model.SerializeToString())})
+    assert response.status_code == 422
+    assert response.json()["detail"].startswith("m.onnx")
+    assert "private" in response.json()["detail"]
+
+
+def test_a_repeated_request_acts_once_even_on_a_new_daemon(database):
+    def post(path, key, **options):
+        return client(database).post(path, headers={"Idempotency-Key": key}, **options).json()
+
+    first, again = (post("/jobs", "request-1", files={"model": ("net.cfg", NETWORK)}) for _ in range(2))
+    assert first["id"] == again["id"]
+    assert len(list_jobs(database)) == 1
+    assert post("/jobs/net/pause", "request-2")["state"] == "paused"
+    assert post("/jobs/net/resume", "request-3")["state"] == "queued"
+    assert post("/jobs/net/pause", "request-2")["state"] == "queued"
+
+
+def test_an_upload_over_the_limit_is_refused_whether_or_not_it_states_its_length(database):
+    api = client(database, max_upload_mb=1)
+    assert api.get("/health").json()["max_upload_mb"] == 1
+    stated = api.build_request("POST", "/jobs", files={"model": ("net.cfg", bytes(2 << 20))})
+    headers = {"Content-Type": stated.headers["Content-Type"]}
+    for response in (api.send(stated), api.post("/jobs", content=iter([stated.read()]), headers=headers)):
+        assert response.status_code == 413
+        assert "1 MB" in response.json()["detail"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "http://example.com"},
+        {"Origin": "http://127.0.0.1:8888"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Host": "example.com:8190", "Origin": "http://example.com:8190"},
+        {"Host": "127.0.0.1.example.com"},
+    ],
+)
+def test_another_origin_cannot_drive_or_read_it(database, headers):
+    queue_job(database)
+    api = client(database)
+    assert api.post("/jobs/job/cancel", headers=headers).status_code == 403
+    assert api.get("/jobs", headers=headers).status_code == 403
+    own = {"Origin": "http://127.0.0.1:8190", "Sec-Fetch-Site": "same-origin"}
+    assert api.post("/jobs/job/pause", headers=own).json()["state"] == "paused"
+
+
+def test_a_link_from_elsewhere_opens_the_dashboard_and_nothing_more(database):
+    api, link = client(database), {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
+    page = api.get("http://127.0.0.1:8190/", headers=link)
+    assert (page.status_code, page.headers["X-Frame-Options"]) == (200, "DENY")
+    assert api.get("/jobs/job/bundle", headers=link).status_code == 403
+
+
+@pytest.mark.parametrize("url", ["/jobs", "http://lab:8190/", "http://lab:8190/openapi.json"])
+def test_a_token_guards_every_route(database, url):
+    api = client(database, TOKEN)
+    for offered in ("", "Bearer", "Bearer wrong", "Basic ?", f"Other {TOKEN}"):
+        assert api.get(url, headers={"Authorization": offered}).status_code == 401
+    assert api.get(url, headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 200
+    assert api.get(url, auth=("anyone", TOKEN)).status_code == 200
