@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 import time
+from contextlib import suppress
 from typing import Any, Callable, List, Optional, Tuple
 
 from tunefarm.device.agent.settings import Settings, split_address
@@ -24,7 +25,9 @@ MAX_BACKOFF_S = 5.0
 
 
 def log(text: str) -> None:
-    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
+    """A terminal that has closed, or a log on a full card, must not end the agent."""
+    with suppress(OSError):
+        print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
 
 
 def pack_int(value: int) -> bytes:
