@@ -12,6 +12,8 @@ from .tensors import BundleError, Port, Tensor
 
 _LAST_STATUS_OF_BAD_INPUT = 3
 _ELF_MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64"}
+_opened: Dict[bytes, ctypes.CDLL] = {}
+"""Bundles that carry the same runtime share one copy, and so one thread pool."""
 
 
 class CPort(ctypes.Structure):
@@ -71,12 +73,13 @@ def open_runtime(path: str) -> ctypes.CDLL:
 
 
 def _elf_machine(image: bytes) -> str:
-    return _ELF_MACHINES.get(int.from_bytes(image[18:20], "little"), "another")
+    return _ELF_MACHINES.get(int.from_bytes(image[18:20], "little"), "unknown")
 
 
 def runtime_of_bundle(folder: str, model: str) -> ctypes.CDLL:
     """The loader's own words for a library of another CPU are "No such file", so that case is told apart first."""
-    needed = _elf_machine(read_checked(folder, RUNTIME))
+    image = read_checked(folder, RUNTIME)
+    needed = _elf_machine(image)
     with open("/proc/self/exe", "rb") as interpreter:
         present = _elf_machine(interpreter.read(20))
     if needed != present:
@@ -84,7 +87,9 @@ def runtime_of_bundle(folder: str, model: str) -> ctypes.CDLL:
             f"{folder}: The bundle was built for {model}: it needs an {needed} CPU, and this machine's is {present}. "
             "Run it on such a board, or tune and export for this machine."
         )
-    return open_runtime(os.path.abspath(os.path.join(folder, RUNTIME)))
+    if image not in _opened:
+        _opened[image] = open_runtime(os.path.abspath(os.path.join(folder, RUNTIME)))
+    return _opened[image]
 
 
 @contextmanager

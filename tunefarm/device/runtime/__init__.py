@@ -17,5 +17,6 @@ def sources() -> list[Path]:
 
 def runtime_library(cpu: Cpu) -> bytes:
     """The runtime for any CPU of this one's architecture. It holds the APIs of both tunefarm.h and measure.h."""
-    linking = f"-Wl,-soname,{RUNTIME},--enable-new-dtags,-rpath,{JETPACK_LIBRARIES}"
+    # The pool's threads never end, so the library must never be unloaded.
+    linking = f"-Wl,-soname,{RUNTIME},-z,nodelete,--enable-new-dtags,-rpath,{JETPACK_LIBRARIES}"
     return cached_shared(cpu, sources(), [*FLAGS, linking])

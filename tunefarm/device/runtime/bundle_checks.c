@@ -10,7 +10,7 @@
 #endif
 
 #include "bundle.h"
-#include "library.h"
+#include "elf_image.h"
 
 #define REMEDY "Copy or export the bundle again."
 

@@ -29,7 +29,7 @@ typedef unsigned CUresult, CUdevice_attribute, CUjit_option, CUjitInputType, nvr
     X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)            \
     X(CU_JIT_INPUT_PTX, 1)                              \
     X(NVRTC_SUCCESS, 0)                                 \
-    X(NVRTC_ERROR_INVALID_OPTION, 5)
+    X(NVRTC_ERROR_COMPILATION, 6)
 
 #ifdef TF_NVIDIA_HEADERS
 #define TF_CONSTANT(name, value) _Static_assert(name == value, #name);

@@ -45,7 +45,7 @@ static nvrtcResult compile_for(nvrtcProgram program, int arch) {
     return nvrtc.nvrtcCompileProgram(program, 1, (const char *const[]){option});
 }
 
-/* Some builds of NVRTC know no Tegra chip. PTX for the desktop chip just below one is valid for it. */
+/* Some builds of NVRTC have no builtins for Tegra chips. PTX for the desktop chip just below one is valid for it. */
 static int desktop_arch_below(int arch) { return arch >= 70 ? 70 : arch >= 61 ? 61 : 52; }
 
 static tunefarm_status fail_with_log(nvrtcProgram program, nvrtcResult result) {
@@ -61,7 +61,8 @@ static tunefarm_status fail_with_log(nvrtcProgram program, nvrtcResult result) {
 
 static tunefarm_status compile_program(nvrtcProgram program, char **ptx) {
     nvrtcResult result = compile_for(program, tf_this_gpu.arch);
-    if (result == NVRTC_ERROR_INVALID_OPTION) result = compile_for(program, desktop_arch_below(tf_this_gpu.arch));
+    if (result != NVRTC_SUCCESS && result != NVRTC_ERROR_COMPILATION)
+        result = compile_for(program, desktop_arch_below(tf_this_gpu.arch));
     size_t size = 0;
     if (result == NVRTC_SUCCESS) result = nvrtc.nvrtcGetPTXSize(program, &size);
     if (result == NVRTC_SUCCESS) {

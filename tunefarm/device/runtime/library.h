@@ -15,8 +15,4 @@ tunefarm_status tf_kernel_call(tf_kernel *kernel, const ffi_value *arguments, si
 /* Readies this thread for kernels and waits for those that were started. It does nothing for the CPU. */
 tunefarm_status tf_synchronise(bool on_gpu);
 
-/* NULL if the ELF image is for this CPU, else the name of its own. */
-const char *tf_foreign_machine(tf_bytes image);
-const char *tf_this_machine(void);
-
 #endif
