@@ -1,33 +1,10 @@
-import dataclasses
 import json
 
 import cv2
 import pytest
 
-from tests.models.networks import load, session
-from tunefarm.device.onboard.detect_options import Options
-from tunefarm.device.onboard.detector import Detector
-
-
-class ReferenceBundle:
-    """What `detect` uses of a bundle, with ONNX Runtime as the engine."""
-
-    def __init__(self, model):
-        self._session = session(model.onnx)
-        self.graph = {
-            "inputs": [{"name": port.name, "shape": port.shape} for port in self._session.get_inputs()],
-            "heads": [dataclasses.asdict(head) for head in model.heads],
-            "letterbox": model.letterbox,
-            "random_weights": not model.has_weights,
-            "verified": True,
-        }
-
-    def run(self, inputs):
-        names = [port.name for port in self._session.get_outputs()]
-        return dict(zip(names, self._session.run(None, inputs), strict=True))
-
-    def detect(self, source, **options):
-        Detector(self.graph, Options(str(source), **options)).run(self.run)
+from tests.detect.reference import ReferenceBundle
+from tests.models.networks import load
 
 
 @pytest.fixture(scope="session")

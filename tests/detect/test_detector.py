@@ -129,7 +129,7 @@ BAD_INPUT = {
     "empty": ({"in.jpg": b""}, {}, "in.jpg is cut short"),
     "web page": ({"in.jpg": b"<html>"}, {}, "in.jpg is not an image"),
     "huge": ({"in.jpg": png_of_size(60000, 60000)}, {}, "limit of 134,217,728 pixels"),
-    "wide": ({"in.jpg": cv2.imencode(".png", np.zeros((1, 40000), np.uint8))[1]}, {}, "side of 40,000"),
+    "wide": ({"in.jpg": cv2.imencode(".png", np.zeros((1, 40000), np.uint8))[1]}, {}, "is 40000x1"),
     "absent": ({}, {"source": "absent.jpg"}, "absent.jpg is not a file"),
     "no images": ({}, {"source": "empty"}, "holds no images"),
     "no camera": ({}, {"source": "/dev/video99"}, "Camera 99 cannot be opened"),

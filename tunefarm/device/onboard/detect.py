@@ -1,6 +1,7 @@
 """`run.py detect`: boxes from a bundle on the board itself."""
 
 import argparse
+import os
 import sys
 from typing import TYPE_CHECKING, Callable, Sequence
 
@@ -38,4 +39,8 @@ def main(argv: Sequence[str], load_bundle: Callable[[], "Bundle"]) -> int:
     except DetectError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:
+        # Whoever read the output has left. Python's flush at exit would complain of that once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     return 0

@@ -55,14 +55,15 @@ class Detector:
             raise DetectError("\n".join(["Some images were left out:", *self._source.skipped]))
 
     def _loop(self, infer: Infer, report: "_Report") -> None:
-        frames = self._source.frames()
+        frames, fit = self._source.frames(), None
         for number in itertools.islice(itertools.count(), self._options.frames):
             clock = _Clock()
             frame = next(frames, None)
             if frame is None:
                 return
             clock.lap("read")
-            fit = Fit(frame.picture.shape, self._shape, self._letterbox)
+            if fit is None or fit.picture_shape != frame.picture.shape:
+                fit = Fit(frame.picture.shape, self._shape, self._letterbox)
             inputs = {self._input: fit.prepare(frame.picture)}
             clock.lap("prepare")
             if number == 0:

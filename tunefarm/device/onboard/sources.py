@@ -163,8 +163,9 @@ def read_image(path: str) -> "Array":
         raise DetectError(f"{path} is damaged, or has more than the limit of {MAX_PIXELS:,} pixels.") from error
     if picture is None:
         raise DetectError(f"{path} is not an image that OpenCV reads, or is cut short or damaged.")
-    if max(picture.shape) > MAX_SIDE:
-        raise DetectError(f"{path} has a side of {max(picture.shape):,} pixels; the limit is {MAX_SIDE:,}.")
+    rows, columns = picture.shape[:2]
+    if max(rows, columns) > MAX_SIDE or rows * columns > MAX_PIXELS:
+        raise DetectError(f"{path} is {columns}x{rows}; the limits are {MAX_SIDE:,} a side and {MAX_PIXELS:,} pixels.")
     return picture
 
 
