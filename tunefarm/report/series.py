@@ -1,5 +1,7 @@
 """What the figures and pages show of a job's timings. Nothing here draws."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -94,11 +96,16 @@ def failures(job: JobResults) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["outcome", "trials", "tasks", "error"]).sort_values("trials", ascending=False)
 
 
+def _natural(name: str) -> str:
+    """Sorts nano-2 before nano-10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(8), name)
+
+
 def board_summary(job: JobResults) -> pd.DataFrame:
     """A row for each board that the job measured on or heard of, by name."""
     trials, events = job.trials.groupby("board"), job.events.dropna(subset="board")
     faults = events[events["kind"].isin(["board_lost", "board_refused", "board_set_aside"])].groupby("board")
-    names = sorted({*job.trials["board"].dropna(), *events["board"]})
+    names = sorted({*job.trials["board"].dropna(), *events["board"]}, key=_natural)
     counts = {"trials": trials.size(), "throttled": trials["throttled"].sum(), "faults": faults.size()}
     return pd.DataFrame(
         {

@@ -92,7 +92,7 @@ def _draw_grid(ax: Axes, job: JobResults) -> Axes:
     for index, task in enumerate(shown.to_dict("records")):
         row, column = divmod(index, columns)
         bottom = 1 - (_TOP_IN + cell_in * (row + 1) - 0.33) / height_in
-        width = 0.97 / columns
+        width = 0.96 / columns
         panel = ax.inset_axes((0.07 + column * width, bottom, width - 0.055, (cell_in - 0.6) / height_in))
         _draw_task(panel, trials[trials["workload"] == task["workload"]], task["baseline_ms"])
         panel.set_title(style.plain(task["name"], 126 // columns), loc="left", fontsize=style.SMALL_PT, y=1, pad=4)
