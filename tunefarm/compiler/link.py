@@ -33,7 +33,7 @@ def link_library(kernels: Sequence[KernelCode], cpu: Cpu, vm_executable: bytes |
 def with_cubin(code: KernelCode, cubin: bytes) -> KernelCode:
     """The same kernel, with the machine code that a board made of its PTX or source.
 
-    What the simulator makes would run on no real board, so then the kernel stays as it is.
+    What the simulator makes holds no machine code, so then the kernel stays as it is.
     """
     if code.device is None or is_simulated(cubin):
         return code

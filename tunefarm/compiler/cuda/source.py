@@ -7,15 +7,16 @@ from tunefarm.core.errors import TunefarmError
 _END_OF_TVM_PREAMBLE = "  #define ushort unsigned short\n#endif\n"
 _HEXADECIMAL_FLOAT = re.compile(r"\b(0x[0-9a-f.]+p[+-]?\d+)(f?)(?:/\*[^*]*\*/)?")
 
+# Stock TVM puts headers before this source, and they disagree about the 64-bit types. A macro clashes with neither.
 _PREAMBLE = """\
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
-typedef long int64_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
-typedef unsigned long uint64_t;
+#define int64_t long
+#define uint64_t unsigned long
 #define uchar unsigned char
 #define ushort unsigned short
 #define uint unsigned int
