@@ -4,9 +4,11 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.cli.harness import WEIGHTS
@@ -48,7 +50,11 @@ def test_what_is_no_daemon_is_named(run, hook):
 
 
 def job_process(daemon):
-    return next((each for each in alive(daemon.family()) if "tunefarm.daemon.job_process" in each.cmdline()), None)
+    for process in alive(daemon.family()):
+        with suppress(psutil.Error):
+            if process.name() != "bash" and "tunefarm.daemon.job_process" in process.cmdline():
+                return process
+    return None
 
 
 def test_a_laptops_job_outlasts_its_process_and_the_daemon(run, here, hook, monkeypatch):

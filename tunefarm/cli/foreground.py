@@ -6,9 +6,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 
@@ -62,7 +62,7 @@ def drive_here(database: "Database", begin: Callable[[], "Job"], after_event: in
     job = begin()
     if job.state not in ACTIVE_STATES:
         return farm.status(job.name)
-    work = []
+    work: list[Future[Any]] = []
     try:
         with Watcher(farm, job.name, after_event) as watcher:
 
@@ -77,7 +77,9 @@ def drive_here(database: "Database", begin: Callable[[], "Job"], after_event: in
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         stop.set()
-        wait([*work, threads.submit(_pause, farm, job.name)], _GRACE_S)
+        pausing = threads.submit(_pause, farm, job.name)
+        if pausing in wait([*work, pausing], _GRACE_S).not_done:
+            say(f"The database is busy, so {job.name} may not be paused. {command('pause', job.name)} makes sure.")
         _leave()
     return farm.status(job.name)
 

@@ -58,13 +58,16 @@ def _listen(config: DaemonConfig) -> socket.socket:
     where = f"The daemon cannot listen at {Address(config.host, config.port)}"
     try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        return socket.create_server((config.host, config.port), family=family)
+        listener = socket.create_server((config.host, config.port), family=family)
     except (OSError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise TunefarmError(f"{where}: the port is taken. Choose another --port.") from error
         raise InputError(
             f"{where}. --host takes an address of this machine, and --port a number above 1023."
         ) from error
+    # Accepted sockets inherit it. Without it, an answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 @contextmanager

@@ -108,7 +108,8 @@ class Transfers:
 
     def submit(self, job: str, model: Upload | None, weights: Upload | None) -> int:
         with self._scratch() as folder:
-            job_id = self._apart(_create, settle(_job_file(job, model, weights, folder)))
+            stated = _job_file(job, model, weights, folder)
+            job_id = self._apart(_create, settle(stated, stated.tracker))
         shutil.rmtree(folder)
         return job_id
 

@@ -93,9 +93,12 @@ class Webhooks:
     def _attempt(self, delivery: _Delivery) -> None:
         job = find_job(self._database, str(delivery.event.job))
         status = job_status(self._database, job)
-        what = {"done": "is done", "failed": "has failed", "long_wait": "has long been waiting"}[delivery.kind]
-        detail = job.reason if delivery.kind == "long_wait" else delivery.event.message
-        text = f"tunefarm job {job.name}{' (simulated)' if status.simulated else ''} {what}. {detail}"
+        news = {
+            "done": "is done." + (f" Its model takes {job.model_ms:.4g} ms." if job.model_ms else ""),
+            "failed": f"has failed. {delivery.event.message}",
+            "long_wait": f"has long been waiting. {job.reason}",
+        }[delivery.kind]
+        text = f"tunefarm job {job.name}{' (simulated)' if status.simulated else ''} {news}"
         body = {
             "format": FORMAT,
             "id": delivery.id,
