@@ -52,7 +52,7 @@ def test_the_dashboard_follows_the_store_and_says_when_it_cannot(database, page)
         expect(page.locator("#job-1 h3 a")).to_have_text(TRICKY, **PATIENCE)
         expect(page.locator(".boards")).to_contain_text(TRICKY)
         expect(page.locator(".events")).to_contain_text("board lost")
-        assert page.locator("#job-1 .curve .line").get_attribute("d") == "M0.0 100.0H0.0V100.0H1.0V100.0"
+        assert page.locator("#job-1 .curve .line").get_attribute("d") == "M0.0 100.0H0.0V100.0H100.0V100.0"
         assert page.locator("img").count() == 0
 
         page.locator("#job-1 h3 a").click()

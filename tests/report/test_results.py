@@ -1,11 +1,15 @@
+import signal
+import socket
 import subprocess
 import sys
+import time
 
 import pandas as pd
 import pytest
 
 import tunefarm
 from tests.report.histories import START, History
+from tunefarm.core.records import JobState
 from tunefarm.core.runner import Sensors
 
 
@@ -68,3 +72,26 @@ def test_submit_refuses_a_wrong_option_and_leaves_nothing(tmp_path):
     with pytest.raises(tunefarm.InputError, match=r"trails is not a setting.*trials"):
         tunefarm.submit("yolov3-tiny", results=tmp_path / "results", trails=5)
     assert not (tmp_path / "results").exists()
+
+
+def test_an_interrupted_submit_leaves_its_job_paused(tmp_path):
+    model = tmp_path / "one.cfg"
+    model.write_text("[net]\nwidth=8\nheight=8\nchannels=3\n[convolutional]\nfilters=4\nsize=1\nactivation=linear\n")
+    code = (
+        "import signal, sys, tunefarm; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "tunefarm.submit(sys.argv[1], results=sys.argv[2], server_address=sys.argv[3])"
+    )
+    results = tunefarm.Results(tmp_path / "results")
+    with socket.socket() as absent:
+        absent.bind(("127.0.0.1", 0))
+        command = [sys.executable, "-c", code, model, results.folder, f"127.0.0.1:{absent.getsockname()[1]}"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                while process.poll() is None and not (results.folder / "jobs").exists():
+                    time.sleep(0.2)
+                while process.poll() is None and JobState.RUNNING not in set(results.events()["kind"]):
+                    time.sleep(0.2)
+            finally:
+                process.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in process.communicate()[1]
+    assert results.job("one").status.state == JobState.PAUSED

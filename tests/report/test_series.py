@@ -4,10 +4,12 @@ import pytest
 from tests.report.histories import History
 from tunefarm.core.records import TrialKind
 from tunefarm.core.runner import Sensors
+from tunefarm.core.tuning import KernelCode
 from tunefarm.report import findings, quantities, series, timeline
 from tunefarm.report.sparkline import sparkline
 from tunefarm.report.verdicts import improvement
 from tunefarm.store.ownership import owning
+from tunefarm.store.standings import Retiming, record_playoff
 
 
 def curve(job):
@@ -25,7 +27,7 @@ def test_the_curve_sums_each_tasks_best_by_its_weight(history, database):
     job = history.read()
     assert curve(job) == [[0, 18], [0, 18], [1, 18], [2, 16], [3, 16], [4, 12]]
     assert job.status.latency_ms == 12
-    assert sparkline(database, history.job).points == [(0, 100), (2, 88.89), (4, 66.67)]
+    assert sparkline(database, history.job).points == [(0, 100), (50, 88.89), (100, 66.67)]
 
 
 def test_the_curve_starts_when_a_task_whose_default_failed_has_a_timing(history):
@@ -42,6 +44,15 @@ def test_timings_from_before_a_retarget_stay_out_of_the_curve(history):
     job = history.read()
     assert curve(job) == [[1, 36], [1, 36], [1, 31]]
     assert "leave out 3 trials" in findings.on_trust(job)[-1]
+
+
+def test_a_lucky_first_timing_is_pointed_out(history, database):
+    history.defaults().trial("a", 2)
+    again = Retiming(int(history.read().trials["id"].iloc[-1]), [7], 7, KernelCode("k", b""))
+    record_playoff(database, history.job, "a", "board", 1, [again])
+    job = history.read()
+    assert (curve(job)[-1], job.status.latency_ms) == ([1, 10], 15)
+    assert any("+50.0%" in sentence and "noisy" in sentence for sentence in findings.on_trust(job))
 
 
 def test_knowing_only_the_size_of_a_task_earns_no_rank_correlation(history):
@@ -65,6 +76,10 @@ def test_spans_follow_the_states_and_find_a_killed_process(history):
     assert (timeline.SILENT, 1002, 5000) in spans(job)
     expected = {timeline.TUNING: 9, timeline.WAITING: 996, timeline.SILENT: 3998, timeline.STOPPED: 18}
     assert timeline.wall_totals(job) == expected
+    assert [(cost.name, cost.seconds) for cost in timeline.costs(job)[:2]] == [
+        ("trials", 4),
+        ("starting and finishing", 5),
+    ]
 
 
 def test_a_wait_lasts_until_now_only_while_the_job_has_a_process(history):

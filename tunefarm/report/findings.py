@@ -6,6 +6,7 @@ from tunefarm.report.quantities import counted, duration, number
 from tunefarm.report.results import JobResults
 
 _NOTABLE_DRIFT = 0.05
+_NOISY = 0.1
 
 
 def on_time(job: JobResults) -> list[str]:
@@ -26,6 +27,25 @@ def on_time(job: JobResults) -> list[str]:
     return found or ["The job has done no work yet."]
 
 
+def _on_retiming(job: JobResults) -> list[str]:
+    curve, latency_ms = series.model_curve(job.trials, job.tasks), job.status.latency_ms
+    if curve.empty or latency_ms is None:
+        return []
+    first_ms = curve["model_ms"].iloc[-1]
+    change = latency_ms / first_ms - 1
+    if abs(change) < 0.005:
+        return []
+    if change < 0:
+        cause = "a second timing was faster, or another job on this device found a better kernel"
+    else:
+        cause = "finalists are timed again, and that timing is the one that counts"
+    first = number(first_ms, " ms")
+    text = f"The latency is {change:+.1%} against the sum of the fastest first timings, {first}: {cause}."
+    return [
+        text + (" So large a gap means noisy timings: is the board busy with other work?" if change > _NOISY else "")
+    ]
+
+
 def on_trust(job: JobResults) -> list[str]:
     status, trials = job.status, series.own_trials(job)
     if job.trials.empty and status.latency_ms is None:
@@ -38,6 +58,7 @@ def on_trust(job: JobResults) -> list[str]:
         )
     else:
         found.append("The whole model has not been timed on the board, so the latency is a sum of kernels.")
+    found += _on_retiming(job)
     if not (spreads := series.sample_spreads(job)).empty:
         found.append(
             f"A trial's repeated timings differed by {spreads.median():.1%} in the median, "

@@ -60,7 +60,7 @@ def plot_progress(job: JobResults, against: Against = "trials", *, ax: Axes | No
     size = _latency_axes(ax, against, end)
     xs, ys_ms = np.append(curve["x"], end) / size, np.append(curve["model_ms"], curve["model_ms"].iloc[-1])
     key: dict[str, Artist] = {}
-    (key["sum of the best kernels so far"],) = ax.step(xs, ys_ms, where="post", color=style.BLUE, linewidth=2)
+    (key["sum of the fastest timings so far"],) = ax.step(xs, ys_ms, where="post", color=style.BLUE, linewidth=2)
     if status.baseline_ms:
         key["default schedules"] = ax.axhline(status.baseline_ms, color=style.GREY, linewidth=1, linestyle="--")
     for name, value_ms, marker, colour in (
@@ -83,7 +83,7 @@ def plot_comparison(jobs: Sequence[JobResults], against: Against = "trials", *, 
     """Several jobs' latency curves."""
     curves = [_curve(job, against) for job in jobs]
     ax = ax or style.new_axes(comparison_height_in(jobs))
-    style.heading(ax, "Model latency by job", "the sum of the best kernels so far")
+    style.heading(ax, "Model latency by job", "the sum of the fastest timings so far")
     if all(curve.empty for curve in curves):
         return style.nothing(ax, "No timings yet.")
     size = _latency_axes(ax, against, max(curve["x"].max() for curve in curves if not curve.empty))

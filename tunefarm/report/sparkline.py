@@ -13,7 +13,8 @@ from tunefarm.store.tables import timing_columns
 @dataclass(frozen=True)
 class Sparkline:
     points: list[tuple[float, float]]
-    """Percentages of the job's budget and of `top_ms`."""
+    """Percentages of `trials` and of `top_ms`."""
+    trials: int
     top_ms: float
 
 
@@ -22,6 +23,8 @@ def sparkline(database: Database, job: Job) -> Sparkline | None:
     curve = series.corners(series.model_curve(trials, task_frame(job_status(database, job))))
     if curve.empty:
         return None
-    top_ms, width = float(curve["model_ms"].max()), max(job.trials_budget, int(curve["trial"].max()), 1)
-    points = zip((100 * curve["trial"] / width).round(2), (100 * curve["model_ms"] / top_ms).round(2), strict=True)
-    return Sparkline(list(points), top_ms)
+    top_ms, width = float(curve["model_ms"].max()), int(curve["trial"].max())
+    points = zip(
+        (100 * curve["trial"] / max(width, 1)).round(2), (100 * curve["model_ms"] / top_ms).round(2), strict=True
+    )
+    return Sparkline(list(points), width, top_ms)

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from tunefarm.core.records import JobState
 from tunefarm.report.results import JobResults
 
-TUNING, WAITING, SILENT, STOPPED = "tuning", "waiting", "no sign of life", "paused or queued"
+TUNING, WAITING, SILENT, STOPPED = "tuning", "waiting", "no sign of life", "not running"
 _ACTIVITIES: dict[str, str] = {JobState.RUNNING: TUNING, JobState.WAITING: WAITING}
 _SHORTEST_SILENCE_S = 120.0
 _SILENCE_IN_USUAL_GAPS = 10
+_SMALLEST_PART = 0.01
 
 
 @dataclass(frozen=True)
@@ -76,14 +77,27 @@ def wall_totals(job: JobResults) -> dict[str, float]:
 def _parts(phases_s: dict[str, float], whole: str, rest: str) -> dict[str, float]:
     prefix = f"{whole}."
     parts = {name.removeprefix(prefix): seconds for name, seconds in phases_s.items() if name.startswith(prefix)}
-    parts[rest] = phases_s.get(whole, 0) - sum(parts.values())
+    whole_s = phases_s.get(whole, 0)
+    parts = {name: seconds for name, seconds in parts.items() if seconds >= _SMALLEST_PART * whole_s}
+    parts[rest] = whole_s - sum(parts.values())
     return dict(sorted(parts.items(), key=lambda part: -part[1]))
+
+
+def _wall_parts(job: JobResults) -> dict[str, float]:
+    """Splits the tuning time: before a run's first trial it admits boards, and after its last it times finalists."""
+    totals, trials_s = wall_totals(job), wall_s(job, job.trials["measured_at"])
+    between_s = 0.0
+    for span in spans(job):
+        inside_s = trials_s[(trials_s >= span.start_s) & (trials_s <= span.end_s)]
+        if span.activity == TUNING and len(inside_s):
+            between_s += float(np.ptp(inside_s))
+    return {"trials": between_s, "starting and finishing": totals.pop(TUNING, 0) - between_s, **totals}
 
 
 def costs(job: JobResults) -> list[Cost]:
     """The wall clock, then the work inside it. Builders and boards work at the same time, so groups don't add up."""
     groups = {
-        "wall clock": wall_totals(job),
+        "wall clock": _wall_parts(job),
         "search": {"propose": job.phases_s.get("propose", 0)},
         "builders": _parts(job.phases_s, "build", "other"),
         "boards": _parts(job.phases_s, "board", "transfer and other"),

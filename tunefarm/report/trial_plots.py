@@ -12,6 +12,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.records import TrialKind
 from tunefarm.core.tuning import Outcome
 from tunefarm.report import series, style
 from tunefarm.report.results import JobResults
@@ -39,7 +40,7 @@ def _key() -> dict[str, Artist]:
     return {name: Line2D([], [], **look) for name, look in _MARKS.items()}
 
 
-def _draw_task(ax: Axes, trials: pd.DataFrame, baseline_ms: float) -> None:
+def _draw_task(ax: Axes, trials: pd.DataFrame) -> None:
     curve = series.task_curve(trials)
     timed, failed = curve[curve["latency_ms"] > 0], curve[curve["outcome"] != Outcome.OK]
     style.tidy(ax)
@@ -55,9 +56,9 @@ def _draw_task(ax: Axes, trials: pd.DataFrame, baseline_ms: float) -> None:
         return
     ax.plot(timed["step"], timed["latency_ms"], markersize=size, alpha=alpha, rasterized=True, **_MARKS["trial"])
     ax.plot(curve["step"], curve["best_ms"], **_MARKS["best so far"])
-    if baseline_ms > 0:
-        ax.axhline(baseline_ms, **_MARKS["default schedule"])
-    low, high = np.fmin(timed["latency_ms"].min(), baseline_ms), np.fmax(timed["latency_ms"].max(), baseline_ms)
+    for default_ms in timed.loc[timed["kind"] == TrialKind.DEFAULT, "latency_ms"]:
+        ax.axhline(default_ms, **_MARKS["default schedule"])
+    low, high = timed["latency_ms"].min(), timed["latency_ms"].max()
     ratio = max(high / low, 1.5)
     low, high = low / ratio**0.07, high * ratio**0.15
     ax.set_ylim(low, high)
@@ -94,7 +95,7 @@ def _draw_grid(ax: Axes, job: JobResults) -> Axes:
         bottom = 1 - (_TOP_IN + cell_in * (row + 1) - 0.33) / height_in
         width = 0.96 / columns
         panel = ax.inset_axes((0.07 + column * width, bottom, width - 0.055, (cell_in - 0.6) / height_in))
-        _draw_task(panel, trials[trials["workload"] == task["workload"]], task["baseline_ms"])
+        _draw_task(panel, trials[trials["workload"] == task["workload"]])
         panel.set_title(style.plain(task["name"], 126 // columns), loc="left", fontsize=style.SMALL_PT, y=1, pad=4)
         if column == 0:
             panel.set_ylabel("latency (ms)", fontsize=style.SMALL_PT)
@@ -108,8 +109,7 @@ def plot_trials(job: JobResults, task: str | None = None, *, ax: Axes | None = N
     """The latency of each trial and the best so far, for the named task, or with a panel a task inside the axes."""
     if task is None:
         return _draw_grid(ax or style.new_axes(grid_height_in(job), layout="none"), job)
-    named = job.tasks[job.tasks["name"] == task]
-    if named.empty:
+    if task not in set(job.tasks["name"]):
         raise InputError(f"Job {job.status.name} has no task {task!r}. Its tasks are: {'; '.join(job.tasks['name'])}.")
     ax = ax or style.new_axes()
     style.heading(ax, style.plain(task, 80), style.caption(job.status))
@@ -117,7 +117,7 @@ def plot_trials(job: JobResults, task: str | None = None, *, ax: Axes | None = N
     trials = trials[trials["task"] == task]
     if trials.empty:
         return style.nothing(ax, "No trials of this task yet.", job.status)
-    _draw_task(ax, trials, named["baseline_ms"].iloc[0])
+    _draw_task(ax, trials)
     ax.set(xlabel="the task's trials", ylabel="latency (ms)")
     style.legend(ax, _key())
     return ax

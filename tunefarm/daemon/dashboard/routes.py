@@ -1,5 +1,6 @@
 """Pages, drawn on the server from the report's data code. A small script fetches them again and patches the view."""
 
+import math
 import threading
 import time
 from functools import lru_cache
@@ -20,9 +21,10 @@ from tunefarm.store.jobs import find_job, list_jobs
 from tunefarm.store.status import job_status
 
 _STOPPED_JOBS_SHOWN = 10
-_EVENTS_SHOWN = 30
+_EVENTS_SHOWN = 20
 _FIGURES_AGE_S = 60
-_CURVE_STEPS = 200
+_CURVE_GROWTH = 1.01
+"""A curve is read again when its job's count of trials has grown by this factor."""
 _ASSETS = {"dashboard.js": "text/javascript", "dashboard.css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'",
@@ -78,7 +80,7 @@ class _Dashboard:
             boards, events = list_boards(database), list_events(database, last=_EVENTS_SHOWN)
         cards = []
         for job, status in zip(shown, statuses, strict=True):
-            step = status.trials_done // (status.trials_budget // _CURVE_STEPS + 1)
+            step = int(math.log(status.trials_done + 1, _CURVE_GROWTH))
             cards.append((status, self._curve(job.id, (status.state, status.baseline_ms, step)), _weightless(job)))
         hidden = len(jobs) - len(shown)
         return self._render("overview.html", root="./", cards=cards, hidden=hidden, boards=boards, events=events)
