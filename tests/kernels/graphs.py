@@ -114,3 +114,30 @@ LAYERS = {
 def layer(name):
     graph = Graph()
     return graph.model(LAYERS[name](graph))
+
+
+def random_layer(rng):
+    """A convolution or a pool with random sizes, padding, layouts and fused steps."""
+    g, pick = Graph(rng.randrange(1000), opset=19), rng.choice
+    kind = pick(["3×3", "3×3", "any", "any", "depthwise", "MaxPool", "AveragePool"])
+    kernel, stride, dilation = [3, 3], [1, 1], [1, 1]
+    if kind != "3×3":
+        kernel, stride = [pick([1, 1, 2, 3, 5]), pick([1, 1, 2, 3, 10])], [pick([1, 1, 2]), pick([1, 1, 2, 3])]
+    if kind in ("any", "depthwise", "MaxPool"):
+        dilation = [pick([1, 1, 2]), pick([1, 1, 2])]
+    pads = [rng.randrange(size + ("Pool" not in kind)) * pick([0, 1, 1]) for size in kernel * 2]
+    sizes = [(size - 1) * step + rng.randint(1, 12) for size, step in zip(kernel, dilation, strict=True)]
+    groups = pick([1, 1, 1, 2]) if kind == "any" else 1
+    channels = pick([8, 12, 32]) if kind == "3×3" else groups * pick([1, 2, 3, 4, 8, 13, 40])
+    filters = groups * pick([1, 3, 8, 9, 16, 20, 33, 64])
+    x = pick([g.image, g.image, g.input])(pick([1, 1, 3]), channels, *sizes)
+    window = {"pads": pads, "strides": stride, "dilations": dilation}
+    if "Pool" in kind:
+        extra = {"count_include_pad": pick([0, 1])} if kind == "AveragePool" else {}
+        y = g.op(kind, x, kernel_shape=kernel, **window, **extra)
+    elif kind == "depthwise":
+        y = g.conv(x, channels, channels, kernel, channels, pick([True, False]), **window)
+    else:
+        y = g.conv(x, channels, filters, kernel, groups, pick([True, False]), **window)
+    y = pick([y, g.op("LeakyRelu", y, alpha=0.1)])
+    return g.model(pick([g.last, g.last, str])(pick([g.halve, str])(y)))

@@ -1,15 +1,15 @@
-"""An ONNX model as plain records, with the spellings of one operator reduced to one."""
+"""An ONNX model as plain records."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from tunefarm.compiler.graph.definition import Node, Origin
+from tunefarm.compiler.graph.respell import Respeller
 from tunefarm.core.arrays import Array
 from tunefarm.core.operands import TensorType
 
@@ -28,7 +28,7 @@ class Network:
         self.outputs = tuple(value.name for value in graph.output)
         self.labels: dict[str, str] = {}
         """The user's name for the node that makes each value."""
-        self.nodes = list(self._read(_needed(graph)))
+        self.nodes = _needed(list(self._read(graph.node)), self.outputs)
         self.producer = {name: index for index, node in enumerate(self.nodes) for name in node.outputs if name}
         self.consumers: dict[str, list[int]] = defaultdict(list)
         for index, node in enumerate(self.nodes):
@@ -53,6 +53,7 @@ class Network:
 
     def _read(self, protos: Iterable[onnx.NodeProto]) -> Iterator[Node]:
         same: dict[str, str] = {}
+        respeller = Respeller(self.constants, self.types)
         for proto in protos:
             inputs = [same.get(name, name) for name in proto.input]
             while inputs and not inputs[-1]:
@@ -67,37 +68,16 @@ class Network:
             if node.op in ("Identity", "Dropout") and len(node.outputs) == 1 and node.outputs[0] not in self.outputs:
                 same[node.outputs[0]] = node.inputs[0]
             else:
-                yield from self._respell(node)
-
-    def _respell(self, node: Node) -> Iterator[Node]:
-        on_image = bool(node.inputs) and self.is_image(node.inputs[0]) and all(map(self.is_image, node.outputs))
-        if on_image and node.op == "Split" and node.attributes.get("axis", 0) % 4 == 1:
-            first = 0
-            for name in node.outputs:
-                end = first + self.shape(name)[1]
-                yield Node("Slice", (node.inputs[0], *map(self._integer, (first, end, 1))), (name,))
-                first = end
-        elif on_image and node.op == "ReduceMean" and self._reduced_axes(node) == {2, 3}:
-            yield Node("GlobalAveragePool", node.inputs[:1], node.outputs)
-        else:
-            yield node
-
-    def _reduced_axes(self, node: Node) -> set[int]:
-        axes = self.constants.get(node.inputs[1], ()) if len(node.inputs) > 1 else node.attributes.get("axes", ())
-        return {int(axis) % 4 for axis in axes}
-
-    def _integer(self, value: int) -> str:
-        name = f"tunefarm.integer.{value}"
-        self.constants[name] = np.array([value], dtype=np.int64)
-        self.types[name] = TensorType((1,), "int64")
-        return name
+                for spelt in respeller.respell(node):
+                    self.labels.setdefault(spelt.outputs[0], self.labels[node.outputs[0]])
+                    yield spelt
 
 
-def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    wanted, kept = {value.name for value in graph.output}, []
-    for node in reversed(graph.node):
-        if wanted.intersection(node.output):
-            wanted.update(filter(None, node.input))
+def _needed(nodes: list[Node], outputs: Iterable[str]) -> list[Node]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(node.outputs):
+            wanted.update(filter(None, node.inputs))
             kept.append(node)
     return kept[::-1]
 

@@ -13,8 +13,9 @@ from tvm.relax.frontend.onnx import from_onnx
 
 from tunefarm.compiler.graph.definition import Definition
 from tunefarm.compiler.graph.onnx_form import to_onnx
+from tunefarm.compiler.spaces.sizes import SHORTEST_VECTOR_LOOP
 
-_SHORTEST_VECTOR_LOOP = 8
+_REPEATS_WORTH_A_LAUNCH = 4
 
 
 def generic_function(definition: Definition) -> tirx.PrimFunc:
@@ -75,19 +76,31 @@ def _look_up(values: Any, at: tuple[Any, ...]) -> Any:
 
 
 def apply_generic(schedule: s_tir.Schedule, knobs: Mapping[str, int]) -> None:
-    root = schedule.get_sblock("root")
-    for block in schedule.get_child_blocks(root):
-        with suppress(s_tir.ScheduleError):
-            schedule.compute_inline(block)
+    root, on_gpu = schedule.get_sblock("root"), "threads" in knobs
+    for block in reversed(schedule.get_child_blocks(root)):
+        uses = sum(_extent(schedule, schedule.get_loops(consumer)) for consumer in schedule.get_consumers(block))
+        allowed = (_REPEATS_WORTH_A_LAUNCH if on_gpu else 1) * _extent(schedule, schedule.get_loops(block))
+        if uses <= allowed or not schedule.get(block).reads:
+            with suppress(s_tir.ScheduleError):
+                schedule.compute_inline(block)
     for block in schedule.get_child_blocks(root):
         loops = _independent_loops(schedule, block)
-        if "threads" in knobs:
+        if on_gpu:
             _bind(schedule, block, loops, knobs["threads"])
-        elif knobs["parallel"] and loops:
-            # LLVM vectorises an innermost loop that is left whole.
-            spare = len(loops) > 1 and int(schedule.get(loops[-1]).extent) >= _SHORTEST_VECTOR_LOOP
-            shared = loops[:-1] if spare and _extent(schedule, loops[:-1]) > 1 else loops
-            schedule.parallel(schedule.fuse(*shared))
+        elif loops:
+            _share(schedule, block, loops, knobs)
+
+
+def _share(schedule: s_tir.Schedule, block: Any, loops: list[Any], knobs: Mapping[str, int]) -> None:
+    """LLVM vectorises an innermost loop that is left whole and sums nothing."""
+    sums = schedule.get_loops(block)[len(loops) :]
+    whole = _extent(schedule, loops[-1:]) >= SHORTEST_VECTOR_LOOP and _extent(schedule, loops[:-1]) > 1
+    if whole and sums and knobs.get("sum_outside"):
+        schedule.reorder(*sums, loops[-1])
+    if knobs["parallel"]:
+        schedule.parallel(schedule.fuse(*(loops[:-1] if whole else loops)))
+    if whole and sums and knobs.get("sum_outside"):
+        schedule.decompose_reduction(block, sums[0])
 
 
 def _extent(schedule: s_tir.Schedule, loops: list[Any]) -> int:

@@ -1,15 +1,18 @@
 """The variants for a CPU: their decisions, and an estimate of what each choice costs."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Join, Pool
+from tunefarm.compiler.graph.describe import count_flops
 from tunefarm.compiler.spaces.cpu_conv import Direct, Winograd
 from tunefarm.compiler.spaces.cpu_machine import FMA_LATENCY, OUTER_BYTES_PER_CYCLE, Machine
-from tunefarm.compiler.spaces.features import Knobs, Traits, Variant
+from tunefarm.compiler.spaces.features import Knobs, Traits, Variant, combinations
 from tunefarm.compiler.spaces.hardware import vector_unit
 from tunefarm.compiler.spaces.sizes import (
     FLOAT_BYTES,
+    SHORTEST_VECTOR_LOOP,
     WIDEST_UNROLLED_WINDOW,
     ceil_div,
     suits_winograd,
@@ -96,7 +99,7 @@ class _Sliding:
 
 @dataclass(frozen=True)
 class _Plain:
-    """Copies and generic tasks, where the one decision is whether more threads repay their launch."""
+    """Copies and generic tasks. The main decision is whether more threads repay their launch."""
 
     definition: Definition
     machine: Machine
@@ -111,11 +114,27 @@ class _Plain:
         return output.shape[0] * output.shape[2] if self.definition.operator else output.size
 
     def members(self) -> list[dict[str, int]]:
-        return [{"parallel": parallel} for parallel in self.machine.sharings(self._jobs)]
+        parallel = self.machine.sharings(self._jobs)
+        if _sums_across_rows(self.definition):
+            return combinations({}, parallel=parallel, sum_outside=(1, 0))
+        return combinations({}, parallel=parallel)
 
     def traits(self, knobs: Knobs) -> Traits:
         moved = sum(argument.size for argument in (*self.definition.inputs, *self.definition.outputs))
-        cycles = 50 + moved * (FLOAT_BYTES / OUTER_BYTES_PER_CYCLE if self.definition.operator else 1)
+        cycles = 50 + moved * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE
+        if self.definition.operator is None:
+            cycles += count_flops(self.definition) / (2 if knobs.get("sum_outside") else 1)
         balance = self.machine.balance(self._jobs, knobs["parallel"])
         elapsed = self.machine.elapsed(cycles, balance, knobs["parallel"])
-        return Traits(elapsed, jobs=self._jobs, balance=balance, parallel=knobs["parallel"], memory_share=1)
+        by_channel = knobs.get("sum_outside", 0)
+        return Traits(elapsed, jobs=self._jobs, balance=balance, parallel=knobs["parallel"], by_channel=by_channel)
+
+
+def _sums_across_rows(definition: Definition) -> bool:
+    """Whether a generic task sums along an axis other than the last, so that its loops could be swapped."""
+    node, shape = definition.nodes[0], definition.outputs[0].shape
+    if definition.operator or len(shape) < 2 or shape[-1] < SHORTEST_VECTOR_LOOP or math.prod(shape[:-1]) == 1:
+        return False
+    if node.op in ("Softmax", "LogSoftmax"):
+        return bool(node.attributes.get("axis", -1) % len(shape) != len(shape) - 1)
+    return node.op in ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose") or node.op.startswith("Reduce")

@@ -17,6 +17,7 @@ _BLOCK_CYCLES = 60
 _WARPS_TO_HIDE_LATENCY = 16
 _MOST_REGISTERS = 168
 """Well under the hardware's 255, since the count is an estimate and a spill costs far more than it saves."""
+_SPARE_REGISTERS = 8
 _MOST_UNROLLED_PRODUCTS = 1024
 _L2_HIT_SHARE = 0.75
 _BLOCK_THREADS = (32, 64, 128, 256, 512)
@@ -168,7 +169,9 @@ class _Tiled:
                     "prefetch": prefetch,
                 }
                 registers, shared_bytes = self._resources(knobs)
-                fits = registers <= _MOST_REGISTERS and sm.resident_blocks(down * across, registers, shared_bytes)
+                fits = registers <= _MOST_REGISTERS and sm.resident_blocks(
+                    down * across, registers + _SPARE_REGISTERS, shared_bytes
+                )
                 sensible = rows * columns * step <= _MOST_UNROLLED_PRODUCTS and (step < depth or not prefetch)
                 if fits and sensible and shared_bytes <= MAX_SHARED_BYTES:
                     found.append(knobs)

@@ -52,7 +52,7 @@ class Multiprocessor:
 
 @cache
 def multiprocessor(gpu: Gpu) -> Multiprocessor:
-    """The limits are those of the CUDA programming guide's table of compute capabilities."""
+    """From the CUDA programming guide's table of compute capabilities; the lower figure where a family differs."""
     level, registers = capability(gpu.arch), registers_per_block(gpu.arch)
     if level < 70:
         return Multiprocessor(128, 64, 32, 64 * 1024, registers, 20)

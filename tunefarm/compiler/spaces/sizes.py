@@ -6,6 +6,7 @@ FLOAT_BYTES = 4
 FLOAT4 = 4
 """The floats in a GPU's widest load."""
 WIDEST_UNROLLED_WINDOW = 9
+SHORTEST_VECTOR_LOOP = 8
 
 
 def ceil_div(total: int, part: int) -> int:

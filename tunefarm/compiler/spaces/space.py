@@ -12,7 +12,7 @@ from tunefarm.compiler.spaces.gpu import gpu_variants
 from tunefarm.core.device import Device
 from tunefarm.core.tuning import Schedule, Space, Task
 
-_SLOWEST_KEPT = 2.0
+_SLOWEST_KEPT = 1.6
 """A member is kept while its estimate is within this factor of its variant's best."""
 _FEWEST_KEPT = 8
 _STARTERS = 4
