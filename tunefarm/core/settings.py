@@ -4,26 +4,11 @@ import re
 from datetime import time
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from tunefarm.core.address import Address
-from tunefarm.core.config import Strict
-from tunefarm.core.errors import InputError
+from tunefarm.core.config import AddressText, Seconds, Strict
 
 DEFAULT_TRIALS = 1000
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def _seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhd]?)\s*", value.lower())
-    if not found:
-        raise ValueError(f"{value!r} is not a duration; write it as 90s, 10m or 2h")
-    return float(found[1]) * _SECONDS[found[2]]
-
-
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0, le=10**9)]
 
 
@@ -39,8 +24,8 @@ def parse_hours(text: str) -> tuple[time, time]:
 
 class JobSettings(Strict):
     key: str | None = Field(default=None, pattern=r"^[^\s:]+$")
-    tracker: str | None = None
-    server_address: str | None = None
+    tracker: AddressText | None = None
+    server_address: AddressText | None = None
     board: str | None = None
     arch: str | None = Field(default=None, pattern=r"^sm_\d+$")
 
@@ -61,14 +46,6 @@ class JobSettings(Strict):
     """The least that a candidate gets. A task whose default schedule is slow gets more."""
     repeats: int = Field(default=3, gt=0, le=100)
     min_sample_ms: float = Field(default=10, gt=0, le=10_000)
-
-    @field_validator("tracker", "server_address")
-    @classmethod
-    def _address(cls, text: str | None) -> str | None:
-        try:
-            return None if text is None else str(Address.parse(text))
-        except InputError as error:
-            raise ValueError(str(error)) from error
 
     @field_validator("builders", mode="before")
     @classmethod

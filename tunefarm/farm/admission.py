@@ -61,7 +61,7 @@ class Admission:
         step: Callable[[str], None] = lambda text: None,
     ) -> Admitted:
         """With `wanted`, the board must be of that class, by that route."""
-        failures = []
+        failures, reached_the_board = [], False
         for routed in _routed(device, wanted):
             route = f"by the {routed.gpu.route} route" if routed.gpu else "for its CPU"
             try:
@@ -69,13 +69,16 @@ class Admission:
             except TunefarmError as error:
                 failures.append(f"{route}, it did not compile: {error}")
                 continue
+            reached_the_board = True
             step(f"compiled the known-answer kernel {route}")
             result = measure(admitted.reference)
             if result.outcome == Outcome.OK:
                 step("launched it, and the result is right")
                 return admitted
             failures.append(f"{route}, it ended in {result.outcome}: {result.error}")
-        raise BoardRefused(f"The known-answer kernel failed: {'; '.join(failures)}")
+        # Waiting for another board cannot help a host that compiles nothing.
+        kind = BoardRefused if reached_the_board else TunefarmError
+        raise kind(f"The known-answer kernel failed: {'; '.join(failures)}")
 
     def _build(self, device: Device) -> Admitted:
         with self._lock:

@@ -1,11 +1,13 @@
 """Pausing, cancelling and resuming. These only change the store; the job's process follows it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Schedule
 from tunefarm.store import history, jobs, standings
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import owning
@@ -28,14 +30,22 @@ def cancel(database: Database, job: Job) -> None:
 
 
 def resume(
-    database: Database, job: Job, changes: dict[str, Any], retarget: bool = False, foreground: bool = False
+    database: Database,
+    job: Job,
+    changes: dict[str, Any],
+    retarget: bool = False,
+    foreground: bool = False,
+    suggestions: Sequence[tuple[str, Schedule]] = (),
 ) -> Job:
-    """Queues the job, whatever its state. A finished job that is asked for nothing new stays done."""
+    """Queues the job, whatever its state. A finished job that is asked for nothing new stays done.
+
+    `suggestions` are (workload, schedule) pairs to measure outside the budget.
+    """
     with owning(job):
         job = jobs.find_job(database, job.id)
         moved = {"key": None, "server_address": None} if changes.keys() & {"key", "server_address"} else {}
         settings = check(JobSettings, {**job.settings.model_dump(), **moved, **changes}, f"Job {job.name}")
-        if job.state == JobState.DONE and settings == job.settings and not retarget:
+        if job.state == JobState.DONE and settings == job.settings and not (retarget or suggestions):
             return job
         tasks = jobs.job_tasks(database, job.id)
         with database.reading() as connection:
@@ -48,9 +58,8 @@ def resume(
             )
         if settings.board and not (settings.key or settings.server_address):
             raise InputError(f"Job {job.name} is for a {settings.board}. Name one with --key or --server-address.")
-        if retarget:
-            carried = [(task.workload, one.schedule) for task, leaders in best for one in leaders]
-            history.suggest(database, job.id, carried)
+        carried = [(task.workload, one.schedule) for task, leaders in best for one in leaders] if retarget else []
+        history.suggest(database, job.id, [*carried, *suggestions])
         # A job that has measured nothing has at most a profile for its device; a real board describes itself.
         if retarget or not any(leaders for _, leaders in best):
             jobs.set_device(database, job.id, None)

@@ -30,7 +30,7 @@ from tunefarm.farm.roster import Roster
 from tunefarm.farm.trials import Trials
 from tunefarm.farm.watch import Interrupted, Watch
 from tunefarm.search.proposals import Proposal, Tactics
-from tunefarm.store import history, jobs
+from tunefarm.store import events, history, jobs
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import owning
 
@@ -107,11 +107,14 @@ def _place(settings: JobSettings) -> AbstractContextManager[Place]:
     return private_farm()
 
 
-def _builders(settings: JobSettings, workers: int, cores: HostCores) -> Builders:
+def _builders(database: Database, job: Job, workers: int, cores: HostCores) -> Builders:
+    settings = job.settings
     if isinstance(settings.builders, str):
         from tunefarm.farm.dask_builders import DaskBuilders
 
-        return DaskBuilders(settings.builders, settings.build_timeout)
+        return DaskBuilders(
+            settings.builders, settings.build_timeout, partial(events.log_event, database, job.id, "note")
+        )
     return LocalBuilders(workers, settings.build_timeout, cores.building)
 
 
@@ -121,10 +124,10 @@ def _tune(database: Database, job: Job, stop: threading.Event, on_progress: Call
     workers = settings.builders if isinstance(settings.builders, int) else default_builders()
     cores = HostCores(database.folder, max(workers, default_builders()), ending)
     with ExitStack() as running:
-        builders = parts.builders() if parts.builders else _builders(settings, workers, cores)
+        builders = parts.builders() if parts.builders else _builders(database, job, workers, cores)
         roster = Roster(database, job, Admission(builders), cores)
         fleet = Fleet(partial(_place, settings), roster, inbox, ending, parts.connector)
-        watch = Watch(database, job, fleet, stop, on_progress)
+        watch = Watch(database, job, fleet, builders, stop, on_progress)
         running.callback(watch.save)
         running.callback(fleet.close)
         running.callback(builders.shutdown, wait=False, cancel_futures=True)

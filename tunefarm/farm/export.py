@@ -1,6 +1,6 @@
 """A job's bundle, from the best verified trials in the history."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from tunefarm.compiler.spaces import space_for
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.program import ChosenKernel
 from tunefarm.core.records import Job, Standing
-from tunefarm.core.tuning import Schedule, Task
+from tunefarm.core.tuning import KernelCode, Task
 from tunefarm.farm import work
 from tunefarm.farm.cores import default_builders
 from tunefarm.farm.pool import LocalBuilders
@@ -54,57 +54,60 @@ class Selection:
         self._database, self._job, self._device, self._call_all = database, job, job.device, call_all
         self.tasks = job_tasks(database, job.id)
         self.warnings: list[str] = []
-        winners = {task.workload: self._winner(task) for task in self.tasks}
-        self.schedules = {task.workload: self._schedule(task, winners[task.workload]) for task in self.tasks}
-        codes = {workload: kept_code(database, one.trial_id) if one else None for workload, one in winners.items()}
-        missing = [task for task in self.tasks if not codes[task.workload]]
+        winners = {task: self._winner(task) for task in self.tasks}
+        self.schedules = {
+            task.workload: winner.schedule if winner else space_for(task, self._device).default()
+            for task, winner in winners.items()
+        }
+        codes = {task: code for task, one in winners.items() if one and (code := kept_code(database, one.trial_id))}
+        missing = [task for task in self.tasks if task not in codes]
         calls = [partial(work.build_candidate, task, self.schedules[task.workload], self._device) for task in missing]
-        codes.update((task.workload, build.code) for task, build in zip(missing, call_all(calls), strict=True))
-        self.kernels: dict[str, ChosenKernel] = {}
-        for task in self.tasks:
-            winner, code = winners[task.workload], codes[task.workload]
-            assert code is not None
-            with database.reading() as connection:
-                default = standings.baseline(connection, job, task.workload)
-            self.kernels[task.kernel] = ChosenKernel(
-                code=code,
-                task=task.name,
-                variant=self.schedules[task.workload].variant,
-                trial_id=winner.trial_id if winner else None,
-                default_ms=default.latency_ms if default else None,
-                latency_ms=winner.latency_ms if winner else None,
-            )
-        if unverified := [task.name for task in self.tasks if not winners[task.workload]]:
+        codes.update((task, build.code) for task, build in zip(missing, call_all(calls), strict=True))
+        self.kernels = {task.kernel: self._chosen(task, winners[task], codes[task]) for task in self.tasks}
+        if unverified := [task.name for task in self.tasks if not winners[task]]:
             which = "Every kernel has" if len(unverified) == len(self.tasks) else f"{', '.join(unverified)}: each has"
             self.warnings.append(f"{which} a default schedule that no board has verified.")
 
-    def _schedule(self, task: Task, winner: Standing | None) -> Schedule:
-        return winner.schedule if winner else space_for(task, self._device).default()
+    def _chosen(self, task: Task, winner: Standing | None, code: KernelCode) -> ChosenKernel:
+        with self._database.reading() as connection:
+            default = standings.baseline(connection, self._job, task.workload)
+        return ChosenKernel(
+            code=code,
+            task=task.name,
+            variant=self.schedules[task.workload].variant,
+            trial_id=winner.trial_id if winner else None,
+            default_ms=default.latency_ms if default else None,
+            latency_ms=winner.latency_ms if winner else None,
+        )
+
+    def _ranked(self, task: Task) -> list[Standing]:
+        with self._database.reading() as connection:
+            return standings.leaders(connection, self._job, task.workload, _DEEPEST)
+
+    def usable(self, task: Task, ranked: Sequence[Standing] | None = None) -> Iterator[Standing]:
+        """The task's verified trials that apply to today's compiler, the best first."""
+        for standing in self._ranked(task) if ranked is None else ranked:
+            check = partial(work.still_applies, task, standing.schedule, self._device, standing.variant_hash)
+            if self._call_all([check])[0]:
+                yield standing
 
     def _winner(self, task: Task) -> Standing | None:
+        ranked = self._ranked(task)
+        winner = next(self.usable(task, ranked), None)
+        if ranked and winner != ranked[0]:
+            instead = f"trial {winner.trial_id} is used in its place" if winner else "nor does any other"
+            self.warnings.append(
+                f"{task.name}: its best record, trial {ranked[0].trial_id}, does not apply to this release's "
+                f"compiler; {instead}. Tune again with --no-history."
+            )
         with self._database.reading() as connection:
-            ranked = standings.leaders(connection, self._job, task.workload, _DEEPEST)
-            failure = None if ranked else standings.default_failure(connection, self._job, task.workload)
+            failure = None if winner else standings.default_failure(connection, self._job, task.workload)
         if failure:
             raise TunefarmError(
                 f"{task.name} has no kernel that works on {self._device.label}; its default ended in {failure}. "
                 f"Try more candidates with `tunefarm resume {self._job.id} --trials N`."
             )
-        for place, standing in enumerate(ranked):
-            check = partial(work.still_applies, task, standing.schedule, self._device, standing.variant_hash)
-            if self._call_all([check])[0]:
-                if place:
-                    self._name_stale(task, ranked[0], f"trial {standing.trial_id} is used in its place")
-                return standing
-        if ranked:
-            self._name_stale(task, ranked[0], "nor does any other")
-        return None
-
-    def _name_stale(self, task: Task, best: Standing, instead: str) -> None:
-        self.warnings.append(
-            f"{task.name}: its best record, trial {best.trial_id}, does not apply to this release's compiler; "
-            f"{instead}. Tune again with --no-history."
-        )
+        return winner
 
     def order(self, weights: str | None) -> work.BundleOrder:
         job = self._job
@@ -132,11 +135,7 @@ def export_job(
             "or export a bundle that is good for timing only with --random-weights."
         )
     with LocalBuilders(default_builders() if job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-
-        def call_all(calls: Sequence[Callable[[], T]]) -> list[T]:
-            return [future.result() for future in [builders.submit(call) for call in calls]]
-
-        selection = Selection(database, job, call_all)
+        selection = Selection(database, job, builders.call_all)
         builders.submit(work.write_bundle, selection.order(weights), folder.absolute()).result()
     kernels = tuple(selection.kernels.values())
     marks = [] if model.has_weights else ["The weights are random: the bundle's outputs mean nothing."]

@@ -69,7 +69,7 @@ class Pipeline:
     def _room(self) -> int:
         under_way = self._building + len(self._held) + self._fleet.unfinished
         if self._fleet.roster.shares_host:
-            return 0 if under_way else _BUILDS_PER_TURN * self._builders.workers
+            return 0 if under_way else _BUILDS_PER_TURN * max(1, self._builders.workers)
         room = _SMALLEST_BATCH + 2 * (self._builders.workers + self._fleet.boards) - under_way
         return room if room >= _SMALLEST_BATCH else 0
 

@@ -3,7 +3,7 @@
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -36,6 +36,11 @@ class BuilderCrashed(TunefarmError):
 
 class Builders(Executor):
     workers: int
+    problem: str | None = None
+    """Why nothing can be built just now."""
+
+    def call_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        return [future.result() for future in [self.submit(call) for call in calls]]
 
 
 class _Process:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 
-from tunefarm.boards.profiles import disagreements
+from tunefarm.boards.description import NO_GPU
+from tunefarm.boards.profiles import disagreements, profile
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardRefused
 from tunefarm.core.records import Job
@@ -21,8 +22,11 @@ from tunefarm.store import devices, events, jobs
 from tunefarm.store.database import Database
 
 
-def disagreement(device: Device, settings: JobSettings) -> str | None:
-    """How a board differs from what `--board` and `--arch` stated."""
+def disagreement(board: Board, settings: JobSettings) -> str | None:
+    """How a board differs from `--board` and `--arch`, or is a Jetson that would be tuned without its GPU."""
+    device = board.device
+    if (device.jetpack or "Jetson" in device.model) and any(note.startswith(NO_GPU) for note in board.notes):
+        return "To tune a Jetson's CPU on purpose, start its agent with --cpu-only."
     if settings.arch and not (device.gpu and device.gpu.arch == settings.arch):
         return f"It has {device.gpu.arch if device.gpu else 'no usable GPU'}, but the job asks for {settings.arch}."
     if settings.board and (found := disagreements(settings.board, device)):
@@ -52,10 +56,10 @@ class Roster:
         on_host = board.is_host and not board.device.simulated
         bench = Bench(runner, self._cores.timing if on_host else nullcontext, health)
         try:
-            if problem := disagreement(board.device, self.job.settings):
-                raise BoardRefused(" ".join((problem, *board.notes)))
+            if problem := disagreement(board, self.job.settings):
+                raise BoardRefused(" ".join((*board.notes, problem)))
             with self._first_board if self.job.device is None else nullcontext():
-                admitted = self._admission.admit(board.device, bench.measure, self.job.device)
+                admitted = self._admission.admit(self._target(board), bench.measure, self.job.device)
                 self.shares_host |= on_host
                 self._arrived(replace(board, device=admitted.device))
                 if self.job.device is None:
@@ -67,6 +71,15 @@ class Roster:
         device, code = admitted.device, admitted.reference_hash
         bench.calibrate(admitted.reference, lambda ms: devices.reference_norm_ms(self._database, device, code, ms))
         return bench
+
+    def _target(self, board: Board) -> Device:
+        """What the board says of itself, with the compiler that the job's profile chose."""
+        name, device = self.job.settings.board, board.device
+        return (
+            replace(device, cpu=replace(device.cpu, cross_compiler=profile(name).cpu.cross_compiler))
+            if name
+            else device
+        )
 
     def _arrived(self, board: Board) -> None:
         news = " ".join((f"Board {board.name} joined: {board.device.label}.", *board.notes))

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.farm.fleet import Fleet
+from tunefarm.farm.pool import Builders
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
 
@@ -24,12 +25,19 @@ class Interrupted(Exception):
 
 class Watch:
     def __init__(
-        self, database: Database, job: Job, fleet: Fleet, stop: threading.Event, on_progress: Callable[[], None]
+        self,
+        database: Database,
+        job: Job,
+        fleet: Fleet,
+        builders: Builders,
+        stop: threading.Event,
+        on_progress: Callable[[], None],
     ) -> None:
         self.elapsed_s = job.elapsed_s
         self.rank_correlation: Callable[[], float | None] = lambda: None
         self._database, self._job, self._fleet, self._stop, self._on_progress = database, job, fleet, stop, on_progress
         self._ticked_s = self._looked_s = self._reported_s = self._had_board_s = self._changed_s = time.monotonic()
+        self._builders = builders
         self._waiting_for = ""
 
     def time_share(self) -> float:
@@ -62,6 +70,8 @@ class Watch:
             self._had_board_s = now
         if not fleet.wanted:
             reason = f"It runs only in the hours {settings.hours}."
+        elif self._builders.problem:
+            reason = self._builders.problem
         elif now - self._had_board_s > _GRACE_S:
             reason = fleet.reason or self._waiting_for
         else:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
-from tunefarm.core.model import ModelSpec
+from tunefarm.core.model import Model, ModelSpec
 from tunefarm.core.operands import Operand
-from tunefarm.core.program import ChosenKernel
+from tunefarm.core.program import ChosenKernel, Program
 from tunefarm.core.runner import Expected
 from tunefarm.core.tuning import Build, Schedule, Task
 
@@ -67,15 +67,36 @@ class SelfTest:
     outputs: Mapping[str, "Array"]
 
 
-def write_bundle(order: BundleOrder, folder: Path) -> SelfTest:
+def _assembled(order: BundleOrder) -> tuple[Model, Program]:
     from tunefarm import models
-    from tunefarm.compiler import assemble, bundle, reference, tasks
-    from tunefarm.core.arrays import make
+    from tunefarm.compiler import assemble, tasks
 
     model = models.load_model(order.spec, base=order.base)
     if untuned := [task.name for task in tasks.find_tasks(model) if task.workload not in order.schedules]:
         raise InputError(f"Job {order.job} has no task for {', '.join(untuned)}. Submit this model as a new job.")
-    program = assemble.assemble(model, order.device, order.schedules)
+    return model, assemble.assemble(model, order.device, order.schedules)
+
+
+def write_history(order: BundleOrder, records: Sequence[tuple[Task, Schedule, float]], folder: Path) -> None:
+    from tunefarm.compiler import interchange
+
+    model, program = _assembled(order)
+    interchange.write_database(folder, records, order.device)
+    chosen = {task: schedule for task, schedule, _ in records if schedule == order.schedules[task.workload]}
+    interchange.write_module(folder, program, chosen, order.device, model.has_weights)
+
+
+def read_history(folder: Path) -> tuple[list[tuple[str, Schedule, float]], int]:
+    from tunefarm.compiler import interchange
+
+    return interchange.read_database(folder)
+
+
+def write_bundle(order: BundleOrder, folder: Path) -> SelfTest:
+    from tunefarm.compiler import bundle, reference
+    from tunefarm.core.arrays import make
+
+    model, program = _assembled(order)
     inputs = {
         name: Operand(view.shape, seed, offset=0.0, scale=1.0, dtype=view.dtype)
         for seed, (name, view) in enumerate(program.inputs.items(), start=1)

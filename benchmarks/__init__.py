@@ -1,0 +1,1 @@
+"""Speed and memory, measured. Run each from the repository's root: `python -m benchmarks.NAME --help`."""

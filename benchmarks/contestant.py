@@ -1,0 +1,53 @@
+"""One runtime with one model, in a process of its own. For each line read, it runs a while and prints the times."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+_TURN_S = 0.5
+
+
+def load(kind: str, path: str, image: np.ndarray) -> Callable[[], list[np.ndarray]]:
+    if kind == "onnxruntime":
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return lambda: session.run(None, {session.get_inputs()[0].name: image})
+    if kind == "tunefarm":
+        import tunefarm
+
+        bundle = tunefarm.Bundle(path)
+        return lambda: list(bundle.run({next(iter(bundle.inputs)): image}).values())
+    os.environ["TVM_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
+    import tvm
+
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"]
+    tensor = tvm.runtime.tensor(image)
+
+    def run() -> list[np.ndarray]:
+        result = main(tensor)
+        return [one.numpy() for one in ([result] if hasattr(result, "numpy") else result)]
+
+    return run
+
+
+def main(kind: str, path: str, inputs: str, outputs: str) -> None:
+    run = load(kind, path, np.load(inputs))
+    np.savez(outputs, *run())
+    for _ in sys.stdin:
+        times_ms, turn_ends = [], time.perf_counter() + _TURN_S
+        while not times_ms or time.perf_counter() < turn_ends:
+            started = time.perf_counter()
+            run()
+            times_ms.append((time.perf_counter() - started) * 1000)
+        print(json.dumps(times_ms), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,156 @@
+"""Stand-ins for hardware that we lack: boards whose timings come from a formula, and builds that compile nothing.
+
+The tracker, the schedule spaces, the search, the store and the whole loop are the real ones.
+"""
+
+import json
+import socket
+import struct
+import threading
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from tunefarm.boards import tracker
+from tunefarm.boards.connect import why_no_board
+from tunefarm.boards.handshake import receive_int, receive_sized, sized
+from tunefarm.core.device import Cpu, Device, tvm_version
+from tunefarm.core.errors import BoardLost, NoBoard
+from tunefarm.core.runner import Board, BundleRun, Measurement, Sensors
+from tunefarm.core.tuning import Build, KernelCode, Outcome
+from tunefarm.farm import work
+from tunefarm.farm.admission import reference_task
+from tunefarm.farm.driver import Parts
+from tunefarm.farm.pool import Builders
+
+DEVICE = Device(
+    "synthetic board",
+    Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",)),
+    simulated=True,
+    tvm_version=tvm_version(),
+)
+
+
+def true_ms(task, schedule):
+    """Each decision costs a fixed factor of its own, so there is something to learn."""
+    factor = 1.0
+    for decision in (schedule.variant, *sorted(schedule.knobs.items())):
+        factor *= 1 + zlib.crc32(repr(decision).encode()) % 1000 / 2000
+    return (1 + task.flops / 1e8) * factor
+
+
+class SyntheticBuilders(Builders):
+    def __init__(self, workers=2, build_s=0.0, sabotage=None):
+        self.workers, self._build_s, self._sabotage = workers, build_s, sabotage
+        self._threads = ThreadPoolExecutor(workers)
+
+    def submit(self, fn, /, *args):
+        call = partial(fn, *args)
+        return self._threads.submit(getattr(self, call.func.__name__), *call.args)
+
+    def shutdown(self, wait=True, *, cancel_futures=False):
+        self._threads.shutdown(wait, cancel_futures=cancel_futures)
+
+    def build_candidate(self, task, schedule, device):
+        time.sleep(self._build_s)
+        if self._sabotage and task != reference_task():
+            self._sabotage(task, schedule)
+        name = f"{task.workload}-{schedule.hash}"
+        library = json.dumps({"name": name, "ms": true_ms(task, schedule)}).encode()
+        return Build(KernelCode(task.kernel, library), library, (), (), "variant", "[]", name, {"build": self._build_s})
+
+    def expected_outputs(self, task):
+        return ()
+
+    def still_applies(self, task, schedule, device, variant_hash):
+        return variant_hash == "variant"
+
+    def write_bundle(self, order, folder):
+        return work.SelfTest({}, {})
+
+
+class SyntheticBoard:
+    """`behave(board, name)` sees each candidate first, and may return a Measurement or raise BoardLost."""
+
+    def __init__(self, name, device=DEVICE, trial_s=0.0, slowdown=1.0, behave=None):
+        self.board = Board(name, name, name, "agent", device, is_host=False)
+        self.trial_s, self.slowdown, self.behave = trial_s, slowdown, behave
+        self.requests, self.busy = [], []
+        self.register = None
+
+    def measure(self, request):
+        kernel = json.loads(request.library)
+        if request.kernel != reference_task().kernel:
+            started = time.monotonic()
+            if self.behave and (result := self.behave(self, kernel["name"])):
+                return result
+            time.sleep(self.trial_s)
+            self.requests.append((kernel["name"], request.timing, request.timeout_s))
+            self.busy.append((started, time.monotonic()))
+        return Measurement(Outcome.OK, (kernel["ms"] * self.slowdown,) * request.timing.samples)
+
+
+class _Lease:
+    def __init__(self, source, lease_s):
+        self._source, self.board = source, source.board
+        self._ends_s = time.monotonic() + lease_s
+        self._open = threading.Lock()
+
+    def lease_left_s(self):
+        return self._ends_s - time.monotonic()
+
+    def sensors(self):
+        return Sensors()
+
+    def measure(self, request):
+        if self._open.locked():
+            raise BoardLost("The lease was closed.")
+        return self._source.measure(request)
+
+    def run_bundle(self, folder, inputs, repeat):
+        return BundleRun({}, (1.0,) * repeat)
+
+    def close(self):
+        if self._open.acquire(blocking=False):
+            with suppress(OSError):
+                self._source.register()
+
+
+class SyntheticFarm:
+    """Registers its boards with a real tracker, and takes their leases from it."""
+
+    def __init__(self, address, key):
+        self.address, self.key = address, key
+        self._boards, self._sockets = {}, []
+
+    def add(self, board):
+        sock = socket.create_connection(self.address)
+        self._sockets.append(sock)
+        sock.sendall(struct.pack("<i", 0x2F271))
+        receive_int(sock, time.monotonic() + 10)
+        port = len(self._sockets)
+        self._boards[port] = board
+
+        def tell(*message):
+            sock.sendall(sized(json.dumps(message).encode()))
+            receive_sized(sock, 1 << 16, time.monotonic() + 10)
+
+        tell(5, {"key": f"server:{self.key}", "addr": ["127.0.0.1", port]})
+        board.register = lambda: tell(3, self.key, (port, f"{self.key}:{time.monotonic_ns()}"), None)
+        board.register()
+        return board
+
+    def connect(self, place, *, lease_s, wait_s, stop):
+        grant = tracker.request(place.tracker, place.key, wait_s, stop)
+        if grant is None:
+            raise NoBoard(why_no_board(place.key, place.tracker, tracker.summary(place.tracker)))
+        return _Lease(self._boards[grant.address.port], lease_s)
+
+    def parts(self, **building):
+        return Parts(self.connect, partial(SyntheticBuilders, **building))
+
+    def close(self):
+        for sock in self._sockets:
+            sock.close()
