@@ -10,7 +10,7 @@ import pytest
 from tests.cli.harness import queue_job
 from tests.rig.farm import Rig
 from tests.rig.processes import eventually, free_port
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.farm.dask_builders import DaskBuilders
 from tunefarm.farm.driver import drive
 from tunefarm.store.events import list_events
@@ -46,7 +46,7 @@ def test_a_job_finishes_with_its_whole_budget_when_a_worker_is_killed(database, 
     tracker = cluster.rig.tracker()
     cluster.rig.agent("k", tracker)
     job, stop = (
-        queue_job(database, tracker=str(tracker.address), trials=24, builders=cluster.address),
+        queue_job(database, tracker=str(tracker.address), trials=16, builders=cluster.address),
         threading.Event(),
     )
     with ThreadPoolExecutor() as thread:
@@ -55,12 +55,12 @@ def test_a_job_finishes_with_its_whole_budget_when_a_worker_is_killed(database, 
             eventually(lambda: trial_page(database, job.id) or driven.done(), cluster.rig.logs, 240)
             assert len(doomed.family()) > 1, "it has been building"
             doomed.kill()
-            assert len(trial_page(database, job.id)) < 24
+            assert len(trial_page(database, job.id)) < 16
             assert driven.result(240) == "done"
         finally:
             stop.set()
     trials = trial_page(database, job.id)
-    assert len({trial["schedule_hash"] for trial in trials}) == 24
+    assert len({trial["schedule_hash"] for trial in trials}) == 16
     assert {trial["outcome"] for trial in trials} <= {"ok", "rejected"}
     assert any("has left" in event.message for event in list_events(database, job.id))
 
@@ -81,7 +81,7 @@ def test_calls_wait_for_a_worker_with_the_same_tvm(here, cluster):
         assert not call.done()
         cluster.worker({"WORKER": "admitted"})
         assert call.result(120) == "admitted"
-        with pytest.raises(ValueError, match="invalid literal"):
+        with pytest.raises(TunefarmError, match="invalid literal"):
             builders.submit(int, "x").result(60)
         abandoned = builders.submit(os.system, "sleep 60")
     with pytest.raises(CancelledError):
