@@ -51,7 +51,13 @@ def test_a_bundle_for_a_nano(cli, with_cuda102, tmp_path):
     }
 
     text = cli("inspect", bundle, "--board", "jetson-orin-nano").stdout
-    for part in ("ptx 6.5 for sm_52", "data: float32 6×256", "not verified", "cannot run on jetson-orin-nano", "sm_87"):
+    for part in (
+        "ptx 6.5 for sm_52",
+        "data: float32 6×256",
+        "not been verified",
+        "cannot run on jetson-orin-nano",
+        "sm_87",
+    ):
         assert part in text
     assert "\x1b" not in text
 

@@ -45,15 +45,12 @@ def inspect(
 
 
 def _bundle_lines(bundle: dict[str, Any], target: str) -> list[tuple[str, str]]:
-    cautions = {
-        "tuned on the simulator, so its timings mean nothing": bundle["simulated"],
-        "not verified on a board": not bundle["verified"],
-        "random weights": bundle["random_weights"],
-    }
+    from tunefarm.device.onboard.executor import cautions
+
     return [
         ("Bundle", f"{bundle['name']}, format {bundle['format']}; {bundle['checked_files']} checksums match"),
         ("Built for", target),
-        *(("Caution", caution) for caution, applies in cautions.items() if applies),
+        *(("Caution", caution) for caution in cautions(bundle)),
         *(
             (label, f"{port['name']}: {port['dtype']} {'×'.join(map(str, port['shape']))}")
             for label, side in (("Input", "inputs"), ("Output", "outputs"))
