@@ -62,8 +62,9 @@ static answer converse(const char *request, const void *body, size_t bytes) {
     heading sent = {.bytes = bytes}, got;
     strncpy(sent.name, request, sizeof sent.name - 1);
     answer result = {.body = NULL};
-    if (transfer(&sent, sizeof sent, true) && transfer((void *)body, bytes, true) && transfer(&got, sizeof got, false) &&
-        got.bytes < UINT32_MAX && (result.body = calloc(got.bytes + 1, 1)) && transfer(result.body, got.bytes, false)) {
+    if (transfer(&sent, sizeof sent, true) && transfer((void *)body, bytes, true) &&
+        transfer(&got, sizeof got, false) && got.bytes < UINT32_MAX && (result.body = calloc(got.bytes + 1, 1)) &&
+        transfer(result.body, got.bytes, false)) {
         memcpy(result.error, got.name, sizeof result.error - 1);
         result.bytes = got.bytes;
         return result;

@@ -80,7 +80,8 @@ inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
 /* `source` counts from the start of the thread's own group of `width` lanes. Outside the group, it keeps its value. */
-template <class T> inline T sim_shuffle(const sim_launch *sim, unsigned lane, T value, unsigned source, unsigned width) {
+template <class T>
+inline T sim_shuffle(const sim_launch *sim, unsigned lane, T value, unsigned source, unsigned width) {
     unsigned long long bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);
     bits = sim->exchange(bits, source < width ? lane / width * width + source : lane);
