@@ -1,0 +1,156 @@
+"""What each part of the search adds, on recorded trials.
+
+python -m benchmarks.tactics record FILE      times a random sample of each of three layers' spaces, here
+python -m benchmarks.tactics replay FILE      searches those records with parts turned off, with no board
+"""
+
+import argparse
+import json
+import math
+import random
+import statistics
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.layers import LAYERS, this_machine
+from tunefarm.compiler.spaces import space_for
+from tunefarm.compiler.tasks import find_tasks
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.runner import MeasureRequest, Runner, Timing
+from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Schedule, Task
+from tunefarm.farm import work
+from tunefarm.farm.cores import default_builders
+from tunefarm.farm.pool import Builders, LocalBuilders
+from tunefarm.farm.timing import timing
+from tunefarm.models import load_model
+from tunefarm.search.progress import Limits
+from tunefarm.search.proposals import Proposal, Tactics
+from tunefarm.search.search import Search
+
+RANDOM = Tactics(cost_model=False, starters=False, descent=False, siblings=False)
+STEPS = {
+    "random choice": RANDOM,
+    "XGBoost alone": replace(RANDOM, cost_model=True),
+    "and descent": replace(RANDOM, cost_model=True, descent=True),
+    "and siblings' winners": Tactics(starters=False),
+    "and starters (a job's search)": Tactics(),
+    "all but XGBoost": Tactics(cost_model=False),
+}
+_NEAREST = 8
+
+
+def record_task(task: Task, size: int, runner: Runner, builders: Builders) -> dict:
+    device, rng = runner.board.device, random.Random(0)
+    space = space_for(task, device)
+    starters = [one.hash for one in space.starters()]
+    drawn = (*space.starters(), *(space.sample(rng) for _ in range(20 * size)))
+    schedules = list({one.hash: one for one in drawn}.values())[:size]
+    futures = [builders.submit(work.build_candidate, task, one, device) for one in schedules]
+    builds, expected = [future.result() for future in futures], work.expected_outputs(task)
+    requests = [
+        MeasureRequest(one.library, task.kernel, one.inputs, one.outputs, expected, Timing(), 10) for one in builds
+    ]
+    full = [runner.measure(request) for request in requests]
+    adaptive, best_ms = [], math.inf
+    for request in requests:
+        adaptive.append(runner.measure(replace(request, timing=timing(JobSettings(), best_ms, 1))))
+        best_ms = min(best_ms, statistics.median(adaptive[-1].samples_ms))
+    again = [runner.measure(request) for request in requests]
+    full_ms, adaptive_ms = (1000 * statistics.mean(one.phases_s["run"] for one in runs) for runs in (full, adaptive))
+    build_s = statistics.mean(one.phases_s["build"] for one in builds)
+    print(f"{task.name}: a build {build_s:.2f} s; timing a trial {full_ms:.0f} ms, adaptively {adaptive_ms:.0f} ms")
+    trials = [
+        {
+            "variant": schedule.variant,
+            "knobs": dict(schedule.knobs),
+            "features": [float(f"{value:.3g}") for value in space.features(schedule)],
+            "latency_ms": round(statistics.median(first.samples_ms + second.samples_ms), 4),
+        }
+        for schedule, first, second in zip(schedules, full, again, strict=True)
+    ]
+    return {"name": task.name, "flops": task.flops, "starters": len(starters), "trials": trials}
+
+
+def record(path: Path, size: int) -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        this_machine() as runner,
+        LocalBuilders(default_builders(), 60) as pool,
+    ):
+        tasks = [find_tasks(load_model(ModelSpec(str(layer.write_cfg(Path(folder))))))[0] for layer in LAYERS]
+        recorded = [record_task(task, size, runner, pool) for task in tasks]
+        path.write_text(json.dumps({"device": runner.board.device.label, "tasks": recorded}, separators=(",", ":")))
+
+
+class RecordedSpace:
+    """The recorded schedules alone. They are a sample, so a schedule's neighbours are the nearest that it holds."""
+
+    def __init__(self, recorded: dict) -> None:
+        self.schedules = [Schedule(one["variant"], one["knobs"]) for one in recorded["trials"]]
+        self.trials = {one.hash: trial for one, trial in zip(self.schedules, recorded["trials"], strict=True)}
+        self._starters = self.schedules[: recorded["starters"]]
+
+    def _nearest(self, to: Schedule) -> list[Schedule]:
+        def differences(one: Schedule) -> int:
+            return (one.variant != to.variant) + sum(to.knobs.get(name) != value for name, value in one.knobs.items())
+
+        return sorted(self.schedules, key=differences)
+
+    def default(self) -> Schedule:
+        return self.schedules[0]
+
+    def starters(self) -> Sequence[Schedule]:
+        return self._starters
+
+    def sample(self, rng: random.Random) -> Schedule:
+        return rng.choice(self.schedules)
+
+    def neighbours(self, schedule: Schedule) -> Sequence[Schedule]:
+        return self._nearest(schedule)[1 : 1 + _NEAREST]
+
+    def adapt(self, schedule: Schedule) -> Schedule | None:
+        return self._nearest(schedule)[0]
+
+    def features(self, schedule: Schedule) -> Sequence[float]:
+        return self.trials[schedule.hash]["features"]
+
+
+def replay(recorded: Sequence[dict], tactics: Tactics, trials_per_task: int, seed: int) -> float:
+    """The best that the search found over the best that was recorded, averaged over the tasks."""
+    spaces = {Task(one["name"], one["name"], 1, one["flops"], ""): RecordedSpace(one) for one in recorded}
+    search = Search(list(spaces.items()), Limits(trials_per_task * len(spaces), trials_per_task), seed, tactics)
+
+    def observe(proposal: Proposal) -> None:
+        search.observe(proposal, spaces[proposal.task].trials[proposal.schedule.hash]["latency_ms"])
+
+    while proposals := search.propose(4):
+        for proposal in proposals:
+            observe(proposal)
+    return statistics.mean(
+        search.tasks[task.workload].best_ms / min(one["latency_ms"] for one in space.trials.values())
+        for task, space in spaces.items()
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["record", "replay"])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--size", type=int, default=200, help="schedules to record for each layer")
+    parser.add_argument("--seeds", type=int, default=10)
+    options = parser.parse_args()
+    if options.action == "record":
+        record(options.file, options.size)
+        return
+    recorded, budgets = json.loads(options.file.read_text())["tasks"], (8, 16, 32)
+    print(f"| Search | {' | '.join(f'{budget} trials a task' for budget in budgets)} |\n|-|-|-|-|")
+    for name, tactics in STEPS.items():
+        means = [statistics.mean(replay(recorded, tactics, n, seed) for seed in range(options.seeds)) for n in budgets]
+        print(f"| {name} | {' | '.join(f'{mean:.3f}' for mean in means)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The whole path on real parts: TVM's own tracker and server, real builds, real processes."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from sqlalchemy import update
+
+from tests.farm.conftest import network
+from tests.rig.farm import Rig
+from tests.rig.processes import alive, eventually
+from tunefarm.core.arrays import TOLERANCE, relative_error
+from tunefarm.farm.export import export_job
+from tunefarm.store import jobs, schema, trials
+from tunefarm.store.database import Database
+from tunefarm.store.status import job_status
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, darknet_case, cli):
+    """yolov3-tiny, tuned and exported. Gives the folder, and a command line that uses its tracker and results."""
+    folder = tmp_path_factory.mktemp("main-job")
+    _, weights, image, _ = darknet_case("yolov3-tiny")
+    np.savez(folder / "in.npz", input=image)
+    with Rig(folder / "rig") as rig, pytest.MonkeyPatch.context() as patch:
+        tracker = rig.tracker(official=True)
+        rig.stock_server("cpu", tracker, official=True)
+        patch.setenv("TVM_TRACKER_PORT", str(tracker.address.port))
+        patch.chdir(folder)
+        cli("submit", "yolov3-tiny", "--key", "cpu", "--trials", 12, "--name", "y3", "--weights", weights)
+        cli("export", "y3", "-o", "bundle")
+        yield folder
+
+
+def assert_matches(outputs, reference_path):
+    reference = np.load(reference_path)
+    assert len(outputs) == len(reference.files) == 2
+    for output, name in zip(outputs, sorted(reference.files), strict=True):
+        assert relative_error(output, reference[name]) <= TOLERANCE
+
+
+def test_the_bundle_gives_darknets_outputs_on_the_board(tuned, cli, darknet_case):
+    ran = cli("run", "bundle", "--key", "cpu", "--inputs", "in.npz", "--outputs", "out.npz", "--json")
+    assert json.loads(ran.stdout)["median_ms"] > 0
+    outputs = np.load(tuned / "out.npz")
+    assert_matches([outputs["output0"], outputs["output1"]], darknet_case("yolov3-tiny")[3])
+
+
+def test_the_job_kept_its_budget_and_made_nothing_slower(tuned, cli):
+    status = json.loads(cli("status", "y3", "--json").stdout)
+    assert (status["state"], status["trials_done"], status["simulated"]) == ("done", 12, False)
+    assert all(task["best_ms"] <= task["baseline_ms"] for task in status["tasks"])
+    assert status["model_ms"] > 0
+    assert [one["outcome"] for one in json.loads(cli("trials", "y3", "--format", "json").stdout)] == ["ok"] * 12
+
+
+def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, darknet_case):
+    cli("history", "export", "y3", "-o", "history", "--top", 2)
+    (script,) = re.findall(r"```python\n(.*?)```", (DOCS / "history.md").read_text(), re.DOTALL)
+    guard = "import sys; sys.modules['tunefarm'] = None\n"
+    subprocess.run([sys.executable, "-c", guard + script], check=True)
+    assert_matches(list(np.load(tuned / "out.npz").values()), darknet_case("yolov3-tiny")[3])
+
+    small = tuned / "small.cfg"
+    small.write_text(network())
+    cli("submit", small, "--key", "cpu", "--detach")
+    assert "None of the" in cli("history", "import", "small", "history", status=2).stderr
+
+    cli("submit", "yolov3-tiny", "--key", "cpu", "--trials", 0, "--name", "again", "--no-history", "--detach")
+    cli("history", "import", "again", "history", "--top", 2)
+    with Database(tuned / "results", "read") as database:
+        job = jobs.find_job(database, "again")
+        rechecks = list(trials.all_trials(database, job.id, ["recheck"]))
+        assert rechecks and all(one["board"] and one["samples_ms"] for one in rechecks)
+        assert job_status(database, job).trials_done == 0
+
+
+def test_export_names_a_record_that_no_longer_applies(tuned):
+    with Database(tuned / "results") as database:
+        job = jobs.find_job(database, "y3")
+        job = replace(job, settings=job.settings.model_copy(update={"history": False}))
+        best = export_job(database, job, tuned / "before").kernels
+        stale = max(best, key=lambda kernel: kernel.latency_ms)
+        with database.writing() as connection:
+            connection.execute(
+                update(schema.trials).where(schema.trials.c.id == stale.trial_id).values(variant_hash="")
+            )
+        warning, *_ = export_job(database, job, tuned / "after").warnings
+    assert warning.startswith(f"{stale.task}: its best record, trial {stale.trial_id}, does not apply")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_job_leaves_no_process_and_resumes_without_repeats(tmp_path, cli, how):
+    (tmp_path / "net.cfg").write_text(network())
+    results = ("--results", tmp_path)
+    command = [sys.executable, "-m", "tunefarm", "submit", tmp_path / "net.cfg", "--trials", "1000", *results]
+
+    def stored():
+        with Database(tmp_path, "read") as database:
+            return [one for job in jobs.list_jobs(database) for one in trials.all_trials(database, job.id)]
+
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        eventually(stored, "a trial", 300)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(how)
+    assert process.returncode == (130 if how == signal.SIGINT else -9)
+    eventually(lambda: not alive(family), lambda: f"the end of {alive(family)}")
+    state = json.loads(cli("status", "net", "--json", *results).stdout)["state"]
+    assert state == ("paused" if how == signal.SIGINT else "queued")
+    before = stored()
+    cli("resume", "net", "--trials", len(before) + 4, *results)
+    after = stored()
+    assert after[: len(before)] == before
+    assert len({(one["task"], one["schedule_hash"]) for one in after}) == len(after) == len(before) + 4
