@@ -19,3 +19,8 @@ def shared_rig(tmp_path_factory):
 def tracker(shared_rig):
     """For tests that do it no harm. Each uses keys of its own."""
     return shared_rig.tracker()
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory):
+    return tmp_path_factory.mktemp("bundles")

@@ -15,7 +15,7 @@ from tunefarm.boards import connect as connecting
 from tunefarm.boards.connect import Place, connect, open_session, wait_for_board
 from tunefarm.boards.stock import launch, uploader
 from tunefarm.core.address import Address
-from tunefarm.core.errors import BoardRefused, InputError, NoBoard, TunefarmError
+from tunefarm.core.errors import BoardLost, BoardRefused, InputError, NoBoard, TunefarmError
 
 
 def once(place, wait_s=0):
@@ -26,6 +26,11 @@ def once(place, wait_s=0):
 def impatient(monkeypatch):
     monkeypatch.setattr(connecting, "ANSWER_S", 0.5)
     monkeypatch.setattr(launch, "ANSWER_S", 1.0)
+
+
+@pytest.fixture(scope="module")
+def solitary(shared_rig):
+    return shared_rig.stock_server("solitary", relayed=True)
 
 
 def test_a_missing_key_names_the_commands_and_the_keys_that_exist(tracker):
@@ -145,7 +150,7 @@ def test_a_tracker_that_starts_late_or_restarts_is_waited_for(rig):
     assert "`tunefarm tracker" in said[0]
     assert len(said) == len(set(said))
     tracker.restart()
-    once(Place("late", tracker.address), 60).close()
+    wait_for_board(Place("late", tracker.address), lease_s=60, say=print).close()
 
 
 def test_two_stock_servers_on_one_machine_are_two_boards(rig, tracker):
@@ -156,6 +161,26 @@ def test_two_stock_servers_on_one_machine_are_two_boards(rig, tracker):
         assert first.board.identity != second.board.identity
         with pytest.raises(NoBoard, match="is in use"):
             once(place)
+
+
+@pytest.mark.parametrize("calls_before", [0, 3, 5, 12])
+def test_a_stock_server_outlives_a_host_that_gives_up_during_the_upload(solitary, monkeypatch, calls_before):
+    call = launch._call
+
+    def stalling(sock, address, packet, answers):
+        if answers == calls_before:
+            solitary.link.stall()
+            monkeypatch.setattr(launch, "ANSWER_S", 0.2)
+        return call(sock, address, packet, answers)
+
+    place = Place("solitary", server=solitary.link.relays[0].address)
+    monkeypatch.setattr(launch, "_call", stalling)
+    with pytest.raises((BoardLost, BoardRefused), match="no answer in time"):
+        once(place, 60)
+    monkeypatch.undo()
+    solitary.link.resume()
+    once(place, 60).close()
+    assert solitary.running
 
 
 def test_tvms_own_commands_serve_and_their_dead_listener_is_named(rig, impatient):

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.network.cases import row_sums
+from tests.network.cases import check_bundle, row_sums
 from tests.rig import Process, eventually
 from tests.rig.farm import queue_of
 from tests.rig.processes import alive
+from tunefarm.boards import conversation
 from tunefarm.boards.connect import Place, wait_for_board
 from tunefarm.core.errors import BoardLost
 from tunefarm.core.tuning import Outcome
@@ -33,7 +34,7 @@ def setting(request, shared_rig, tracker):
     kind = request.param
     start = shared_rig.stock_server if kind == "stock" else shared_rig.agent
     proxy = shared_rig.proxy(tracker) if kind == "proxied" else None
-    board = start(kind, tracker, proxy=proxy, relayed=True)
+    board = start(kind, tracker, proxy=proxy, relayed=True, env={"TUNEFARM_CPU_ONLY": "1"})
     shared_rig.wait_until_free(tracker, kind)
     yield Setting(kind, tracker, board)
     board.kill()
@@ -76,6 +77,10 @@ def test_a_crash_and_a_missing_kernel_are_outcomes_and_leave_the_runner_usable(r
     assert row_sums(runner, "forward").outcome == Outcome.OK
 
 
+def test_a_bundle_runs_and_matches_the_reference(runner, bundles):
+    check_bundle(runner, bundles)
+
+
 def footprint(board):
     family = alive(board.family())
     return len(list(board.folder.rglob("*"))), len(board.family()), sum(process.num_fds() for process in family)
@@ -104,17 +109,19 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_mid_trial_is_a_lost_board_which_then_comes_back(setting, runner, fault):
+def test_a_fault_in_mid_trial_is_a_lost_board_which_then_comes_back(setting, runner, fault, monkeypatch):
     harm, mend = FAULTS[fault]
     assert row_sums(runner, "forward").outcome == Outcome.OK
+    monkeypatch.setattr(conversation, "SILENCE_S", 2.0)
     with ThreadPoolExecutor() as threads:
-        trial = threads.submit(row_sums, runner, "hang", timeout_s=2.0)
+        trial = threads.submit(row_sums, runner, "hang", timeout_s=300.0)
         with pytest.raises(TimeoutError):
             trial.result(0.2)
-        harm(setting.board)
         try:
+            harm(setting.board)
             assert isinstance(trial.exception(60), BoardLost)
         finally:
+            monkeypatch.undo()
             runner.close()
             mend(setting.board)
     with setting.lease() as again:

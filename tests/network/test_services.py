@@ -3,15 +3,18 @@ import signal
 import socket
 import sys
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
 
+from tests.network import stand_ins
 from tests.rig import eventually, free_port
 from tests.rig.farm import queue_of
 from tests.rig.processes import alive
 from tunefarm.boards.connect import Place, connect
 from tunefarm.boards.private import private_farm
+from tunefarm.boards.services import start_proxy
 from tunefarm.boards.tracker import Queue, Server, request, summary
 from tunefarm.core.address import Address
 
@@ -52,6 +55,12 @@ def test_command_listens_on_one_loopback_port_restarts_its_child_and_leaves_none
     assert "Traceback" not in command.log
 
 
+def test_a_proxy_whose_tracker_is_something_else_says_so():
+    said = []
+    with stand_ins.peer(stand_ins.speak_http) as other, start_proxy(Address("127.0.0.1", 0), other, said.append):
+        assert f"cannot use the tracker at {other}" in eventually(lambda: said, "a message")[0]
+
+
 def test_a_taken_port_is_refused(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "the port is taken" in cli("tracker", "--port", taken.getsockname()[1], status=1).stderr
@@ -85,10 +94,10 @@ def test_private_farm_is_this_machine_and_replaces_its_server():
         server = serving(family, "server")
         server.kill()
         eventually(lambda: not alive([server]), "the server to end")
-        second = connect(place, lease_s=60, wait_s=30)
-        second.close()
-        assert second.board.identity == first.board.identity
+        connect(place, lease_s=60, wait_s=30).close()
     eventually(lambda: not alive(family), "the farm to end")
+    with private_farm() as place, closing(connect(place, lease_s=60, wait_s=30)) as again:
+        assert again.board.identity == first.board.identity
 
 
 def test_private_farm_and_its_session_end_when_their_owner_is_killed(rig):

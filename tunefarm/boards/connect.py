@@ -135,7 +135,7 @@ def _session_by_address(server: Address, key: str, lease_s: float, wait_s: float
     except OSError as error:
         raise NoBoard(
             f"No board answers at {server} ({reason(error)}). There, start the agent (`python3 agent.py`) or "
-            f"`python -m tvm.exec.rpc_server --port {server.port}`."
+            f"`python -m tvm.exec.rpc_server --port {server.port} --port-end {server.port + 1}`."
         ) from error
     try:
         return _greeted(sock, server, key, lease_s, max(wait_s, ANSWER_S))

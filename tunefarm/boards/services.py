@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -12,7 +13,8 @@ from tunefarm.core.address import Address
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.processes import Child
 
-_RESTART_PAUSE_S = 0.5
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
+_STEADY_S = 10.0
 
 
 def _listen(address: Address, role: str) -> socket.socket:
@@ -20,14 +22,15 @@ def _listen(address: Address, role: str) -> socket.socket:
         family, _, _, _, where = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
         sock = socket.create_server(where, family=family, backlog=256)
     except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
+        code = getattr(error, "errno", None) or 0
+        if code == errno.EADDRINUSE:
             raise TunefarmError(
                 f"The {role} cannot listen at {address}: the port is taken. If a {role} runs there already, use it; "
                 "otherwise choose another --port."
             ) from error
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else "Unknown host"
+        cause = os.strerror(code).lower() if code > 0 else "the name is unknown"
         raise InputError(
-            f"The {role} cannot listen at {address}: {cause.lower()}. --host takes an address of this machine, or "
+            f"The {role} cannot listen at {address}: {cause}. --host takes an address of this machine, or "
             "0.0.0.0 for all of them, and --port a number above 1023."
         ) from error
     # Accepted sockets inherit these. TVM writes a message in pieces, which Nagle's algorithm would hold for 40 ms,
@@ -80,11 +83,15 @@ class Service:
         return Child("tunefarm.boards.stock.serve", arguments, pass_fds=[listener], env=self._env, stderr=self._log)
 
     def _keep(self) -> None:
+        pause_s = 0.0
         while True:
+            started = time.monotonic()
             status = self._child.process.wait()
+            failing = time.monotonic() - started < _STEADY_S
+            pause_s = max(_SHORTEST_PAUSE_S, min(_LONGEST_PAUSE_S, 2 * pause_s) if failing else 0.0)
             with self._lock:
                 self._child.kill()
-            if self._closing.wait(_RESTART_PAUSE_S):
+            if self._closing.wait(pause_s):
                 return
             self._say(f"The {self._role} ended with status {status} and is being restarted. {self.last_words}".strip())
             with self._lock:

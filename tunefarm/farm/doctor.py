@@ -55,7 +55,7 @@ def advice(board: Board, device: Device, sensors: Sensors) -> list[str]:
     if device.gpu and device.gpu.route == "source":
         notes.append(
             "It compiles each candidate itself, which is the slowest route. "
-            "`tunefarm toolchain install` gets this host a compiler for it."
+            f"`tunefarm toolchain install {device.gpu.cuda_version}` gets this host a compiler for it."
         )
     if board.is_host and not device.simulated and not device.gpu:
         notes.append("It is this machine, so builds and timings take turns.")
@@ -67,7 +67,7 @@ def _versions(board: Board) -> str:
     parts = [
         f"{board.name} is {device.label}",
         device.jetpack and f"JetPack {device.jetpack}",
-        device.gpu and f"CUDA {device.gpu.cuda_version}",
+        f"CUDA {device.gpu.cuda_version}" if device.gpu else "",
         device.power_mode and f"power mode {device.power_mode}",
         f"glibc {device.cpu.glibc}",
     ]

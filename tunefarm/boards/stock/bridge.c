@@ -23,9 +23,9 @@
 #include <tvm/ffi/c_api.h>
 #include <unistd.h>
 
-/* What the host sends after TVM's last packet; launch.py has the same bytes. */
+/* What the host sends in one write with TVM's last packet; launch.py has the same bytes. */
 static const char MARK[] = "tunefarm bridge 1\n";
-enum { MARK_BYTES = sizeof MARK - 1, MARK_WAIT_MS = 10000, GOODBYE_MS = 2000, STEP_MS = 2, MOST_DESCRIPTORS = 256 };
+enum { MARK_BYTES = sizeof MARK - 1, MARK_WAIT_MS = 1000, GOODBYE_MS = 2000, STEP_MS = 2, MOST_DESCRIPTORS = 256 };
 
 typedef struct {
   int from, to, finished;

@@ -87,7 +87,7 @@ class _Uploader:
             self._orders.send((listener.getsockname()[1], key, agent_source()))
             self._await(listener)
             client = listener.accept()[0]
-        deadline = time.monotonic() + ANSWER_S
+        deadline = time.monotonic() + _CLIENT_S
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if receive_int(client, deadline) != MAGIC or receive_sized(client, 64, deadline) != f"client:{key}".encode():
             client.close()
@@ -98,13 +98,13 @@ class _Uploader:
     def next_packet(self, client: socket.socket) -> bytes:
         self._await(client)
         try:
-            return _read(client, ANSWER_S)
+            return _read(client, _CLIENT_S)
         except OSError:
             self._await(None)
             raise
 
     def _await(self, sock: socket.socket | None) -> None:
-        ready = wait([self._orders, sock], _CLIENT_S) if sock else wait([self._orders], ANSWER_S)
+        ready = wait([self._orders, sock] if sock else [self._orders], _CLIENT_S)
         if self._orders in ready:
             try:
                 raise _UploadFailed(*self._orders.recv())
@@ -131,8 +131,8 @@ def _take_uploader() -> _Uploader:
 
 def _old_tvm(address: Address, symptom: str) -> BoardRefused:
     return BoardRefused(
-        f"The server at {address} greets but cannot be used ({symptom}). That is how an old TVM behaves: "
-        f"install apache-tvm=={tvm_version()} there, or run the tunefarm agent (`tunefarm agent`), which needs no TVM.",
+        f"The server at {address} greets but cannot be used ({symptom}). If this happens each time, it has an old "
+        f"TVM: install apache-tvm=={tvm_version()} there, or run the agent (`tunefarm agent`), which needs no TVM.",
         str(address),
     )
 
@@ -146,7 +146,7 @@ def _upload(uploader: _Uploader, sock: socket.socket, address: Address) -> None:
             while (packet := uploader.next_packet(client)) != _TVM_GOODBYE or answers < _CALLS_THAT_PROVE_THE_VERSION:
                 if packet == _TVM_GOODBYE:
                     continue
-                _write(client, _call(sock, address, packet, answers), ANSWER_S)
+                _write(client, _call(sock, address, packet, answers), _CLIENT_S)
                 answers += 1
         _write(sock, _TVM_GOODBYE, ANSWER_S, then=_MARK)
     except _UploadFailed as error:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from tunefarm.boards.stock.rpc_only import import_rpc
+from tunefarm.boards.stock.rpc_only import import_rpc, prepare_tracker_import
 from tunefarm.core.address import Address
 
 _TRACKER_ANSWER_S = 2.0
@@ -17,6 +17,7 @@ _PAIRING_S = 600
 
 
 def _tracker(listener: socket.socket) -> None:
+    prepare_tracker_import()
     from tvm.rpc.tracker import TrackerServerHandler
 
     class Tracker(TrackerServerHandler):  # type: ignore[misc]
@@ -34,6 +35,7 @@ def _tracker(listener: socket.socket) -> None:
 
 
 def _proxy(listener: socket.socket, tracker: str) -> None:
+    import_rpc()
     from tvm.rpc import base
     from tvm.rpc.proxy import ProxyServerHandler
 
@@ -66,9 +68,16 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
                 self._tracker_conn.close()
                 self._tracker_conn = None
             if self._tracker_conn is None:
+                if not period_update:
+                    # Otherwise each board that arrives while the tracker is away would add a wait for it.
+                    return
                 self._key_set.clear()
             self._waiting = tuple(self._server_pool.values())
-            super()._update_tracker(period_update)
+            try:
+                super()._update_tracker(period_update)
+            except Exception as error:
+                # TVM would carry on, and never speak to the tracker again.
+                raise SystemExit(f"It cannot use the tracker at {tracker}: {error.__context__ or error}") from error
 
     # The proxy talks to the tracker on its only thread, so a silent tracker would hold up every board's traffic.
     socket.setdefaulttimeout(_TRACKER_ANSWER_S)
@@ -78,6 +87,7 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
 
 def _server(listener: socket.socket, tracker: str, key: str, custom_host: str = "") -> None:
     """On the main thread, so that the process ends, and can be replaced, when TVM's listener gives up."""
+    import_rpc()
     from tvm.rpc.server import _listen_loop, logger
 
     logger.setLevel(logging.WARNING)
@@ -88,7 +98,6 @@ def _server(listener: socket.socket, tracker: str, key: str, custom_host: str = 
 def main(role: str, descriptor: str, *arguments: str) -> None:
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
-    import_rpc()
     if role == "server":
         _server(listener, *arguments)
         return
