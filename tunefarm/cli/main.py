@@ -1,6 +1,7 @@
 """The entry point: gathers the commands, and turns errors into messages and exit statuses."""
 
 import importlib
+import io
 import pkgutil
 import sys
 
@@ -23,8 +24,13 @@ def _application() -> typer.Typer:
 
 
 def main() -> None:
+    # Task names hold × and →, which a Latin-1 or ASCII terminal cannot show.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _application()(prog_name="tunefarm")
+    except KeyboardInterrupt:
+        sys.exit(130)
     except TunefarmError as error:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

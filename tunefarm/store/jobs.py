@@ -90,7 +90,7 @@ def list_jobs(database: Database, states: Collection[JobState] = tuple(JobState)
 
 
 def find_job(database: Database, name_or_id: str | int) -> Job:
-    text = str(name_or_id)
+    text = str(name_or_id).encode(errors="replace").decode()
     match = jobs.c.id == int(text) if text.isdecimal() and len(text) < 18 else jobs.c.name == text
     with database.reading() as connection:
         if row := connection.execute(select(jobs).where(match)).first():
