@@ -43,7 +43,8 @@ def partition(serialised: bytes) -> Plan:
     network = Network(serialised)
     groups = fuse(network)
     channels_last, aliases = _choose_layouts(network, groups)
-    steps, definitions = [], {}
+    steps: list[Step] = []
+    definitions: dict[str, Definition] = {}
     for group in groups:
         if network.nodes[group.members[-1]].outputs[0] not in aliases:
             definition, step = _define(network, group, channels_last)

@@ -98,8 +98,8 @@ class _Direct:
                 origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
                 tile = self._multiply(image, origin, first, panel)
                 for width in panel_widths(nest, part, self.columns, self.filters):
-                    with nest.unrolled(self.tile_pixels) as pixel:
-                        for column, _ in spread(nest, width, self.lanes, "unroll"):
+                    with nest.loop(self.tile_pixels, self.frame.finishing) as pixel:
+                        for column, _ in spread(nest, width, self.lanes, self.frame.finishing):
                             sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
                             channel = group * self.filters + part * self.columns + column
                             self.frame.write(reduce(tirx.max, sums), batch, first + pixel, channel)

@@ -11,6 +11,8 @@ from tunefarm.compiler.kernels.nest import ZERO, Expr, Nest
 
 _LOG2_HIGH = 0.693359375
 """Few enough bits that its product with an exponent is exact."""
+_EXPONENTIAL = frozenset({"Elu", "Exp", "Mish", "Sigmoid", "Softplus", "Tanh"})
+_MOST_CHEAP_STEPS = 4
 _EXP_LIMIT = 88.0
 _SOFTPLUS_IS_LINEAR = 20.0
 
@@ -23,19 +25,32 @@ def _clamp(value: Expr, low: float, high: float) -> Expr:
     return tirx.min(tirx.max(value, number(low)), number(high))
 
 
+def is_costly(steps: Sequence[Node]) -> bool:
+    """Whether copies of these steps in an unrolled loop would take long to compile."""
+    return len(steps) > _MOST_CHEAP_STEPS or any(step.op in _EXPONENTIAL for step in steps)
+
+
+def _with_mish_joined(steps: Sequence[Node]) -> list[Node]:
+    """The tanh of a softplus needs one exponential and no logarithm."""
+    softplus_of = {step.outputs[0]: step.inputs for step in steps if step.op == "Softplus"}
+    joined = [
+        Node("TanhOfSoftplus", softplus_of[step.inputs[0]], step.outputs)
+        if step.op == "Tanh" and step.inputs[0] in softplus_of
+        else step
+        for step in steps
+    ]
+    read = {name for step in joined for name in step.inputs}
+    return [step for step in joined if step.outputs[0] in read or step is joined[-1]]
+
+
 class Elementwise:
     def __init__(self, nest: Nest, on_gpu: bool) -> None:
         self._nest, self._on_gpu = nest, on_gpu
 
     def run(self, steps: Sequence[Node], values: dict[str, Expr]) -> Expr:
         """Adds each step's result to `values`, and returns the last."""
-        softplus_of = {step.outputs[0]: step.inputs[0] for step in steps if step.op == "Softplus"}
-        for step in steps:
-            if step.op == "Tanh" and step.inputs[0] in softplus_of:
-                value = self._tanh_of_softplus(values[softplus_of[step.inputs[0]]])
-            else:
-                value = self._apply(step, [values.get(name) for name in step.inputs])
-            values[step.outputs[0]] = self._nest.let(value)
+        for step in _with_mish_joined(steps):
+            values[step.outputs[0]] = self._nest.let(self._apply(step, [values.get(name) for name in step.inputs]))
         return values[steps[-1].outputs[0]]
 
     def _apply(self, step: Node, inputs: list[Expr]) -> Expr:
@@ -87,6 +102,8 @@ class Elementwise:
                 )
             case "Softplus":
                 return tirx.max(x, ZERO) + tirx.log(one + self._exp(tirx.min(x, -x)))
+            case "TanhOfSoftplus":
+                return self._tanh_of_softplus(x)
             case "Mish":
                 return x * self._tanh_of_softplus(x)
         raise NotImplementedError(step.op)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tunefarm.compiler.graph.definition import Argument, Conv, Definition
-from tunefarm.compiler.kernels.elementwise import Elementwise, number
+from tunefarm.compiler.kernels.elementwise import Elementwise, is_costly, number
 from tunefarm.compiler.kernels.nest import Buffer, Expr, Nest, declare
 from tunefarm.compiler.spaces.sizes import ceil_div
 from tunefarm.core.device import Device
@@ -36,6 +36,8 @@ class Frame:
         self.buffers = {argument.name: declare(argument.name, [argument.size]) for argument in arguments}
         self.packings: dict[str, Packing] = {}
         self.output = self.image(definition.outputs[0].name)
+        self.finishing = "serial" if device.gpu is None and is_costly(definition.steps) else "unroll"
+        """How a loop around `write` should run."""
         self._elementwise = Elementwise(self.nest, device.gpu is not None)
 
     def image(self, name: str) -> Image:

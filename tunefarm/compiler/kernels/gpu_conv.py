@@ -32,7 +32,8 @@ class _Matrix:
         conv, window, shrink = self.conv, self.conv.window, 2 if self.conv.pooled else 1
         channel = group * self.channels + channel
         if window.image == window.output == conv.stored and window.taps == 1 and window.stride == (1, 1):
-            return True, self.source.index(*digits(row, conv.batch, self.pixels), channel)
+            batch, pixel = digits(row, conv.batch, self.pixels)
+            return True, self.source.index(batch, pixel, channel)
         batch, y, x, lower, right = digits(row, conv.batch, *conv.stored, shrink, shrink)
         conditions, place = [], []
         for axis, (output, offset) in enumerate(

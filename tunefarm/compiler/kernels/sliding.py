@@ -42,7 +42,7 @@ class _Sliding:
                     self._add_row(
                         results, lane, self.source.index(batch, row * window.image[1], channel), ky, x, channel
                     )
-            with nest.unrolled(self.run) as step:
+            with nest.loop(self.run, self.frame.finishing) as step:
                 value = self._average(results[step * self.lanes + lane], y, x + step)
                 self.frame.write(value, batch, y * width + x + step, channel)
 

@@ -43,11 +43,18 @@ _generic_function = lru_cache(maxsize=64)(lambda task: generic_function(definiti
 
 @dataclass(frozen=True)
 class Kernel:
-    function: tirx.PrimFunc
-    """Serial loops. For our own variants it already has the tile sizes, since the weights' layout depends on them."""
+    _function: tirx.PrimFunc
     packings: Mapping[str, Packing]
     """By the name of the task's argument."""
     _apply: Callable[[s_tir.Schedule], None]
+
+    @property
+    def function(self) -> tirx.PrimFunc:
+        """Serial loops. For our own variants it already has the tile sizes, since the weights' layout depends on them.
+
+        A copy each time, because a schedule rewrites nested blocks in place.
+        """
+        return s_tir.renew_defs(self._function)
 
     def scheduled(self) -> s_tir.Schedule:
         """Its `mod["main"]` is what gets compiled, and its `trace` leads there from `function`."""
@@ -57,7 +64,7 @@ class Kernel:
 
     @property
     def hash(self) -> str:
-        described = (tvm_ffi.structural_hash(self.function), sorted(self.packings.items()))
+        described = (tvm_ffi.structural_hash(self._function), sorted(self.packings.items()))
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 

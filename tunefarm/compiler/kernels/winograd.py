@@ -107,8 +107,11 @@ class Winograd:
         with nest.loop(side, self._how) as i, nest.when(height % side == 0 or tile_y * side + i < height):
             starts = [(i * shrink + lower) * span for lower in range(shrink)]
             rows = [_backward([nest.let(half.at(start + j)) for j in range(span)]) for start in starts]
+            # The row's own slots are free by now.
             for j in range(side):
-                x = tile_x * side + j
                 value = reduce(tirx.max, [each for row in rows for each in row[j * shrink : (j + 1) * shrink]])
-                with nest.when((self.grid[2] - 1) * side + j < width or x < width):
-                    self.frame.write(value, batch, (tile_y * side + i) * width + x, channel)
+                nest.store(*half.place(starts[0] + j), value)
+            with nest.loop(side, self.frame.finishing) as j:
+                x = tile_x * side + j
+                with nest.when(width % side == 0 or x < width):
+                    self.frame.write(half.at(starts[0] + j), batch, (tile_y * side + i) * width + x, channel)

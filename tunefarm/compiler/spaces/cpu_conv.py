@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import product
 
 from tunefarm.compiler.graph.definition import Conv, Definition
-from tunefarm.compiler.spaces.cpu_machine import Machine
+from tunefarm.compiler.spaces.cpu_machine import OUTER_BYTES_PER_CYCLE, Machine
 from tunefarm.compiler.spaces.features import Knobs, Traits, combinations
 from tunefarm.compiler.spaces.sizes import FLOAT_BYTES, band_rows, ceil_div, is_planar
 
@@ -67,6 +67,9 @@ class Direct:
             + machine.reread_cycles(blocks * (panels - 1) * block_bytes, block_bytes + panel_bytes)
             + self._padding_cycles(block * rows, blocks, staged)
         )
+        if knobs["parallel"] and blocks < machine.cpu.cores:
+            # Split by channel, the cores trade pixels with those that run the layers before and after.
+            waiting += conv.batch * self._pixels * (conv.channels + conv.filters) * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE
         cycles = conv.batch * strips * panels * tile_cycles + waiting + jobs * 10
         balance = machine.balance(jobs, knobs["parallel"], conv.batch * strips / (blocks * block))
         row_waste, column_waste = strips * rows / self._pixels, panels * columns / conv.filters
