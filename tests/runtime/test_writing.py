@@ -122,6 +122,13 @@ def test_only_a_bundle_or_an_empty_place_is_a_destination(tmp_path):
             check_destination(path)
 
 
+def test_the_current_folder_is_not_swept_from_under_the_shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="current folder"):
+        check_destination(Path())
+    check_destination(Path("bundle"))
+
+
 def test_a_failed_export_leaves_the_earlier_bundle(own_bundle, monkeypatch):
     before = contents(own_bundle.parent)
     with pytest.raises(TunefarmError, match="unchanged"):

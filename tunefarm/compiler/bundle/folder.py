@@ -53,6 +53,11 @@ def check_destination(folder: Path) -> None:
                 f"{folder} holds other files than a bundle's ({other}), which an export would replace. "
                 "Choose a new or empty folder, or move them away."
             )
+        if target.exists() and (target.is_mount() or target.samefile(os.curdir)):
+            raise InputError(
+                f"{folder} is the current folder or a mount point, which an export cannot replace as a whole. "
+                f"Choose a folder inside it, such as {folder / 'bundle'}."
+            )
     except OSError as error:
         raise InputError(f"{folder} cannot be used: {error.strerror}.") from error
     if not os.access(nearest, os.W_OK | os.X_OK):

@@ -14,7 +14,7 @@ def _type(view: View) -> Any:
     return relax.TensorType(list(view.shape), view.dtype)
 
 
-def _module(program: Program, params: list[View]) -> tvm.IRModule:
+def relax_module(program: Program, params: list[View]) -> tvm.IRModule:
     builder = relax.BlockBuilder()
     given = [*program.inputs.values(), *params]
     arguments = [relax.Var(f"argument{index}", _type(view)) for index, view in enumerate(given)]
@@ -38,4 +38,4 @@ def _module(program: Program, params: list[View]) -> tvm.IRModule:
 
 def vm_executable(program: Program, params: list[View], device: Device) -> bytes:
     """`main` takes the inputs and then `params`, and returns a tuple of the outputs."""
-    return serialise_vm(_module(program, params), device)
+    return serialise_vm(relax_module(program, params), device)

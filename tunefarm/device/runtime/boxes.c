@@ -120,8 +120,13 @@ static int by_class_then_score(const void *one, const void *other) {
 
 static float area(const tunefarm_box *box) { return (box->x2 - box->x1) * (box->y2 - box->y1); }
 
+/* The length that two spans share; negative where they are apart. */
+static float shared(float start, float end, float other_start, float other_end) {
+    return (end < other_end ? end : other_end) - (start > other_start ? start : other_start);
+}
+
 static bool overlap_exceeds(const tunefarm_box *a, const tunefarm_box *b, float max_overlap) {
-    float across = fminf(a->x2, b->x2) - fmaxf(a->x1, b->x1), down = fminf(a->y2, b->y2) - fmaxf(a->y1, b->y1);
+    float across = shared(a->x1, a->x2, b->x1, b->x2), down = shared(a->y1, a->y2, b->y1, b->y2);
     return across > 0 && down > 0 && across * down > max_overlap * (area(a) + area(b) - across * down);
 }
 
