@@ -15,7 +15,7 @@ from tunefarm.core.records import JobState
 from tunefarm.daemon.supervisor import Supervisor
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job, heartbeat, set_state
-from tunefarm.store.ownership import owning
+from tunefarm.store.ownership import is_owned, owning
 
 
 class Clock:
@@ -110,6 +110,20 @@ def test_a_verdict_waits_for_a_locked_database(here, monkeypatch):
                 supervisor.dispatch()
         supervisor.dispatch()
         assert find_job(database, "job").crashes == 1
+
+
+def test_a_job_that_can_write_neither_the_database_nor_its_log_is_paused(database, supervisor):
+    job = queue_job(database)
+    supervisor.dispatch()
+    (process,) = processes(supervisor)
+    process.rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+    eventually(lambda: is_owned(job.folder), "it to take the job")
+    process.terminate()  # It would try for a minute to record the pause itself.
+    eventually(lambda: not alive([process]), "its end")
+    supervisor.dispatch()
+    job = find_job(database, "job")
+    assert (job.state, job.crashes) == ("paused", 0)
+    assert "disk is full" in job.reason
 
 
 def test_a_job_without_its_folder_is_paused_and_the_others_go_on(database, supervisor):

@@ -1,8 +1,10 @@
 """The process in which the daemon runs one job: `python -m tunefarm.daemon.job_process RESULTS JOB_ID`."""
 
+import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from tunefarm.core.errors import JobConflict, StoreUnavailable, TunefarmError
@@ -25,7 +27,9 @@ def main(results: str, job_id: str) -> int:
     except JobConflict:
         return 0
     except TunefarmError as error:
-        sys.stderr.write(f"{' '.join(str(error).split())}\n")
+        # The log shares the full disk. Unbuffered, since a flush that fails at exit would replace the status.
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), f"{' '.join(str(error).split())}\n".encode(errors="replace"))
         return STORE_UNAVAILABLE if isinstance(error, StoreUnavailable) else CANNOT_GO_ON
     return 0
 
