@@ -88,6 +88,10 @@ class Storm:
             if everything or time.monotonic() >= due_s:
                 del self._mending[part]
                 repair()
+        for board in self.boards:
+            # A reset at the wrong moment ends a stock server's listener, which its service manager would restart.
+            if not (board.running or board in self._mending):
+                board.start()
 
     def strike(self, kind: str) -> bool:
         """False if there was nothing to break just now."""

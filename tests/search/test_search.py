@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tunefarm.core.tuning import Schedule, Task
+from tunefarm.core.tuning import Resources, Schedule, Task
 from tunefarm.search import cost_model
 from tunefarm.search.cost_model import CostModel, Example, rank_correlation
 from tunefarm.search.progress import Limits
@@ -95,6 +95,16 @@ def test_the_training_sample_is_bounded_and_keeps_the_fastest(monkeypatch):
     model.refit_if_stale()
     assert len(model._examples["a"]) == 64
     assert model.predict_ms([[0.0]], 1) == pytest.approx([1.0], rel=0.2)
+
+
+def test_what_ptxas_reported_is_learnt_and_filled_in_for_drafts():
+    model = CostModel(tasks=1, seed=0)
+    for tile in range(40):
+        spills = tile >= 30
+        model.add(Example("a", 1, [tile], 3.0 if spills else 1.0, Resources(64, 200 * spills, 0, 128, 0.5)))
+    model.refit_if_stale()
+    assert model._booster.num_features() == 6
+    assert model.predict_ms([[10.5], [35.5]], 1) == pytest.approx([1, 3], rel=0.05)
 
 
 def test_rank_correlation_is_taken_within_tasks():

@@ -114,7 +114,9 @@ class Fleet:
             if listed.free > shunned:
                 return listed.free - shunned
             others = max(1, len(listed.servers)) - len(self._runners) - shunned
-            return int(others > 0 and not self._asking)
+            # A proxy is listed once, however many busy boards are behind it.
+            hidden = not listed.free and any(server.proxied for server in listed.servers)
+            return int((others > 0 or hidden) and not self._asking)
 
     def _lease(self, place: Place) -> None:
         try:

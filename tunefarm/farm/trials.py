@@ -138,6 +138,6 @@ class Trials:
             if trial.kind == TrialKind.DEFAULT:
                 self._recalled.baselines_ms[trial.workload] = trial.latency_ms
             failure = f"{trial.outcome}: {trial.error}"
-            self._search.observe(proposal, trial.latency_ms, failure, spends=trial.kind == TrialKind.SEARCH)
+            self._search.observe(proposal, trial.latency_ms, failure, trial.kind == TrialKind.SEARCH, trial.resources)
 
         return learn

@@ -4,19 +4,21 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import xgboost
 
+from tunefarm.core.tuning import Resources
+
 SAMPLE_LIMIT = 3000
 _LEAST_ROWS = 8
 _ROUNDS = 80
+_TOTAL_STEP = 12.0
 _FAILURE_PENALTY = 1.5
 _PARAMETERS = {
     "objective": "reg:squarederror",
     "max_depth": 6,
-    "eta": 0.15,
     "min_child_weight": 0.2,
     "lambda": 0.5,
     "subsample": 0.9,
@@ -34,10 +36,15 @@ class Example:
     features: Sequence[float]
     latency_ms: float | None
     """None for a candidate that failed."""
+    resources: Resources | None = None
 
 
 class CostModel:
-    """Predicts the logarithm of time per operation, which means the same in every task."""
+    """Predicts the logarithm of time per operation, which means the same in every task.
+
+    What ptxas reports is among its features. A draft has not been compiled, so a second model, trained on the
+    candidates that were, fills those in. It does so for training too, since trees split on exact values.
+    """
 
     def __init__(self, tasks: int, seed: int) -> None:
         self.rows_per_task = max(32, SAMPLE_LIMIT // max(1, tasks))
@@ -46,6 +53,7 @@ class CostModel:
         self._examples: defaultdict[str, list[Example]] = defaultdict(list)
         self._unlearnt = 0
         self._booster: xgboost.Booster | None = None
+        self._ptxas: xgboost.Booster | None = None
 
     @property
     def trained(self) -> bool:
@@ -68,20 +76,32 @@ class CostModel:
         rows = [row for examples in self._examples.values() for row in _training_rows(examples)]
         if len(rows) < _LEAST_ROWS:
             return
-        features, labels, weights = zip(*rows, strict=True)
-        data = xgboost.DMatrix(np.array(features, dtype=np.float32), label=labels, weight=weights, nthread=1)
-        self._booster = xgboost.train({**_PARAMETERS, "seed": self._seed}, data, _ROUNDS)
+        examples, labels, weights = zip(*rows, strict=True)
+        features = np.array([one.features for one in examples], dtype=np.float32)
+        compiled = [place for place, one in enumerate(examples) if one.resources]
+        reported = np.log1p([astuple(examples[place].resources) for place in compiled])
+        self._ptxas = self._fit(features[compiled], reported, _ROUNDS // 3) if compiled else None
+        self._booster = self._fit(self._completed(features), np.array(labels), _ROUNDS, weights)
         self._unlearnt = 0
+
+    def _fit(
+        self, features: np.ndarray, labels: np.ndarray, rounds: int, weights: Sequence[float] | None = None
+    ) -> xgboost.Booster:
+        data = xgboost.DMatrix(features, label=labels, weight=weights, nthread=1)
+        return xgboost.train({**_PARAMETERS, "eta": _TOTAL_STEP / rounds, "seed": self._seed}, data, rounds)
+
+    def _completed(self, features: np.ndarray) -> np.ndarray:
+        return np.hstack([features, self._ptxas.inplace_predict(features)]) if self._ptxas else features
 
     def predict_ms(self, features: Sequence[Sequence[float]], flops: int) -> list[float]:
         assert self._booster is not None
         if not features:
             return []
-        logs = self._booster.inplace_predict(np.array(features, dtype=np.float32))
+        logs = self._booster.inplace_predict(self._completed(np.array(features, dtype=np.float32)))
         return [math.exp(value) * max(1, flops) for value in logs.tolist()]
 
 
-def _training_rows(examples: Sequence[Example]) -> list[tuple[Sequence[float], float, float]]:
+def _training_rows(examples: Sequence[Example]) -> list[tuple[Example, float, float]]:
     latencies = [one.latency_ms for one in examples if one.latency_ms]
     if not latencies:
         return []
@@ -90,7 +110,7 @@ def _training_rows(examples: Sequence[Example]) -> list[tuple[Sequence[float], f
     rows = []
     for one in examples:
         latency_ms = one.latency_ms or failed_ms
-        rows.append((one.features, math.log(latency_ms / max(1, one.flops)), max(0.1, best_ms / latency_ms)))
+        rows.append((one, math.log(latency_ms / max(1, one.flops)), max(0.1, best_ms / latency_ms)))
     return rows
 
 

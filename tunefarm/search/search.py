@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 
-from tunefarm.core.tuning import Schedule, Space, Task
+from tunefarm.core.tuning import Resources, Schedule, Space, Task
 from tunefarm.search.cost_model import CostModel, Example, rank_correlation
 from tunefarm.search.progress import Limits, TaskProgress
 from tunefarm.search.proposals import Proposal, Proposer, Tactics
@@ -53,7 +53,14 @@ class Search:
         others.sort(key=lambda other: abs(math.log((other.task.flops + 1) / (progress.task.flops + 1))))
         return [other.leaders[0][1] for other in others[:_SIBLINGS]]
 
-    def observe(self, proposal: Proposal, latency_ms: float | None, failure: str = "", spends: bool = True) -> None:
+    def observe(
+        self,
+        proposal: Proposal,
+        latency_ms: float | None,
+        failure: str = "",
+        spends: bool = True,
+        resources: Resources | None = None,
+    ) -> None:
         """`spends` is true for what `propose` gave, and false for a measurement outside the budget."""
         task, schedule = proposal.task, proposal.schedule
         progress = self.tasks[task.workload]
@@ -65,7 +72,7 @@ class Search:
             progress.rank(schedule, latency_ms)
             if proposal.predicted_ms:
                 progress.forecasts.append((proposal.predicted_ms, latency_ms))
-        self.model.add(Example(task.workload, task.flops, proposal.features, latency_ms))
+        self.model.add(Example(task.workload, task.flops, proposal.features, latency_ms, resources))
 
     def withdraw(self, proposal: Proposal) -> None:
         """For a proposal that will not be measured, since its code already has been. It spends nothing."""

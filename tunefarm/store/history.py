@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import func, insert, select
 
 from tunefarm.core.records import Job
-from tunefarm.core.tuning import Schedule
+from tunefarm.core.tuning import Resources, Schedule
 from tunefarm.store.database import Database
 from tunefarm.store.schema import devices, suggestions, tasks, trials
 from tunefarm.store.standings import rivals
@@ -30,6 +30,7 @@ class Lesson(NamedTuple):
     flops: int
     features: Sequence[float]
     latency_ms: float | None
+    resources: Resources | None
 
 
 def steps(database: Database, job: Job, workload: str) -> Iterator[Step]:
@@ -45,12 +46,15 @@ def lessons(database: Database, job: Job, workload: str, feature_version: int, l
     fastest = ids.where(trials.c.standing_ms.is_not(None)).order_by(trials.c.standing_ms).limit(limit // 4)
     newest = ids.order_by(trials.c.id.desc()).limit(limit - limit // 4)
     query = (
-        select(tasks.c.flops, trials.c.features, trials.c.latency_ms)
+        select(tasks.c.flops, trials.c.features, trials.c.latency_ms, trials.c.resources)
         .join(tasks, (tasks.c.job_id == trials.c.job_id) & (tasks.c.workload == trials.c.workload))
         .where(trials.c.id.in_(fastest) | trials.c.id.in_(newest), trials.c.feature_version == feature_version)
     )
     with database.reading() as connection:
-        return [Lesson(workload, flops, array("f", data), ms) for flops, data, ms in connection.execute(query)]
+        return [
+            Lesson(workload, flops, array("f", data), ms, used and Resources(**used))
+            for flops, data, ms, used in connection.execute(query)
+        ]
 
 
 class Champion(NamedTuple):
