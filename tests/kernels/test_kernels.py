@@ -103,9 +103,11 @@ def test_the_stored_trace_leads_from_the_function_to_the_compiled_one(no_toolkit
     (task,) = find_tasks(layer(name))
     schedule = space_for(task, device).default()
     kernel, built = kernel_for(task, schedule, device), build_candidate(task, schedule, device)
-    replayed = s_tir.Schedule(kernel.function)
+    function = kernel.function
+    replayed = s_tir.Schedule(function)
     s_tir.Trace.apply_json_to_schedule(json.loads(built.trace), replayed)
     assert tvm_ffi.structural_equal(replayed.mod, kernel.scheduled().mod)
+    assert tvm_ffi.structural_equal(function, kernel.function), "MetaSchedule's database would lose this workload"
     assert built.variant_hash == variant_hash(task, schedule, device) == kernel.hash
 
 

@@ -29,7 +29,7 @@ _FAILED_S = 1e9
 def _labelled(task: Task, schedule: Schedule, kernel: Kernel) -> Any:
     """The label is how a record is known again when it is imported."""
     label = {"format": _FORMAT, "workload": task.workload, "variant": schedule.variant, "knobs": dict(schedule.knobs)}
-    return kernel.function.with_attr(_LABEL, json.dumps(label, sort_keys=True))
+    return kernel.function.with_attr(_LABEL, json.dumps(label, sort_keys=True)).with_attr("global_symbol", task.kernel)
 
 
 def write_database(folder: Path, records: Sequence[tuple[Task, Schedule, float]], device: Device) -> None:
@@ -37,7 +37,7 @@ def write_database(folder: Path, records: Sequence[tuple[Task, Schedule, float]]
     database = meta_schedule.database.JSONDatabase(work_dir=str(folder))
     for task, schedule, latency_ms in records:
         kernel = kernel_for(task, schedule, device)
-        function = _labelled(task, schedule, kernel).with_attr("global_symbol", "main")
+        function = _labelled(task, schedule, kernel)
         workload = database.commit_workload(_normalize_mod(function))
         arguments = meta_schedule.arg_info.ArgInfo.from_prim_func(function)
         database.commit_tuning_record(
@@ -53,8 +53,7 @@ def write_module(
     """The model with its kernels unscheduled, for stock TVM to apply the database to."""
     module = relax_module(program, [View(name, one.shape, one.dtype.name) for name, one in program.params.items()])
     for task, schedule in chosen.items():
-        function = _labelled(task, schedule, kernel_for(task, schedule, device))
-        module[task.kernel] = function.with_attr("global_symbol", task.kernel)
+        module[task.kernel] = _labelled(task, schedule, kernel_for(task, schedule, device))
     (folder / "module.json").write_text(tvm.ir.save_json(module))
     (folder / "target.json").write_text(str(target_for(device)))
     if with_params:

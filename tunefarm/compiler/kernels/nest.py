@@ -12,6 +12,7 @@ Expr = Any
 Buffer = Any
 
 ZERO = tirx.const(0, "float32")
+_KINDS = {"parallel": tirx.ForKind.PARALLEL, "vectorize": tirx.ForKind.VECTORIZED, "unroll": tirx.ForKind.UNROLLED}
 
 
 def smaller(left: Expr, right: Expr) -> Expr:
@@ -45,6 +46,7 @@ class Nest:
     def __init__(self) -> None:
         self._bodies: list[list[Any]] = [[]]
         self._marks: list[tuple[str, str]] = []
+        self._branches = 0
 
     @contextmanager
     def loop(self, extent: Expr, how: str = "serial") -> Iterator[Expr]:
@@ -56,11 +58,14 @@ class Nest:
         self._bodies.append([])
         yield index
         body = self._close()
-        if how != "serial":
+        # A schedule changes a loop under an `if` in place, which spoils the workload in MetaSchedule's database as
+        # that is loaded. Such a loop is therefore written in its final form.
+        final = self._branches and how in _KINDS
+        if how != "serial" and not final:
             # A trace can reach a loop only through a block inside it.
             self._marks.append((f"loop{len(self._marks)}", how))
             body = _block(self._marks[-1][0], body)
-        self._bodies[-1].append(tirx.For(index, 0, extent, tirx.ForKind.SERIAL, body))
+        self._bodies[-1].append(tirx.For(index, 0, extent, _KINDS[how] if final else tirx.ForKind.SERIAL, body))
 
     def unrolled(self, extent: int) -> Any:
         return self.loop(extent, "unroll")
@@ -71,7 +76,9 @@ class Nest:
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
         self._bodies.append([])
+        self._branches += condition is not True
         yield
+        self._branches -= condition is not True
         body = self._close()
         if condition is not False:
             self._bodies[-1].append(body if condition is True else tirx.IfThenElse(condition, body, None))
@@ -81,7 +88,9 @@ class Nest:
         """Follows a `when` whose condition is not known beforehand."""
         branch = self._bodies[-1].pop()
         self._bodies.append([])
+        self._branches += 1
         yield
+        self._branches -= 1
         body = self._close()
         self._bodies[-1].append(tirx.IfThenElse(branch.condition, branch.then_case, body))
 
