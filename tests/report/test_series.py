@@ -55,6 +55,13 @@ def test_a_lucky_first_timing_is_pointed_out(history, database):
     assert any("+50.0%" in sentence and "noisy" in sentence for sentence in findings.on_trust(job))
 
 
+@pytest.mark.parametrize(("samples_ms", "spread", "noisy"), [((9.9, 10.1), "2.0%", False), ((8, 12), "40.0%", True)])
+def test_scattered_samples_are_pointed_out(history, samples_ms, spread, noisy):
+    history.trial("a", 10, samples_ms=samples_ms)
+    text = " ".join(findings.on_trust(history.read()))
+    assert f"differed by {spread}" in text and ("too noisy" in text) == noisy
+
+
 def test_knowing_only_the_size_of_a_task_earns_no_rank_correlation(history):
     for step in range(1, 6):
         history.trial("a", 100 + step, predicted_ms=100 - step)

@@ -64,13 +64,17 @@ def on_trust(job: JobResults) -> list[str]:
             f"A trial's repeated timings differed by {spreads.median():.1%} in the median, "
             f"and by at most {spreads.quantile(0.95):.1%} in 95% of trials."
         )
+        if spreads.median() > _NOISY:
+            found[-1] += " That is too noisy to rank close schedules: stop the board's other work, or raise `repeats`."
     if drifted := int(((trials["drift"] - 1).abs() > _NOTABLE_DRIFT).sum()):
         found.append(
             f"{counted(drifted, 'timing')} came from a board that was more than {_NOTABLE_DRIFT:.0%} off its usual "
             "speed; latencies are corrected for that."
         )
     failed = int((job.trials["outcome"] != Outcome.OK).sum())
-    found.append(f"{failed:,} of {len(job.trials):,} schedules failed. Each of the others matched the reference.")
+    found.append(f"Of {counted(len(job.trials), 'schedule')}, {len(job.trials) - failed:,} matched the reference.")
+    if failed:
+        found[-1] += f" The other {failed:,} failed, and cannot be exported."
     if earlier := len(job.trials) - len(trials):
         found.append(f"The latency figures leave out {counted(earlier, 'trial')} from the job's earlier device.")
     return found
