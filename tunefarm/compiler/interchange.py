@@ -106,5 +106,5 @@ def read_database(folder: Path) -> tuple[list[tuple[str, Schedule, float]], int]
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(f"{folder / RECORDS}, line {number}, is not a record of these workloads.") from error
         if label and seconds < _FAILED_S:
-            found.append((*label, seconds))
+            found.append((label[0], label[1], seconds))
     return found, len(records) - len(found)

@@ -57,7 +57,7 @@ def baseline(connection: Connection, job: Job, workload: str) -> Standing | None
 def default_failure(connection: Connection, job: Job, workload: str) -> str | None:
     query = _own_default(job, workload).add_columns(trials.c.outcome, trials.c.error)
     row = connection.execute(query.where(trials.c.standing_ms.is_(None))).first()
-    return row and f"{row.outcome} ({row.error or 'it failed when it was run again'})"
+    return f"{row.outcome} ({row.error or 'it failed when it was run again'})" if row else None
 
 
 def is_settled(connection: Connection, job: Job, workload: str) -> bool:
