@@ -65,7 +65,7 @@ def test_a_job_finishes_with_its_whole_budget_when_a_worker_is_killed(database, 
     assert any("has left" in event.message for event in list_events(database, job.id))
 
 
-def test_calls_wait_for_a_worker_with_the_same_tvm(here, cluster):
+def test_calls_wait_for_a_worker_with_the_same_tvm(here, cluster, monkeypatch):
     other_release = here / "other" / "apache_tvm-0.1.dist-info"
     other_release.mkdir(parents=True)
     (other_release / "METADATA").write_text("Metadata-Version: 2.1\nName: apache-tvm\nVersion: 0.1\n")
@@ -81,6 +81,9 @@ def test_calls_wait_for_a_worker_with_the_same_tvm(here, cluster):
         assert not call.done()
         cluster.worker({"WORKER": "admitted"})
         assert call.result(120) == "admitted"
+        with monkeypatch.context() as slow_link:
+            slow_link.setattr("tunefarm.farm.dask_builders._STEP_S", 0.002)
+            assert builders.submit(bytes, 16 << 20).result(60) == bytes(16 << 20)
         with pytest.raises(TunefarmError, match="invalid literal"):
             builders.submit(int, "x").result(60)
         abandoned = builders.submit(os.system, "sleep 60")

@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,6 +37,13 @@ def _run_on_worker(call: bytes, timeout_s: float) -> bytes:
     future = _worker_pool(threading.get_ident(), timeout_s).submit(pickle.loads(call))
     error = future.exception()
     return pickle.dumps((None if error else future.result(), error))
+
+
+def _fetch(remote: Any, answer: Future[Any]) -> None:
+    try:
+        answer.set_result(remote.result())
+    except Exception as error:
+        answer.set_exception(error)
 
 
 @dataclass
@@ -142,11 +150,13 @@ class DaskBuilders(Builders):
 
     def _ask(self, worker: _Worker, function: Callable[..., T], *arguments: object) -> T:
         remote = worker.client.submit(function, *arguments, workers=[worker.address], pure=False)
+        # Dask abandons a transfer when `result` times out, so polling it would never fetch a large or distant answer.
+        answer: Future[T] = Future()
+        threading.Thread(target=_fetch, args=(remote, answer), daemon=True).start()
         deadline = time.monotonic() + self._timeout_s + _SLACK_S
         while not worker.gone.is_set() and time.monotonic() < deadline:
-            with suppress(TimeoutError):
-                result: T = remote.result(_STEP_S)
-                return result
+            if futures.wait([answer], _STEP_S).done:
+                return answer.result()
         remote.cancel()
         raise ConnectionError("it has left or is silent")
 
