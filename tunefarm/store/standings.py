@@ -45,6 +45,12 @@ def leaders(connection: Connection, job: Job, workload: str, limit: int) -> list
     return _standings(connection, rivals(job, workload), limit)
 
 
+def best_before(connection: Connection, job: Job, workload: str, trial_id: int) -> Standing | None:
+    """The best as it would stand now without the budgeted trials from that one on."""
+    earlier = (trials.c.id < trial_id) | (trials.c.kind != TrialKind.SEARCH)
+    return next(iter(_standings(connection, [*rivals(job, workload), earlier], 1)), None)
+
+
 def _own_default(job: Job, workload: str) -> Select[Any]:
     own = select(trials.c.id).where(trials.c.job_id == job.id, trials.c.kind == TrialKind.DEFAULT)
     return own.where(trials.c.workload == workload, trials.c.device == (job.device and job.device.key))

@@ -2,45 +2,40 @@
 
 from pathlib import Path
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from tunefarm.core.records import Job, JobState, JobStatus, TaskStatus, TrialKind
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import is_owned
 from tunefarm.store.schema import boards, tasks, trials
-from tunefarm.store.standings import baseline, leaders, trials_by_task
+from tunefarm.store.standings import baseline, best_before, leaders, trials_by_task
 
 _ORPHANED = "Its process has ended. `tunefarm resume` or a daemon goes on from the last stored trial."
 
 
-def _recent_gains(connection: Connection, job: Job, done: int) -> dict[str, float]:
-    """By first timings alone, as they were before the last quarter of the trials and are now."""
+def _first_recent_id(connection: Connection, job: Job, done: int) -> int | None:
+    """Where the last quarter of the job's trials begins."""
+    if done < 4:
+        return None
     searched = select(trials.c.id).where(trials.c.job_id == job.id, trials.c.kind == TrialKind.SEARCH)
-    first_recent = connection.execute(searched.order_by(trials.c.id.desc()).offset(done // 4 - 1).limit(1)).scalar()
-    earlier = (trials.c.id < first_recent) | (trials.c.kind != TrialKind.SEARCH)
-    fastest = func.min(trials.c.latency_ms)
-    query = select(trials.c.workload, fastest.filter(earlier), fastest).group_by(trials.c.workload)
-    rows = connection.execute(
-        query.where(trials.c.job_id == job.id, trials.c.device == (job.device and job.device.key))
-    )
-    return {workload: 1 - now_ms / before_ms for workload, before_ms, now_ms in rows if before_ms}
+    return connection.execute(searched.order_by(trials.c.id.desc()).offset(done // 4 - 1).limit(1)).scalar()
 
 
 def _tasks(connection: Connection, job: Job) -> tuple[TaskStatus, ...]:
     counts = trials_by_task(connection, job.id)
-    done = sum(counts.values())
-    gains = _recent_gains(connection, job, done) if done >= 4 else {}
+    recent_id = _first_recent_id(connection, job, sum(counts.values()))
     columns = tasks.c["name", "workload", "weight", "flops", "stopped"]
     found = []
     for row in connection.execute(select(*columns).where(tasks.c.job_id == job.id).order_by(tasks.c.position)).all():
         default, best = baseline(connection, job, row.workload), leaders(connection, job, row.workload, 1)
+        earlier = best_before(connection, job, row.workload, recent_id) if recent_id else None
         found.append(
             TaskStatus(
                 **row._asdict(),
                 trials=counts.get(row.workload, 0),
                 baseline_ms=default.latency_ms if default else None,
                 best_ms=best[0].latency_ms if best else None,
-                recent_gain=gains.get(row.workload),
+                recent_gain=max(0.0, 1 - best[0].latency_ms / earlier.latency_ms) if earlier else None,
             )
         )
     return tuple(found)
