@@ -35,8 +35,8 @@ class Admitted:
 @cache
 def reference_task() -> Task:
     """A convolution that is large enough to feel the clock, and small enough to time in a few milliseconds."""
-    shape = [1, 32, 32, 32]
-    weight = numpy_helper.from_array(np.ones((32, 32, 3, 3), np.float32), "weight")
+    shape = [1, 64, 32, 32]
+    weight = numpy_helper.from_array(np.ones((64, 64, 3, 3), np.float32), "weight")
     node = helper.make_node("Conv", ["input", "weight"], ["output"], kernel_shape=[3, 3], pads=[1, 1, 1, 1])
     ports = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name in ("input", "output")]
     graph = helper.make_graph([node], "reference", ports[0], ports[1], [weight])

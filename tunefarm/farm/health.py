@@ -1,16 +1,20 @@
 """Verdicts on boards, as pure decisions: how fast one is running, and whether to keep using it."""
 
+import math
 from dataclasses import dataclass
 
-_DRIFT_BAND = 1.12
+_DRIFT_BAND = 1.2
 _LOSSES_IN_A_ROW = 3
 _FIRST_REST_S = 10.0
 _LONGEST_REST_S = 600.0
 
 
 def has_drifted(level: float, reading: float) -> bool:
-    """Small changes are noise, and correcting for them would only add that noise to every trial."""
-    return not 1 / _DRIFT_BAND < reading / level < _DRIFT_BAND
+    """Small changes are noise, and correcting for them would only add that noise to every trial.
+
+    A reading that is nearer the norm than the level counts too, or a passing disturbance would leave its mark.
+    """
+    return abs(math.log(reading / level)) > min(math.log(_DRIFT_BAND), abs(math.log(reading)))
 
 
 def next_level(level: float, first: float, second: float) -> float:
