@@ -63,3 +63,12 @@ def test_what_was_timed_while_throttled_is_timed_again(bad, attempts, ms, flagge
     timing = {"samples": 1, "min_sample_ms": 1, "cutoff_ms": None}
     samples_ms, _, throttled = trial.Steps(board, board, True, board).sample(timing, 1, 10)
     assert (board.attempts, samples_ms, throttled) == (attempts, [pytest.approx(ms)], flagged)
+
+
+def test_a_contender_is_not_dropped_for_the_time_that_its_cores_took_to_wake():
+    waking_ms = [0.9]
+
+    def run(count):
+        return count * 1.0 + (waking_ms.pop() if waking_ms else 0)
+
+    assert take_samples(run, first_ms=2.0, samples=3, min_sample_ms=10, cutoff_ms=1.25) == [1.0] * 3

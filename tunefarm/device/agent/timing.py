@@ -4,7 +4,8 @@ import math
 from typing import Callable, List, Optional
 
 SHORT_RUN_MS = 1.0
-"""Long enough that waking the threads or the GPU does not make a tiny kernel look like a loser."""
+WAKING_MS = 2.0
+"""What the first run after a pause may lose to sleeping cores."""
 HOPELESS_FACTOR = 3.0
 COLD_START_MS = 20.0
 """What a first run may lose to page faults and cold caches."""
@@ -34,6 +35,8 @@ def take_samples(
     samples_ms, guess_ms = [], first_ms
     if cutoff_ms is not None:
         guess_ms = mean_run_ms(run, guess_ms, min(SHORT_RUN_MS, min_sample_ms))
+        if cutoff_ms < guess_ms <= cutoff_ms + WAKING_MS:
+            guess_ms = mean_run_ms(run, guess_ms, min(SHORT_RUN_MS, min_sample_ms))
         if guess_ms > cutoff_ms:
             return [guess_ms]
         if max(guess_ms, SHORT_RUN_MS) >= min_sample_ms:
