@@ -17,7 +17,7 @@ class Kernel:
 
 @pytest.mark.parametrize(
     ("run_ms", "cutoff_ms", "samples", "runs"),
-    [(2, None, 3, 15), (2, 3, 3, 16), (2, 1.5, 1, 1), (50, None, 3, 3), (50, 60, 3, 3), (50, 40, 1, 1)],
+    [(2, None, 3, 15), (2, 3, 3, 16), (2, 1.5, 1, 2), (5, 1.5, 1, 1), (50, None, 3, 3), (50, 60, 3, 3), (50, 40, 1, 1)],
 )
 def test_only_contenders_are_repeated(run_ms, cutoff_ms, samples, runs):
     kernel = Kernel(run_ms)

@@ -1,6 +1,8 @@
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -13,6 +15,7 @@ from tunefarm.core.records import JobState, Trial, TrialKind
 from tunefarm.core.runner import Sensors
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import DeviceCode, KernelCode, Outcome, Resources, Schedule, Task
+from tunefarm.farm.recall import recall
 from tunefarm.store import jobs, schema, trials
 from tunefarm.store.database import Database
 from tunefarm.store.status import job_status
@@ -123,3 +126,15 @@ def test_a_full_database_names_the_cause_and_stays_whole(database):
         connection.exec_driver_sql("PRAGMA max_page_count = 1")
         connection.exec_driver_sql("UPDATE jobs SET reason = hex(zeroblob(1000000))")
     assert jobs.find_job(database, job.id) == job
+
+
+@pytest.mark.parametrize("dump", sorted(Path(__file__).parent.glob("format*.sql")), ids=lambda path: path.stem)
+def test_a_database_of_each_released_format_opens_and_its_search_goes_on(tmp_path, dump):
+    with closing(sqlite3.connect(tmp_path / "tunefarm.db")) as connection:
+        connection.executescript(dump.read_text(encoding="utf-8"))
+    with Database(tmp_path) as database:
+        job = jobs.find_job(database, "net")
+        status = job_status(database, job)
+        assert (status.state, status.trials_done, len(status.tasks)) == ("done", 4, 4)
+        search = recall(database, replace(job, trials_budget=6)).search
+    assert len(search.propose(10)) == 2
