@@ -1,5 +1,7 @@
 """The entry point: gathers the commands, and turns errors into messages and exit statuses."""
 
+import atexit
+import gc
 import importlib
 import io
 import pkgutil
@@ -11,19 +13,32 @@ import tunefarm.cli
 from tunefarm.cli.text import plain
 from tunefarm.core.errors import InputError, TunefarmError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+def _command_names(group: typer.Typer) -> set[str]:
+    return {command.name or getattr(command.callback, "__name__", "") for command in group.registered_commands}
+
 
 def _application() -> typer.Typer:
     app = typer.Typer(
         help="An auto-tuning farm for NVIDIA Jetson boards.", no_args_is_help=True, pretty_exceptions_enable=False
     )
-    for found in pkgutil.iter_modules(tunefarm.cli.__path__):
-        module = importlib.import_module(f"tunefarm.cli.{found.name}")
-        if hasattr(module, "commands"):
-            app.add_typer(module.commands)
+    modules = [
+        importlib.import_module(f"tunefarm.cli.{one.name}") for one in pkgutil.iter_modules(tunefarm.cli.__path__)
+    ]
+    groups = [module.commands for module in modules if hasattr(module, "commands")]
+    # Typer prepares every option of every command that it is given, which takes longer than `status` itself.
+    wanted = [group for group in groups if set(sys.argv[1:2]) & _command_names(group)]
+    for group in wanted or groups:
+        app.add_typer(group)
     return app
 
 
 def main() -> None:
+    # Collecting garbage among the imports' objects, at start and at exit, is a fifth of a short command's time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     # Task names hold × and →, which a Latin-1 or ASCII terminal cannot show.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
