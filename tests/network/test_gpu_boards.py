@@ -13,7 +13,7 @@ from tunefarm.boards.private import private_farm
 from tunefarm.boards.profiles import profile
 from tunefarm.core.config import tracker_address
 from tunefarm.device.sim import environment
-from tunefarm.farm.admission import admit
+from tunefarm.farm.admission import Admission
 
 # Read before the suite hides the user's own settings from the tests.
 USERS = {
@@ -25,7 +25,7 @@ USERS = {
 def admitted_device(runner):
     assert runner.board.device.gpu, runner.board.notes
     with ThreadPoolExecutor(1) as builders:
-        return admit(runner, builders).device
+        return Admission(builders).admit(runner.board.device, runner.measure).device
 
 
 def test_a_stock_server_with_a_simulated_gpu_is_admitted(rig, tracker, tmp_path):

@@ -15,7 +15,7 @@ from tunefarm.compiler.tasks import find_tasks
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardRefused, TunefarmError
 from tunefarm.core.model import Model
-from tunefarm.core.runner import Measurement, MeasureRequest, Runner, Timing
+from tunefarm.core.runner import Measurement, MeasureRequest, Timing
 from tunefarm.core.tuning import Outcome, Task
 from tunefarm.farm import work
 
@@ -58,7 +58,6 @@ class Admission:
         device: Device,
         measure: Callable[[MeasureRequest], Measurement],
         wanted: Device | None = None,
-        step: Callable[[str], None] = lambda text: None,
     ) -> Admitted:
         """With `wanted`, the board must be of that class, by that route."""
         failures, reached_the_board = [], False
@@ -70,10 +69,8 @@ class Admission:
                 failures.append(f"{route}, it did not compile: {error}")
                 continue
             reached_the_board = True
-            step(f"compiled the known-answer kernel {route}")
             result = measure(admitted.reference)
             if result.outcome == Outcome.OK:
-                step("launched it, and the result is right")
                 return admitted
             failures.append(f"{route}, it ended in {result.outcome}: {result.error}")
         # Waiting for another board cannot help a host that compiles nothing.
@@ -105,9 +102,3 @@ def _routed(device: Device, wanted: Device | None) -> list[Device]:
             "or move the job to it with `tunefarm resume --retarget`."
         )
     return options
-
-
-def admit(
-    runner: Runner, builders: Executor, wanted: Device | None = None, step: Callable[[str], None] = lambda text: None
-) -> Admitted:
-    return Admission(builders).admit(runner.board.device, runner.measure, wanted, step)
