@@ -1,4 +1,6 @@
-PYTHON ?= python3
+# The first Python that is new enough: on Ubuntu 22.04, python3 is 3.10.
+PYTHON ?= $(shell for each in python3 python3.11 python3.12 python3.13; do \
+	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$each && break; done)
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := $(BIN)/tunefarm
@@ -20,13 +22,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+# The target is pip: without Debian's python3-venv, the step fails but leaves bin/python behind.
+$(BIN)/pip:
+	$(or $(PYTHON),$(error tunefarm needs Python 3.11 or later. Install one, or name it with PYTHON=/path/to/python)) \
+		-m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.installed
