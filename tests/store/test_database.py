@@ -12,12 +12,13 @@ from tunefarm.core.device import Cpu, Device, Gpu
 from tunefarm.core.errors import InputError, StoreUnavailable, UnknownJob
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import JobState, Trial, TrialKind
-from tunefarm.core.runner import Sensors
+from tunefarm.core.runner import Board, Sensors
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import DeviceCode, KernelCode, Outcome, Resources, Schedule, Task
 from tunefarm.farm.recall import recall
-from tunefarm.store import jobs, schema, trials
+from tunefarm.store import events, jobs, schema, standings, trials
 from tunefarm.store.database import Database
+from tunefarm.store.devices import note_board
 from tunefarm.store.status import job_status
 
 DEVICE = Device("board", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",)), Gpu("sm_53", 1, "10.2", "ptx"))
@@ -60,7 +61,8 @@ def test_what_is_stored_comes_back_whole(database):
     code = KernelCode("k", b"\0host", DeviceCode("ptx", b"ptx", "source", b"table"))
     stored = Trial(job.id, "w", TrialKind.SEARCH, Schedule("v", {"n": 1}), Outcome.OK, features=[0.5], **details)
     trial_id = trials.add_trial(database, stored, DEVICE, code)
-    found = trials.find_trial(database, trial_id)
+    with database.reading() as connection:
+        found = trials.decode_trial(connection.execute(schema.trials.select()).one())
     assert {name: getattr(found, name) for name in details} == details
     assert (list(found.features), trials.kept_code(database, trial_id)) == ([0.5], code)
 
@@ -72,6 +74,58 @@ def test_status_weighs_tasks_and_reports_the_last_quarter(database):
         add_trial(database, job, number, latency_ms)
     status = job_status(database, job)
     assert (status.trials_done, status.baseline_ms, status.latency_ms, status.recent_gain) == (8, 20, 12, 0.25)
+
+
+def add_job_with(database, name, default_ms, latencies_ms):
+    """Gives the job, and its trials' ids with the default's first."""
+    job = add_job(database, name)
+    ids = [add_trial(database, job, -1, default_ms, TrialKind.DEFAULT)]
+    return job, ids + [add_trial(database, job, ids[0] + place, ms) for place, ms in enumerate(latencies_ms)]
+
+
+def play_off(database, job, latencies_ms):
+    results = [standings.Retiming(id_, [ms], ms, KernelCode("k", b"", None)) for id_, ms in latencies_ms.items()]
+    note_board(database, job.id, "key", Board("board", "left", "127.0.0.1:9090", "agent", DEVICE, False), "idle")
+    standings.record_playoff(database, job, "w", "board", 1.0, results)
+
+
+def test_another_jobs_later_finds_are_not_this_ones_recent_gain(database):
+    job, _ = add_job_with(database, "first", 10.0, [9, 9, 9, 8])
+    assert job_status(database, job).recent_gain == pytest.approx(1 / 9)
+    add_job_with(database, "second", 10.0, [4])
+    status = job_status(database, job)
+    assert (status.latency_ms, status.recent_gain) == (8, 0)
+
+
+def test_a_gain_must_show_in_first_timings_and_in_the_standings(database):
+    job, (default, leader, *_) = add_job_with(database, "job", 10.0, [6, 9, 9])
+    play_off(database, job, {default: 10.0, leader: 8.0})
+    add_trial(database, job, 100, 7.0)
+    assert job_status(database, job).recent_gain == 0
+    lucky = add_trial(database, job, 101, 3.0)
+    assert job_status(database, job).recent_gain == 0.5
+    play_off(database, job, {default: 10.0, leader: 8.0, lucky: 8.5})
+    assert job_status(database, job).recent_gain == 0
+
+
+def test_the_default_is_taken_from_the_playoff_that_timed_the_best(database):
+    first, (default, leader) = add_job_with(database, "first", 10.0, [8])
+    play_off(database, first, {default: 11.0, leader: 9.0})
+    second, _ = add_job_with(database, "on a busy board", 30.0, [])
+    status = job_status(database, second)
+    assert (status.baseline_ms, status.latency_ms) == (22, 18)
+    alone = replace(second, settings=JobSettings(trials=8, history=False))
+    assert job_status(database, alone).baseline_ms == 60
+
+
+def test_a_task_that_stops_again_after_a_resume_is_logged_once(database):
+    job = add_job(database)
+    for reason in ("no gain", "no gain", "exhausted"):
+        jobs.stop_task(database, job.id, TASK, reason)
+        with database.writing() as connection:
+            connection.execute(schema.tasks.update().values(stopped=None))
+    stops = [event.message for event in events.list_events(database) if event.kind == "task_stopped"]
+    assert stops == ["conv: no gain", "conv: exhausted"]
 
 
 def test_a_running_job_with_no_process_shows_as_queued(database):

@@ -16,7 +16,7 @@ from tunefarm.core.tuning import Task
 from tunefarm.store.database import Database
 from tunefarm.store.devices import add_device, decode_device
 from tunefarm.store.events import append_event
-from tunefarm.store.schema import jobs, tasks
+from tunefarm.store.schema import events, jobs, tasks
 
 
 def _job(database: Database, row: Row[Any]) -> Job:
@@ -164,6 +164,10 @@ def count_crash(database: Database, job_id: int) -> int:
 
 def stop_task(database: Database, job_id: int, task: Task, reason: str) -> None:
     this = (tasks.c.job_id == job_id, tasks.c.workload == task.workload, tasks.c.stopped.is_(None))
+    message = f"{task.name}: {reason}"
+    # A resume reopens every task, and most then stop for the same reason.
+    logged = select(events.c.id).where(events.c.job_id == job_id, events.c.message == message)
     with database.writing() as connection:
-        if connection.execute(update(tasks).where(*this).values(stopped=reason)).rowcount:
-            append_event(connection, job_id, "task_stopped", f"{task.name}: {reason}")
+        stopped = connection.execute(update(tasks).where(*this).values(stopped=reason)).rowcount
+        if stopped and not connection.execute(logged).first():
+            append_event(connection, job_id, "task_stopped", message)

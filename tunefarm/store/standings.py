@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Select, exists, func, insert, select, update
 
 from tunefarm.core.records import Job, Standing, TrialKind
 from tunefarm.core.tuning import KernelCode, Schedule
@@ -45,19 +45,44 @@ def leaders(connection: Connection, job: Job, workload: str, limit: int) -> list
     return _standings(connection, rivals(job, workload), limit)
 
 
-def best_before(connection: Connection, job: Job, workload: str, trial_id: int) -> Standing | None:
-    """The best as it would stand now without the budgeted trials from that one on."""
-    earlier = (trials.c.id < trial_id) | (trials.c.kind != TrialKind.SEARCH)
-    return next(iter(_standings(connection, [*rivals(job, workload), earlier], 1)), None)
+def _own(job: Job, workload: str) -> list[ColumnElement[bool]]:
+    return [*rivals(job, workload), trials.c.job_id == job.id]
+
+
+def gain_since(connection: Connection, job: Job, workload: str, trial_id: int) -> float | None:
+    """The share of the task's latency that the job's budgeted trials from that one on removed.
+
+    It must show both in the standings and among first timings. Alone, the standings would credit a lucky trial for
+    beating a leader that was timed again, and first timings would credit one that has since lost its playoff.
+    """
+    earlier = (trials.c.id < trial_id) | (trials.c.kind != TrialKind.SEARCH) | (trials.c.job_id != job.id)
+    before = _standings(connection, [*rivals(job, workload), earlier], 1)
+    if not before:
+        return None
+    fastest = func.min(trials.c.latency_ms)
+    first_ms, earlier_ms = connection.execute(
+        select(fastest, fastest.filter(earlier)).where(*_own(job, workload))
+    ).one()
+    standing = leaders(connection, job, workload, 1)[0].latency_ms / before[0].latency_ms
+    return max(0.0, 1 - max(standing, first_ms / earlier_ms if earlier_ms else 0.0))
 
 
 def _own_default(job: Job, workload: str) -> Select[Any]:
-    own = select(trials.c.id).where(trials.c.job_id == job.id, trials.c.kind == TrialKind.DEFAULT)
-    return own.where(trials.c.workload == workload, trials.c.device == (job.device and job.device.key))
+    return select(trials.c.id).where(*_own(job, workload), trials.c.kind == TrialKind.DEFAULT)
 
 
 def baseline(connection: Connection, job: Job, workload: str) -> Standing | None:
-    return next(iter(_standings(connection, [trials.c.id.in_(_own_default(job, workload))], 1)), None)
+    """The job's default schedule, as the latest playoff timed it, whichever job's that was.
+
+    That playoff timed the best too, so the two compare like with like.
+    """
+    own = next(iter(_standings(connection, [trials.c.id.in_(_own_default(job, workload))], 1)), None)
+    if own is None:
+        return None
+    same = (trials.c.schedule_hash == own.schedule.hash, trials.c.variant_hash == own.variant_hash)
+    of_it = exists().where(trials.c.id == retimings.c.trial_id, *rivals(job, workload), *same)
+    latest = select(retimings.c.trial_id).where(of_it).order_by(retimings.c.id.desc()).limit(1)
+    return next(iter(_standings(connection, [trials.c.id == connection.execute(latest).scalar()], 1)), own)
 
 
 def default_failure(connection: Connection, job: Job, workload: str) -> str | None:

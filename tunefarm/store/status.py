@@ -8,7 +8,7 @@ from tunefarm.core.records import Job, JobState, JobStatus, TaskStatus, TrialKin
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import is_owned
 from tunefarm.store.schema import boards, tasks, trials
-from tunefarm.store.standings import baseline, best_before, leaders, trials_by_task
+from tunefarm.store.standings import baseline, gain_since, leaders, trials_by_task
 
 _ORPHANED = "Its process has ended. `tunefarm resume` or a daemon goes on from the last stored trial."
 
@@ -28,14 +28,13 @@ def _tasks(connection: Connection, job: Job) -> tuple[TaskStatus, ...]:
     found = []
     for row in connection.execute(select(*columns).where(tasks.c.job_id == job.id).order_by(tasks.c.position)).all():
         default, best = baseline(connection, job, row.workload), leaders(connection, job, row.workload, 1)
-        earlier = best_before(connection, job, row.workload, recent_id) if recent_id else None
         found.append(
             TaskStatus(
                 **row._asdict(),
                 trials=counts.get(row.workload, 0),
                 baseline_ms=default.latency_ms if default else None,
                 best_ms=best[0].latency_ms if best else None,
-                recent_gain=max(0.0, 1 - best[0].latency_ms / earlier.latency_ms) if earlier else None,
+                recent_gain=gain_since(connection, job, row.workload, recent_id) if recent_id else None,
             )
         )
     return tuple(found)

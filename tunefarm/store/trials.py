@@ -95,11 +95,6 @@ def add_trial(database: Database, trial: Trial, device: Device, code: KernelCode
         return trial_id
 
 
-def find_trial(database: Database, trial_id: int) -> Trial:
-    with database.reading() as connection:
-        return decode_trial(connection.execute(select(trials).where(trials.c.id == trial_id)).one())
-
-
 def kept_code(database: Database, trial_id: int) -> KernelCode | None:
     with database.reading() as connection:
         row = connection.execute(select(kernels).where(kernels.c.trial_id == trial_id)).first()
