@@ -80,6 +80,6 @@ def test_the_log_says_when_boards_and_the_tracker_come_and_go(database, here):
         tracker.kill()
         watch.check()
     assert notes(database) == [
-        f"Servers of key k at the tracker {tracker.address}: 1, from 0.",
+        f"Key k has 1 server at {tracker.address}; it had 0.",
         f"The tracker at {tracker.address} does not answer.",
     ]

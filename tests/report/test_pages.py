@@ -18,8 +18,8 @@ PATIENCE = {"timeout": 120_000}
 
 
 @contextmanager
-def daemon(results):
-    command = [sys.executable, "-m", "tunefarm", "daemon", "--port", "0", "--results", results]
+def daemon(results, *options):
+    command = [sys.executable, "-m", "tunefarm", "daemon", "--port", "0", "--results", results, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().split()[2].rstrip("/")
@@ -65,6 +65,21 @@ def test_the_dashboard_follows_the_store_and_says_when_it_cannot(database, page)
         History(database, "no device", device=None).state(0, "paused")
         assert "Nothing has been measured." in requests.get(f"{url}/dashboard/jobs/2", timeout=60).text
     expect(page.locator("#offline")).to_contain_text("out of date", **PATIENCE)
+
+
+def test_the_dashboard_works_behind_a_token(database, browser, tmp_path):
+    History(database).defaults().state(3, "paused")
+    token = "a-token-that-is-long-enough"
+    (tmp_path / "token").write_text(token)
+    with daemon(database.folder, "--token-file", tmp_path / "token") as url:
+        with browser.new_context(http_credentials={"username": "anyone", "password": "wrong"}) as context:
+            assert context.new_page().goto(url).status == 401
+        with browser.new_context(http_credentials={"username": "anyone", "password": token}) as context:
+            page = context.new_page()
+            page.goto(url)
+            page.once("dialog", lambda dialog: dialog.accept())
+            page.get_by_role("button", name="Cancel").click()
+            expect(page.locator("h3 .badge").first).to_have_text("cancelled", **PATIENCE)
 
 
 @pytest.fixture

@@ -55,6 +55,14 @@ def test_a_lucky_first_timing_is_pointed_out(history, database):
     assert any("+50.0%" in sentence and "noisy" in sentence for sentence in findings.on_trust(job))
 
 
+@pytest.mark.parametrize(
+    ("build_s", "said"), [(4.6, ["So it takes about 9 builders to keep one board busy."]), (0.6, [])]
+)
+def test_slow_builds_are_pointed_out(history, build_s, said):
+    history.trial("a", 10, phases_s={"build": build_s, "board": 0.5})
+    assert [sentence for sentence in findings.on_time(history.read()) if "builders" in sentence] == said
+
+
 @pytest.mark.parametrize(("samples_ms", "spread", "noisy"), [((9.9, 10.1), "2.0%", False), ((8, 12), "40.0%", True)])
 def test_scattered_samples_are_pointed_out(history, samples_ms, spread, noisy):
     history.trial("a", 10, samples_ms=samples_ms)

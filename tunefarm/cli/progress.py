@@ -9,17 +9,10 @@ from tunefarm.cli.text import console, duration, milliseconds, one_line, speed_u
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tunefarm.core.records import Event, JobStatus
+    from tunefarm.core.records import JobStatus
     from tunefarm.daemon.farms import Farm
 
 _LINE_EVERY_S = 10.0
-
-
-def event_line(event: "Event", with_job: bool = False) -> str:
-    parts = [event.job if with_job else None, event.kind.replace("_", " ")]
-    if event.message.lower().rstrip(".") != event.kind:
-        parts += [event.board if event.board and event.board not in event.message else None, event.message]
-    return one_line(": ".join(part for part in parts if part))
 
 
 def progress_line(status: "JobStatus") -> str:
@@ -76,7 +69,7 @@ class Watcher:
         for event in self._farm.events(self._job, self._after_event):
             self._after_event = event.id
             if event.kind not in ("queued", "paused", "done", "failed", "cancelled"):
-                self._print(event.at, event_line(event))
+                self._print(event.at, one_line(event.line()))
         line = progress_line(status)
         if self._live:
             self._live.update(_display(status), refresh=True)

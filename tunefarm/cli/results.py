@@ -13,7 +13,6 @@ import typer
 
 from tunefarm.cli.farms import Server, open_farm
 from tunefarm.cli.options import JobName, Json, Results
-from tunefarm.cli.progress import event_line
 from tunefarm.cli.text import duration, milliseconds, one_line, plain, print_json, print_table, say, speed_up
 
 if TYPE_CHECKING:
@@ -180,4 +179,4 @@ def events(
     if len(found) == last:
         say(f"These are the newest {last}; --last shows more.")
     for event in found:
-        print(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at)), event_line(event, with_job=job is None))
+        print(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at)), one_line(event.line(with_job=not job)))

@@ -108,6 +108,12 @@ class Event:
     job: str | None
     board: str | None
 
+    def line(self, with_job: bool = False) -> str:
+        parts = [self.job if with_job else None, self.kind.replace("_", " ")]
+        if self.message.lower().rstrip(".") != self.kind:
+            parts += [self.board if self.board and self.board not in self.message else None, self.message]
+        return ": ".join(part for part in parts if part)
+
 
 @dataclass(frozen=True)
 class BoardStatus:

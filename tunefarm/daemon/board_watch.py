@@ -6,6 +6,7 @@ from tunefarm.boards import tracker
 from tunefarm.core.address import Address
 from tunefarm.core.errors import NoBoard
 from tunefarm.core.records import ACTIVE_STATES
+from tunefarm.report.quantities import counted
 from tunefarm.store.database import Database
 from tunefarm.store.events import log_event
 from tunefarm.store.jobs import list_jobs
@@ -21,7 +22,7 @@ def changes(address: Address, before: Census, now: Census) -> list[str]:
     known = before or Counter()
     for key in sorted(known.keys() | now.keys()):
         if now[key] != known[key]:
-            found.append(f"Servers of key {key} at the tracker {address}: {now[key]}, from {known[key]}.")
+            found.append(f"Key {key} has {counted(now[key], 'server')} at {address}; it had {known[key]}.")
     return found
 
 

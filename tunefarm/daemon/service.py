@@ -114,7 +114,7 @@ def _event_echo(database: Database, say: Say) -> Callable[[], None]:
         nonlocal after_id
         for event in list_events(database, after_id=after_id):
             after_id = event.id
-            say(f"{event.job or 'farm'}: {event.kind}: {event.message}")
+            say(event.line(with_job=True))
 
     return echo
 

@@ -36,6 +36,7 @@ from tunefarm.store.ownership import owning
 
 _RESERVE_BYTES = 1 << 20
 _PAUSE_PATIENCE_S = 60
+_FINISHING = "The search is over. Timing the finalists again, which may raise the latency, and then the whole model."
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,7 @@ def _search(trials: Trials, recalled: Recalled, watch: Watch) -> None:
         return started
 
     pipeline.drain(feed)
+    events.log_event(trials.database, trials.job.id, "note", _FINISHING)
     for progress in search.tasks.values():
         Playoff(trials, progress).start()
     pipeline.drain()

@@ -1,5 +1,7 @@
 """The report's answers, as sentences."""
 
+import math
+
 from tunefarm.core.tuning import Outcome
 from tunefarm.report import series, timeline
 from tunefarm.report.quantities import counted, duration, number
@@ -7,6 +9,7 @@ from tunefarm.report.results import JobResults
 
 _NOTABLE_DRIFT = 0.05
 _NOISY = 0.1
+_NOTABLE_BUILDERS = 2
 
 
 def on_time(job: JobResults) -> list[str]:
@@ -19,6 +22,8 @@ def on_time(job: JobResults) -> list[str]:
         means_s = {label: job.trials[f"{phase}_s"].mean() for phase, label in labels.items()}
         if parts := ", ".join(f"{duration(mean_s)} {label}" for label, mean_s in means_s.items() if mean_s > 0):
             found.append(f"A trial took on average {parts}.")
+        if (ratio := means_s["to build"] / (means_s["on a board"] or math.inf)) >= _NOTABLE_BUILDERS:
+            found.append(f"So it takes about {ratio:.0f} builders to keep one board busy.")
         if tuning_s := totals.get(timeline.TUNING):
             found.append(f"While tuning, the job made {number(searched / tuning_s * 60)} trials a minute.")
     timed = series.heaviest_first(job.tasks.dropna(subset="share"))
@@ -65,7 +70,7 @@ def on_trust(job: JobResults) -> list[str]:
             f"and by at most {spreads.quantile(0.95):.1%} in 95% of trials."
         )
         if spreads.median() > _NOISY:
-            found[-1] += " That is too noisy to rank close schedules: stop the board's other work, or raise `repeats`."
+            found[-1] += " That is too noisy to rank close schedules: stop the board's other work, or raise --repeats."
     if drifted := int(((trials["drift"] - 1).abs() > _NOTABLE_DRIFT).sum()):
         found.append(
             f"{counted(drifted, 'timing')} came from a board that was more than {_NOTABLE_DRIFT:.0%} off its usual "
