@@ -34,8 +34,8 @@ def test_trials_come_in_pages(database):
 
 def test_the_schema_describes_every_route(database):
     paths = client(database).get("http://127.0.0.1:8190/openapi.json").json()["paths"]
-    ends = ("", "/trials", "/pause", "/resume", "/cancel", "/bundle")
-    routes = {"/health", "/jobs", "/events", "/boards", *(f"/jobs/{{job}}{end}" for end in ends)}
+    ends = ("", "/trials", "/pause", "/resume", "/cancel", "/bundle", "/report")
+    routes = {"/health", "/jobs", "/events", "/boards", "/figures", *(f"/jobs/{{job}}{end}" for end in ends)}
     assert set(paths) == {f"/api/v1{route}" for route in routes}
 
 

@@ -67,6 +67,20 @@ def test_the_dashboard_follows_the_store_and_says_when_it_cannot(database, page)
     expect(page.locator("#offline")).to_contain_text("out of date", **PATIENCE)
 
 
+def test_plot_and_report_give_the_same_through_a_daemon(cli, database, tmp_path):
+    for name in ("one", "two"):
+        History(database, name).defaults().state(3, "done")
+    with daemon(database.folder) as url:
+        for place, where in (("here", ("--results", database.folder)), ("there", ("--server", url))):
+            cli("plot", "one", "two", "-o", tmp_path / place, *where)
+        cli("report", "two", "-o", tmp_path / "two.html", "--server", url)
+        for query, status in (("job=three", 404), ("job=one&format=gif", 422), ("", 422)):
+            assert requests.get(f"{url}/api/v1/figures?{query}", timeout=60).status_code == status
+    here, there = ({path.name: path.read_bytes() for path in (tmp_path / each).iterdir()} for each in ("here", "there"))
+    assert here == there and set(here) == {"comparison.png", "comparison-time.png"}
+    assert (tmp_path / "two.html").read_text().count("data:image/png") == len(FIGURES)
+
+
 def test_the_dashboard_works_behind_a_token(database, browser, tmp_path):
     History(database).defaults().state(3, "paused")
     token = "a-token-that-is-long-enough"

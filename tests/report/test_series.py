@@ -8,6 +8,7 @@ from tunefarm.core.tuning import KernelCode
 from tunefarm.report import findings, quantities, series, timeline
 from tunefarm.report.sparkline import sparkline
 from tunefarm.report.verdicts import improvement
+from tunefarm.store.jobs import set_model_ms
 from tunefarm.store.ownership import owning
 from tunefarm.store.standings import Retiming, record_playoff
 
@@ -61,6 +62,12 @@ def test_a_lucky_first_timing_is_pointed_out(history, database):
 def test_slow_builds_are_pointed_out(history, build_s, said):
     history.trial("a", 10, phases_s={"build": build_s, "board": 0.5})
     assert [sentence for sentence in findings.on_time(history.read()) if "builders" in sentence] == said
+
+
+@pytest.mark.parametrize(("model_ms", "explained"), [(18.5, False), (27, True)])
+def test_a_whole_model_slower_than_its_kernels_is_explained(history, database, model_ms, explained):
+    set_model_ms(database, history.defaults().job.id, model_ms)
+    assert ("Go by the whole model" in " ".join(findings.on_trust(history.read()))) == explained
 
 
 @pytest.mark.parametrize(("samples_ms", "spread", "noisy"), [((9.9, 10.1), "2.0%", False), ((8, 12), "40.0%", True)])

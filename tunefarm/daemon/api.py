@@ -1,14 +1,16 @@
 """The HTTP API."""
 
+import io
 import json
 import shutil
+import zipfile
 from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, File, Form, Header, Query, Request, UploadFile
+from fastapi import APIRouter, FastAPI, File, Form, Header, Query, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
 from pydantic import Field
 from starlette.background import BackgroundTask
 
@@ -22,12 +24,14 @@ from tunefarm.daemon.farms import LocalFarm, trial_kinds
 from tunefarm.daemon.guard import Guard
 from tunefarm.daemon.once import Once
 from tunefarm.daemon.transfers import Transfers, Upload, check_builders
+from tunefarm.report.formats import FigureFormat
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job, list_jobs
 from tunefarm.store.trials import trial_page
 
 _STATUSES = ((UnknownJob, 404), (JobConflict, 409), (InputError, 422), (StoreUnavailable, 503))
 _WARNINGS_SENT = 10
+_MOST_COMPARED = 32
 _ARCHIVE: dict[int | str, dict[str, Any]] = {200: {"content": {"application/gzip": {}}}}
 
 RequestKey = Annotated[
@@ -79,6 +83,28 @@ def _reading(database: Database, config: DaemonConfig) -> APIRouter:
     @routes.get("/boards")
     def boards() -> list[BoardStatus]:
         return farm.boards()
+
+    return routes
+
+
+def _views(database: Database) -> APIRouter:
+    routes, farm = APIRouter(), LocalFarm(database)
+
+    @routes.get("/jobs/{job}/report", response_class=HTMLResponse)
+    def report(job: str) -> HTMLResponse:
+        return HTMLResponse(farm.report(job))
+
+    @routes.get("/figures", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
+    def figures(
+        job: Annotated[list[str], Query(max_length=_MOST_COMPARED)],
+        file_format: Annotated[FigureFormat, Query(alias="format")] = FigureFormat.PNG,
+    ) -> Response:
+        """Every figure of one job, or the comparisons of several."""
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in farm.figures(job, file_format).items():
+                archive.writestr(name, content)
+        return Response(packed.getvalue(), media_type="application/zip")
 
     return routes
 
@@ -161,7 +187,8 @@ def application(database: Database, config: DaemonConfig | None = None, token: s
     config, transfers = config or DaemonConfig(), Transfers(database.folder)
     # FastAPI's own pages for the schema load their scripts from another host.
     app = FastAPI(title="tunefarm", version=metadata.version("tunefarm"), docs_url=None, redoc_url=None)
-    for routes in (_reading(database, config), _steering(database, transfers), _bundles(database, transfers)):
+    parts = _reading(database, config), _views(database), _steering(database, transfers), _bundles(database, transfers)
+    for routes in parts:
         app.include_router(routes, prefix="/api/v1", responses={"4XX": {"model": Problem}})
     app.include_router(dashboard.router(database.folder))
     app.add_exception_handler(TunefarmError, _refuse)

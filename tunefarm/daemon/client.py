@@ -1,9 +1,11 @@
 """A daemon's farm, from another machine. Every wait has a time-out, and every request is safe to repeat."""
 
+import io
 import json
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote, urlsplit
@@ -19,6 +21,7 @@ from tunefarm.core.errors import InputError, JobConflict, TunefarmError, Unknown
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import BoardStatus, Event, JobStatus
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, TrialPage
+from tunefarm.report.formats import FigureFormat
 
 if TYPE_CHECKING:
     from tunefarm.farm.job_file import JobFile
@@ -28,7 +31,7 @@ Progress = Callable[[int, int | None], None]
 
 _QUICK_S = (5, 30)
 _SLOW_S = (60, 930)
-"""For requests that upload, or make the daemon load a model. The first number also limits a stall while sending."""
+"""For uploads, and requests that make the daemon load a model or draw. The first also limits a stall while sending."""
 _RETRY = Retry(total=3, backoff_factor=0.3, allowed_methods=None, status_forcelist=(502, 504), raise_on_status=False)
 _ERRORS = {404: UnknownJob, 409: JobConflict}
 
@@ -94,6 +97,17 @@ class RemoteFarm:
 
     def boards(self) -> list[BoardStatus]:
         return self._ask(list[BoardStatus], "GET", "/boards")
+
+    def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
+        response = self._request("GET", "/figures", params={"job": list(jobs), "format": file_format}, timeout=_SLOW_S)
+        try:
+            with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
+                return {f"{Path(name).stem}.{file_format}": archive.read(name) for name in archive.namelist()}
+        except zipfile.BadZipFile as error:
+            raise self._not_a_daemon() from error
+
+    def report(self, job: str) -> bytes:
+        return self._request("GET", f"{_job_path(job)}/report", timeout=_SLOW_S).content
 
     def pause(self, job: str) -> JobStatus:
         return self._ask(JobStatus, "POST", f"{_job_path(job)}/pause")

@@ -1,9 +1,10 @@
 """A farm's jobs by name, alike whether its results folder is here or behind a daemon."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from tunefarm.core.records import BoardStatus, Event, JobStatus, TrialKind
+from tunefarm.report.formats import FigureFormat
 from tunefarm.store.database import Database
 from tunefarm.store.devices import list_boards
 from tunefarm.store.events import list_events
@@ -23,6 +24,11 @@ class Farm(Protocol):
 
     def boards(self) -> list[BoardStatus]: ...
 
+    def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
+        """By file name."""
+
+    def report(self, job: str) -> bytes: ...
+
     def pause(self, job: str) -> JobStatus: ...
 
     def cancel(self, job: str) -> JobStatus: ...
@@ -36,7 +42,7 @@ def trial_kinds(all_kinds: bool) -> tuple[TrialKind, ...]:
 
 
 class LocalFarm:
-    """`farm.control` is imported where it is used, so that `status` does not wait for it."""
+    """`farm.control` and `report` are imported where they are used, so that `status` does not wait for them."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -56,6 +62,18 @@ class LocalFarm:
 
     def boards(self) -> list[BoardStatus]:
         return list_boards(self.database)
+
+    def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
+        from tunefarm.report.figures import figure_files
+        from tunefarm.report.results import Results
+
+        return figure_files([Results(self.database.folder).job(job) for job in jobs], file_format)
+
+    def report(self, job: str) -> bytes:
+        from tunefarm.report.pages import report_page
+        from tunefarm.report.results import Results
+
+        return report_page(Results(self.database.folder).job(job)).encode()
 
     def pause(self, job: str) -> JobStatus:
         from tunefarm.farm import control

@@ -6,15 +6,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tunefarm.report import model_plots, style, time_plots, trial_plots
+from tunefarm.report.formats import FigureFormat
 from tunefarm.report.results import JobResults
 
-Format = Literal["png", "svg"]
 _DPI = 150
 # matplotlib is not thread-safe, and the dashboard serves from several threads.
 _drawing = threading.Lock()
@@ -38,7 +37,9 @@ FIGURES = {
 }
 
 
-def _render(plot: Callable[..., Axes], height_in: float, file_format: Format, lays_itself_out: bool = False) -> bytes:
+def _render(
+    plot: Callable[..., Axes], height_in: float, file_format: FigureFormat, lays_itself_out: bool = False
+) -> bytes:
     with _drawing, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure((style.WIDTH_IN, height_in), _DPI)
@@ -49,11 +50,23 @@ def _render(plot: Callable[..., Axes], height_in: float, file_format: Format, la
     return buffer.getvalue()
 
 
-def draw(job: JobResults, name: str, file_format: Format = "png") -> bytes:
+def draw(job: JobResults, name: str, file_format: FigureFormat = FigureFormat.PNG) -> bytes:
     view = FIGURES[name]
     return _render(partial(view.plot, job), view.height_in(job), file_format, view.lays_itself_out)
 
 
-def draw_comparison(jobs: Sequence[JobResults], against: model_plots.Against, file_format: Format = "png") -> bytes:
+def draw_comparison(
+    jobs: Sequence[JobResults], against: model_plots.Against, file_format: FigureFormat = FigureFormat.PNG
+) -> bytes:
     plot = partial(model_plots.plot_comparison, jobs, against)
     return _render(plot, model_plots.comparison_height_in(jobs), file_format)
+
+
+def figure_files(jobs: Sequence[JobResults], file_format: FigureFormat) -> dict[str, bytes]:
+    """By file name: every figure of one job, or the comparisons of several."""
+    if len(jobs) == 1:
+        return {f"{name}.{file_format}": draw(jobs[0], name, file_format) for name in FIGURES}
+    return {
+        f"comparison.{file_format}": draw_comparison(jobs, "trials", file_format),
+        f"comparison-time.{file_format}": draw_comparison(jobs, "time", file_format),
+    }

@@ -61,6 +61,8 @@ def on_trust(job: JobResults) -> list[str]:
             f"The whole model, checked and timed on the board, took {number(status.model_ms, ' ms')}: "
             f"{status.model_ms / status.latency_ms - 1:+.1%} against the sum of its kernels."
         )
+        if status.model_ms / status.latency_ms - 1 > _NOISY:
+            found[-1] += " Go by the whole model: a kernel timed alone finds its weights in the cache."
     else:
         found.append("The whole model has not been timed on the board, so the latency is a sum of kernels.")
     found += _on_retiming(job)
