@@ -40,13 +40,16 @@ def synthetic(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run_notebook():
+def run_notebook(tmp_path_factory):
     def run(name, results):
         notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
+        clone = tmp_path_factory.mktemp("clone")
+        (clone / "notebooks").mkdir()
+        (clone / "tunefarm.toml").write_text(f"results = '{results}'")
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TUNEFARM_RESULTS", str(results))
+            patch.delenv("TUNEFARM_CONFIG", raising=False)
             patch.delenv("MPLBACKEND", raising=False)
-            NotebookClient(notebook, timeout=500).execute(cwd=str(results))
+            NotebookClient(notebook, timeout=500).execute(cwd=str(clone / "notebooks"))
         return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
     return run
