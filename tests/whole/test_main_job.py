@@ -36,8 +36,8 @@ def tuned(tmp_path_factory, darknet_case, cli):
         rig.stock_server("cpu", tracker, official=True)
         patch.setenv("TVM_TRACKER_PORT", str(tracker.address.port))
         patch.chdir(folder)
-        cli("submit", "yolov3-tiny", "--key", "cpu", "--trials", 12, "--name", "y3", "--weights", weights)
-        cli("export", "y3", "-o", "bundle")
+        cli("submit", "yolov3-tiny", "--key", "cpu", "--trials", 12, "--name", "y3")
+        cli("export", "y3", "-o", "bundle", "--weights", weights)
         yield folder
 
 
@@ -64,7 +64,7 @@ def test_the_job_kept_its_budget_and_made_nothing_slower(tuned, cli):
 
 
 def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, darknet_case):
-    cli("history", "export", "y3", "-o", "history", "--top", 2)
+    cli("history", "export", "y3", "-o", "history", "--top", 2, "--weights", darknet_case("yolov3-tiny")[1])
     (script,) = re.findall(r"```python\n(.*?)```", (DOCS / "history.md").read_text(), re.DOTALL)
     guard = "import sys; sys.modules['tunefarm'] = None\n"
     subprocess.run([sys.executable, "-c", guard + script], check=True)
@@ -88,13 +88,13 @@ def test_export_names_a_record_that_no_longer_applies(tuned):
     with Database(tuned / "results") as database:
         job = jobs.find_job(database, "y3")
         job = replace(job, settings=job.settings.model_copy(update={"history": False}))
-        best = export_job(database, job, tuned / "before").kernels
+        best = export_job(database, job, tuned / "before", random_weights=True).kernels
         stale = max(best, key=lambda kernel: kernel.latency_ms)
         with database.writing() as connection:
             connection.execute(
                 update(schema.trials).where(schema.trials.c.id == stale.trial_id).values(variant_hash="")
             )
-        warning, *_ = export_job(database, job, tuned / "after").warnings
+        warning, *_ = export_job(database, job, tuned / "after", random_weights=True).warnings
     assert warning.startswith(f"{stale.task}: its best record, trial {stale.trial_id}, does not apply")
 
 

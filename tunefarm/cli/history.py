@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tunefarm.cli.foreground import accept_ctrl_c, drive_here, last_event
+from tunefarm.cli.models import download_progress
 from tunefarm.cli.options import JobName, Results
 from tunefarm.cli.text import milliseconds, plain, say
 from tunefarm.core.errors import TunefarmError
@@ -23,6 +24,7 @@ def export(
     job: JobName,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A new or an empty folder.")],
     top: Top = 4,
+    weights: Annotated[str | None, typer.Option(metavar="FILE|URL", help="In place of the job's own.")] = None,
     results: Results = None,
 ) -> None:
     """Write a job's best trials as MetaSchedule's database, with the module that it applies to."""
@@ -31,13 +33,13 @@ def export(
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job
 
-    with Database(results_folder(results), "read") as database:
+    with Database(results_folder(results), "read") as database, download_progress() as progress:
         found = find_job(database, job)
-        count = export_history(database, found, output, top)
+        count = export_history(database, found, output, top, weights, progress)
     if found.device and found.device.simulated:
         say("warning: These timings are simulated, and mean nothing for a real board.")
     if not (output / "params.safetensors").exists():
-        say("warning: The job has no weights, so there is no params.safetensors.")
+        say("warning: The job has no weights, so there is no params.safetensors. Give them with --weights.")
     print(plain(f"Wrote {count} records to {output}."))
 
 

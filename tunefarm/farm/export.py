@@ -23,6 +23,7 @@ from tunefarm.store.jobs import job_tasks
 from tunefarm.store.trials import kept_code
 
 T = TypeVar("T")
+Progress = Callable[[int, int | None], None]
 
 EXPORT_TIMEOUT_S = 900
 _DEEPEST = 64
@@ -115,6 +116,17 @@ class Selection:
         return work.BundleOrder(job.name, spec, job.folder, self._device, self.schedules, self.kernels)
 
 
+def checked_weights(job: Job, weights: str | None, progress: Progress | None) -> tuple[str | None, bool]:
+    """Where builders find the given weights, and whether the model has any.
+
+    Bad weights are refused before the compiler is started, and a download is made where its progress can be shown.
+    """
+    if weights and not is_download(weights):
+        weights = str(Path(weights).absolute())
+    model = load_model(replace(job.model, weights=weights or job.model.weights), base=job.folder, progress=progress)
+    return weights, model.has_weights
+
+
 def export_job(
     database: Database,
     job: Job,
@@ -122,14 +134,11 @@ def export_job(
     *,
     weights: str | None = None,
     random_weights: bool = False,
-    progress: Callable[[int, int | None], None] | None = None,
+    progress: Progress | None = None,
 ) -> Export:
     check_destination(folder)
-    if weights and not is_download(weights):
-        weights = str(Path(weights).absolute())
-    # Bad weights are refused before the compiler is started, and a download is made where its progress can be shown.
-    model = load_model(replace(job.model, weights=weights or job.model.weights), base=job.folder, progress=progress)
-    if not (model.has_weights or random_weights):
+    weights, has_weights = checked_weights(job, weights, progress)
+    if not (has_weights or random_weights):
         raise InputError(
             f"Job {job.name} was tuned without weights. Give them with --weights FILE, "
             "or export a bundle that is good for timing only with --random-weights."
@@ -138,7 +147,7 @@ def export_job(
         selection = Selection(database, job, builders.call_all)
         builders.submit(work.write_bundle, selection.order(weights), folder.absolute()).result()
     kernels = tuple(selection.kernels.values())
-    marks = [] if model.has_weights else ["The weights are random: the bundle's outputs mean nothing."]
+    marks = [] if has_weights else ["The weights are random: the bundle's outputs mean nothing."]
     return Export(
         kernels=kernels,
         weights={task.name: task.weight for task in selection.tasks},

@@ -9,7 +9,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.records import Job, Standing
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm import work
-from tunefarm.farm.export import EXPORT_TIMEOUT_S, Selection
+from tunefarm.farm.export import EXPORT_TIMEOUT_S, Progress, Selection, checked_weights
 from tunefarm.farm.pool import LocalBuilders
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import job_tasks
@@ -29,13 +29,16 @@ def _records(selection: Selection, task: Task, top: int) -> list[tuple[Task, Sch
     return [(task, standing.schedule, standing.latency_ms) for standing in distinct.values()]
 
 
-def export_history(database: Database, job: Job, folder: Path, top: int) -> int:
+def export_history(
+    database: Database, job: Job, folder: Path, top: int, weights: str | None = None, progress: Progress | None = None
+) -> int:
     """Writes each task's `top` best records into a new folder, and returns how many that made."""
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already holds something. Choose a new or an empty folder.")
+    weights, _ = checked_weights(job, weights, progress)
     with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
         selection = Selection(database, job, builders.call_all)
-        order = selection.order(None)
+        order = selection.order(weights)
         if not all(kernel.trial_id for kernel in selection.kernels.values()):
             raise InputError(f"Job {job.name} has tasks with no verified trial. Let it run, or resume it.")
         records = [record for task in selection.tasks for record in _records(selection, task, top)]
