@@ -1,7 +1,7 @@
 """Does CUDA 10.2 take what tunefarm writes for a Nano, and how much of it does the screen keep off the board?
 
     tunefarm toolchain install 10.2
-    python benchmarks/cuda_compile.py yolov3-tiny [MODEL...] [--samples 200]
+    python -m benchmarks.cuda_compile yolov3-tiny [MODEL...] [--samples 200]
 
 NVRTC 10.2 compiles the default kernel of every task of each model, and candidates sampled at random from the first
 model's convolutions. ptxas assembles the PTX for sm_53. The exit status is 1 if either refuses a kernel, or if the

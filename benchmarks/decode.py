@@ -1,6 +1,6 @@
 """Times box decoding and NMS on outputs of yolov3-tiny's shape, for scenes with more and more objects.
 
-usage: python benchmarks/decode.py
+usage: python -m benchmarks.decode
 
 The outputs are synthetic. Each object fires two anchors in a patch of 2 by 2 cells, so NMS has real work to do.
 """

@@ -1,6 +1,6 @@
 """Times `tunefarm plot` and `tunefarm report`, start-up included, on made-up histories.
 
-    python benchmarks/plots.py
+    python -m benchmarks.plots
 
 It exits with status 1 if a command is over its limit: 10 s at 8,000 trials, 30 s at 80,000.
 """
@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from synthetic_history import fill
+from benchmarks.synthetic_history import fill
 
 LIMITS_S = {8_000: 10, 80_000: 30}
 COMMANDS = {

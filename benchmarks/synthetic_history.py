@@ -1,6 +1,6 @@
 """Fills a results folder with a made-up job, labelled as simulated: trials, boards, temperatures and outages.
 
-    python benchmarks/synthetic_history.py DIR --trials 8000
+    python -m benchmarks.synthetic_history DIR --trials 8000
 
 Its timings come from a formula. It is for measuring and testing what reads a history, never for tuning.
 """

@@ -1,6 +1,6 @@
 """What a trial costs beyond running its kernel, over loopback, for each task of a model.
 
-usage: python benchmarks/trial_overhead.py [MODEL] [--stock]
+usage: python -m benchmarks.trial_overhead [MODEL] [--stock]
 
 The overhead is the host's wall time for one `measure`, less the time in the kernel. A task's first trial also sends
 its reference and makes its inputs, so it is shown apart. Every trial sends a library that the board has not seen.
