@@ -62,7 +62,10 @@ def on_trust(job: JobResults) -> list[str]:
             f"{status.model_ms / status.latency_ms - 1:+.1%} against the sum of its kernels."
         )
         if status.model_ms / status.latency_ms - 1 > _NOISY:
-            found[-1] += " Go by the whole model: a kernel timed alone finds its weights in the cache."
+            found[-1] += (
+                " Go by the whole model, unless the board was busy then: a kernel timed alone has the cache to itself, "
+                "and its time is corrected for a slow board."
+            )
     else:
         found.append("The whole model has not been timed on the board, so the latency is a sum of kernels.")
     found += _on_retiming(job)

@@ -106,7 +106,10 @@ def plot_boards(job: JobResults, *, ax: Axes | None = None) -> Axes:
         if not events.empty:
             xs, ys = timeline.wall_s(job, events["at"]) / unit_s, events["board"].map(lane)
             (key[label],) = ax.plot(xs, ys, marker, color=style.INK, markeredgecolor="white", markersize=9)
-    labels = [f"{style.plain(name, 28)}\n{counted(count, 'trial')}" for name, count in summary["trials"].items()]
+    labels = [
+        f"{style.plain(name, 28)}\n{counted(count, 'timing')}" + ("" if np.isnan(temp_c) else f", to {temp_c:.0f} °C")
+        for name, count, temp_c in zip(names, summary["trials"], summary["max_temp_c"], strict=True)
+    ]
     style.row_labels(ax, labels, [""] * len(names))
     ax.set(xlim=(0, 1.01 * end_s / unit_s), xlabel=f"wall time ({unit})")
     style.plain_ticks(ax.xaxis)
