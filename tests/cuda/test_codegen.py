@@ -1,14 +1,16 @@
 """Code generation and linking, held against stock TVM's own loader."""
 
+import io
 import re
 import shutil
-import subprocess
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from elftools.elf.constants import P_FLAGS
+from elftools.elf.elffile import ELFFile
 from hypothesis import given
 from hypothesis import strategies as st
 from tvm import relax, topi
@@ -51,8 +53,8 @@ def test_the_stock_vm_runs_kernels_that_were_compiled_apart(tmp_path, names, lin
     got = relax.VirtualMachine(loaded(library, tmp_path), tvm.cpu())["main"](tvm.runtime.tensor(DATA.ravel()))
     np.testing.assert_allclose(got.numpy(), softmax_of(softmax_of(DATA)) if names else DATA, rtol=1e-5)
     assert ("libm.so.6" in read_library(library, "lib.so").needed) == bool(names)
-    stack = subprocess.run(["readelf", "-lW", tmp_path / "lib.so"], capture_output=True, text=True, check=True).stdout
-    assert re.search(r"GNU_STACK.* RW  ", stack)
+    (stack,) = ELFFile(io.BytesIO(library)).iter_segments("PT_GNU_STACK")
+    assert stack["p_flags"] == P_FLAGS.PF_R | P_FLAGS.PF_W
 
 
 def test_the_stock_loader_finds_each_cuda_module_as_tvm_would_have_saved_it(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 import tvm
 
+from tests.conftest import require
 from tests.cuda.cases import HERE, SHAPE, jetson, softmax, softmax_of
 from tunefarm.boards.profiles import profile
 from tunefarm.compiler.bundle import write_bundle
@@ -63,6 +65,7 @@ def test_a_bundle_for_a_nano(cli, with_cuda102, tmp_path):
 
 
 def test_a_library_that_stock_tvm_exported(tmp_path):
+    require(shutil.which("g++"), "g++")
     device = jetson(cpu=HERE.cpu)
     tvm.tirx.build(softmax(on_gpu=True), target_for(device)).export_library(tmp_path / "stock.so")
     found = inspect(tmp_path / "stock.so")
