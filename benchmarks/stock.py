@@ -1,5 +1,6 @@
 """Stock MetaSchedule, as a peer: its own search, builder and RPC runner, with their default settings."""
 
+import shutil
 import sys
 import time
 import types
@@ -17,6 +18,10 @@ from tvm.s_tir import meta_schedule as ms
 from tests.rig.farm import Rig
 from tunefarm.compiler.codegen import target_for
 from tunefarm.core.device import Device
+
+_FAILED_S = 1e9
+"""MetaSchedule stores a failure as a time above this, and goes on."""
+_MOST_FAILED = 0.1
 
 
 def skip_slow_import() -> None:
@@ -46,6 +51,8 @@ def lower(graph: bytes, layout: str) -> tvm.IRModule:
 @contextmanager
 def farm(folder: Path) -> Iterator[dict[str, Any]]:
     """The arguments that make MetaSchedule use a tracker and a server on loopback."""
+    if not shutil.which("g++"):
+        sys.exit("Stock TVM links each candidate with g++, and there is none on the PATH. Install it.")
     skip_slow_import()
     with Rig(folder / "rig") as rig:
         tracker = rig.tracker()
@@ -70,6 +77,12 @@ def tune_model(graph: bytes, layout: str, device: Device, trials: int, folder: P
         started = time.monotonic()
         database = ms.relax_integration.tune_relax(module, {}, target, max_trials_global=trials, seed=1, **arguments)
         tuning_s = time.monotonic() - started
+    records = database.get_all_tuning_records()
+    failed = sum(float(record.run_secs[0]) >= _FAILED_S for record in records)
+    if failed > _MOST_FAILED * len(records):
+        sys.exit(
+            f"{failed} of stock's {len(records)} trials failed, so a comparison would be unfair. See {folder}/logs."
+        )
     with target, database, tvm.transform.PassContext(opt_level=3):
         module = relax.transform.MetaScheduleApplyDatabase()(module)
     export(module, device, folder / "lib.so")
