@@ -16,6 +16,7 @@ from tunefarm.farm import work
 from tunefarm.farm.cores import default_builders
 from tunefarm.farm.pool import LocalBuilders
 from tunefarm.models import load_model
+from tunefarm.models.download import Progress
 from tunefarm.models.options import is_download
 from tunefarm.store import standings
 from tunefarm.store.database import Database
@@ -23,7 +24,6 @@ from tunefarm.store.jobs import job_tasks
 from tunefarm.store.trials import kept_code
 
 T = TypeVar("T")
-Progress = Callable[[int, int | None], None]
 
 EXPORT_TIMEOUT_S = 900
 _DEEPEST = 64

@@ -9,8 +9,9 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.records import Job, Standing
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm import work
-from tunefarm.farm.export import EXPORT_TIMEOUT_S, Progress, Selection, checked_weights
+from tunefarm.farm.export import EXPORT_TIMEOUT_S, Selection, checked_weights
 from tunefarm.farm.pool import LocalBuilders
+from tunefarm.models.download import Progress
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import job_tasks
 

@@ -5,7 +5,6 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from tunefarm.farm import work
 from tunefarm.farm.export import EXPORT_TIMEOUT_S
 from tunefarm.farm.pool import LocalBuilders
 from tunefarm.models import keep_model, load_model
+from tunefarm.models.download import Progress
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
 
@@ -65,7 +65,7 @@ def create_job(
     spec: ModelSpec,
     settings: JobSettings,
     name: str | None,
-    progress: Callable[[int, int | None], None] | None = None,
+    progress: Progress | None = None,
     foreground: bool = False,
 ) -> Job:
     """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
