@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.synthetic_history import fill
+from benchmarks.synthetic_history import DEVICE, fill
 from tunefarm.cli.text import command
 from tunefarm.store.database import Database
 from tunefarm.store.events import log_event
@@ -76,6 +76,14 @@ def test_pause_resume_and_cancel_work_by_name_and_by_id(run):
     assert "cancelled" in run("cancel", "net").out
     assert "nothing to pause" in run("pause", "net", status=2).err
     assert [event["kind"] for event in run("events", "--json").json] == ["queued", "paused", "queued", "cancelled"]
+
+
+@pytest.mark.parametrize(("flags", "state", "device"), [([], "done", DEVICE), (["--retarget"], "queued", None)])
+def test_only_retarget_frees_a_job_from_its_device(run, here, flags, state, device):
+    fill(here / "results", 8, "j", tasks=1)
+    assert run("resume", "j", *flags, "--detach", "--json").json["state"] == state
+    with Database(Path("results")) as database:
+        assert find_job(database, "j").device == device
 
 
 @pytest.mark.parametrize("verb", ["status", "trials", "events", "pause", "cancel", "resume", "export -o out"])

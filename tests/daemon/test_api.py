@@ -32,6 +32,12 @@ def test_trials_come_in_pages(database):
     assert len(api.get("/jobs/j/trials?all_kinds=true").json()["trials"]) == 12
 
 
+def test_a_resume_can_free_a_job_from_its_device(database):
+    assert fill(database.folder, 8, "j", tasks=1).device
+    assert client(database).post("/jobs/j/resume", json={"retarget": True}).json()["state"] == "queued"
+    assert list_jobs(database)[0].device is None
+
+
 def test_the_schema_describes_every_route(database):
     paths = client(database).get("http://127.0.0.1:8190/openapi.json").json()["paths"]
     ends = ("", "/trials", "/pause", "/resume", "/cancel", "/bundle", "/report")

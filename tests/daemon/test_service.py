@@ -14,6 +14,7 @@ import pytest
 from tests.cli.harness import WEIGHTS
 from tests.rig.farm import Rig, queue_of
 from tests.rig.processes import alive, eventually, free_port
+from tunefarm.boards.tracker import Server
 from tunefarm.core.address import Address
 from tunefarm.core.errors import TunefarmError
 from tunefarm.daemon.client import RemoteFarm
@@ -47,6 +48,16 @@ def test_a_missing_daemon_is_named(run):
 
 def test_what_is_no_daemon_is_named(run, hook):
     assert "not a tunefarm daemon" in run("status", "--server", hook.url, status=1).err
+
+
+def test_a_hosted_proxy_lists_its_boards_with_the_hosted_tracker(here):
+    tracker, proxy = (SimpleNamespace(address=Address("127.0.0.1", free_port())) for _ in range(2))
+    hosting = ["--host-tracker", tracker.address, "--host-proxy", proxy.address]
+    with Rig(here / "rig") as rig:
+        rig.process("daemon", [sys.executable, "-m", "tunefarm", "daemon", "--port", 0, "--results", here, *hosting])
+        rig.agent("nat", proxy=proxy)
+        rig.wait_until_free(tracker, "nat")
+        assert eventually(lambda: queue_of(tracker, "nat").servers, rig.logs) == (Server(proxy.address, proxied=True),)
 
 
 def job_process(daemon):
