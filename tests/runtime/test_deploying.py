@@ -1,5 +1,6 @@
 """Exported bundles where they end up: on other CPUs, in C++ programs and in stock TVM."""
 
+import os
 import re
 import shutil
 import sys
@@ -93,9 +94,11 @@ def test_a_missing_instruction_set_is_named(arm_bundle, qemu_aarch64, tmp_path):
 
 
 def test_the_example_matches_here(cpu_bundle, image, expected, tmp_path):
-    image["input"].tofile(tmp_path / "input.bin")
-    build_example(cpu_bundle, tmp_path, "g++")
-    printed = call("sh", "-c", documented("sh", "g++").splitlines()[1], cwd=tmp_path).stdout
+    require(shutil.which("g++"), "g++")
+    np.savez(tmp_path / "in.npz", **image)
+    (tmp_path / "bundle").symlink_to(cpu_bundle)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    printed = call("sh", "-ec", documented("sh", "g++"), cwd=tmp_path, env={"PATH": path}).stdout
     assert relative_error(np.fromfile(tmp_path / "outputs.bin", np.float32), expected["output0"]) < 1e-5
     with Bundle(cpu_bundle) as bundle:
         bundle.run(image)
