@@ -3,9 +3,10 @@
 import shutil
 import sys
 import time
-import types
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,19 @@ from tunefarm.core.device import Device
 _FAILED_S = 1e9
 """MetaSchedule stores a failure as a time above this, and goes on."""
 _MOST_FAILED = 0.1
+_INTRINSICS = "tvm.s_tir.tensor_intrin"
 
 
 def skip_slow_import() -> None:
-    """MetaSchedule spends 30 s importing tensor intrinsics that no float32 schedule uses."""
-    sys.modules["tvm.s_tir.tensor_intrin"] = types.ModuleType("tvm.s_tir.tensor_intrin")
+    """MetaSchedule spends up to 30 s importing tensor intrinsics, mostly CUDA's, that no float32 schedule uses."""
+    sys.modules.setdefault(_INTRINSICS, module_from_spec(find_spec(_INTRINSICS)))
+
+
+def load_cpu_intrinsics() -> None:
+    """Its search looks these up for AVX-512 and Arm targets, even where they cannot apply."""
+    skip_slow_import()
+    for name in ("x86", "arm_cpu"):
+        import_module(f"{_INTRINSICS}.{name}")
 
 
 @relax.expr_functor.mutator
@@ -53,7 +62,7 @@ def farm(folder: Path) -> Iterator[dict[str, Any]]:
     """The arguments that make MetaSchedule use a tracker and a server on loopback."""
     if not shutil.which("g++"):
         sys.exit("Stock TVM links each candidate with g++, and there is none on the PATH. Install it.")
-    skip_slow_import()
+    load_cpu_intrinsics()
     with Rig(folder / "rig") as rig:
         tracker = rig.tracker()
         rig.stock_server("stock", tracker, official=True)

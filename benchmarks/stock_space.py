@@ -152,9 +152,9 @@ def function(layer: Layer) -> Any:
 
 @cache
 def _context(layer: Layer, device: Device) -> tuple[Any, list[Any]]:
-    from benchmarks.stock import ms, skip_slow_import, target_for
+    from benchmarks.stock import load_cpu_intrinsics, ms, target_for
 
-    skip_slow_import()
+    load_cpu_intrinsics()
     context = ms.TuneContext(function(layer), target=target_for(device), space_generator="post-order-apply")
     return context, [sketch.trace for sketch in context.generate_design_space()]
 
