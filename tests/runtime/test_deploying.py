@@ -94,11 +94,11 @@ def test_a_missing_instruction_set_is_named(arm_bundle, qemu_aarch64, tmp_path):
 
 
 def test_the_example_matches_here(cpu_bundle, image, expected, tmp_path):
-    require(shutil.which("g++"), "g++")
     np.savez(tmp_path / "in.npz", **image)
-    (tmp_path / "bundle").symlink_to(cpu_bundle)
+    build_example(cpu_bundle, tmp_path, "g++")
+    _, after_building = documented("sh", "g++").split("\n", 1)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    printed = call("sh", "-ec", documented("sh", "g++"), cwd=tmp_path, env={"PATH": path}).stdout
+    printed = call("sh", "-ec", after_building, cwd=tmp_path, env={"PATH": path}).stdout
     assert relative_error(np.fromfile(tmp_path / "outputs.bin", np.float32), expected["output0"]) < 1e-5
     with Bundle(cpu_bundle) as bundle:
         bundle.run(image)

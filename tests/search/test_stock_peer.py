@@ -1,9 +1,9 @@
 """The stock MetaSchedule that the benchmarks compare against."""
 
-import subprocess
 import sys
 
 from tests.conftest import ROOT
+from tests.runtime.bundles import call
 
 SKETCHES = """
 import sys
@@ -27,5 +27,5 @@ print("tvm.s_tir.tensor_intrin.cuda" in sys.modules)
 
 def test_it_has_a_space_on_every_kind_of_host_without_the_slow_import():
     """In a process of its own, since the import is skipped for good."""
-    done = subprocess.run([sys.executable, "-c", SKETCHES], cwd=ROOT, capture_output=True, text=True)
+    done = call(sys.executable, "-c", SKETCHES, cwd=ROOT)
     assert done.stdout.split() == ["3", "3", "3", "3", "False"], done.stderr
