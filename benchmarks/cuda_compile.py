@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
-from tunefarm.boards.profiles import profile
+from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.cuda.routes import assemble, make_ptx
 from tunefarm.compiler.cuda.screen import MAX_STACK_BYTES, resources_of, screen_spills

@@ -27,9 +27,9 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.operands import Operand
 from tunefarm.core.records import TrialKind
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm import control
-from tunefarm.farm.export import export_job
-from tunefarm.farm.submit import create_job
+from tunefarm.farm.jobs import control
+from tunefarm.farm.jobs.export import export_job
+from tunefarm.farm.jobs.submit import create_job
 from tunefarm.models import load_model
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
@@ -97,7 +97,7 @@ class Storm:
         """False if there was nothing to break just now."""
         whole = [board for board in self.boards if board not in self._mending]
         if kind in ("builder", "job"):
-            return self._kill_child("tunefarm.farm.builder" if kind == "builder" else "tunefarm.daemon")
+            return self._kill_child("tunefarm.farm.builders.process" if kind == "builder" else "tunefarm.daemon")
         if kind == "daemon":
             psutil.Process(self.daemon.pid).kill()
             self.daemon.restart()

@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefarm.boards.connect import wait_for_board
-from tunefarm.boards.private import private_farm
+from tunefarm.boards.session.connect import wait_for_board
+from tunefarm.boards.session.private_farm import private_farm
 from tunefarm.core.runner import Runner
 
 

@@ -30,8 +30,8 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import Trial, TrialKind
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Outcome, Schedule
-from tunefarm.farm.driver import drive
-from tunefarm.farm.submit import create_job
+from tunefarm.farm.jobs.driver import drive
+from tunefarm.farm.jobs.submit import create_job
 from tunefarm.store import jobs, schema
 from tunefarm.store.database import Database
 from tunefarm.store.trials import trial_row

@@ -16,9 +16,9 @@ from benchmarks.layers import LAYERS, Layer, this_machine
 from tunefarm.core.runner import MeasureRequest, Runner, Timing
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Build, Outcome, Task
-from tunefarm.farm.cores import default_builders
-from tunefarm.farm.pool import LocalBuilders
-from tunefarm.farm.timing import timing
+from tunefarm.farm.builders.cores import default_builders
+from tunefarm.farm.builders.local import LocalBuilders
+from tunefarm.farm.tuning.timing import timing
 from tunefarm.search.progress import Limits
 from tunefarm.search.search import Search
 

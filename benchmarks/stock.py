@@ -17,7 +17,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import meta_schedule as ms
 
 from tests.rig.farm import Rig
-from tunefarm.compiler.codegen import target_for
+from tunefarm.compiler.binary.codegen import target_for
 from tunefarm.core.device import Device
 
 _FAILED_S = 1e9

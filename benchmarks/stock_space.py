@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks.layers import Layer
-from tunefarm.compiler.spaces.hardware import vector_unit
 from tunefarm.core.arrays import make
 from tunefarm.core.device import Device
 from tunefarm.core.operands import Operand, TensorType
 from tunefarm.core.runner import Expected
 from tunefarm.core.tuning import Build, Schedule
+from tunefarm.target.limits import vector_unit
 
 KERNEL = "layer"
 _SKETCHES = 3
@@ -181,8 +181,8 @@ def build(layer: Layer, schedule: Schedule, device: Device) -> Build:
 
 
 def build_scheduled(layer: Layer, scheduled: Any, device: Device) -> Build:
-    from tunefarm.compiler.codegen import compile_kernel
-    from tunefarm.compiler.link import link_library
+    from tunefarm.compiler.binary.codegen import compile_kernel
+    from tunefarm.compiler.binary.link import link_library
 
     code = compile_kernel(scheduled, KERNEL, device)
     output = TensorType((1, layer.side, layer.side, layer.filters))

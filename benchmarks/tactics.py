@@ -21,10 +21,10 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.runner import MeasureRequest, Runner, Timing
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule, Task
-from tunefarm.farm import work
-from tunefarm.farm.cores import default_builders
-from tunefarm.farm.pool import Builders, LocalBuilders
-from tunefarm.farm.timing import timing
+from tunefarm.farm.builders import calls
+from tunefarm.farm.builders.cores import default_builders
+from tunefarm.farm.builders.local import Builders, LocalBuilders
+from tunefarm.farm.tuning.timing import timing
 from tunefarm.models import load_model
 from tunefarm.search.progress import Limits
 from tunefarm.search.proposals import Proposal, Tactics
@@ -48,8 +48,8 @@ def record_task(task: Task, size: int, runner: Runner, builders: Builders) -> di
     starters = [one.hash for one in space.starters()]
     drawn = (*space.starters(), *(space.sample(rng) for _ in range(20 * size)))
     schedules = list({one.hash: one for one in drawn}.values())[:size]
-    futures = [builders.submit(work.build_candidate, task, one, device) for one in schedules]
-    builds, expected = [future.result() for future in futures], work.expected_outputs(task)
+    futures = [builders.submit(calls.build_candidate, task, one, device) for one in schedules]
+    builds, expected = [future.result() for future in futures], calls.expected_outputs(task)
     requests = [
         MeasureRequest(one.library, task.kernel, one.inputs, one.outputs, expected, Timing(), 10) for one in builds
     ]

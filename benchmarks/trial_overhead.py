@@ -19,9 +19,10 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tunefarm.boards.connect import Place, wait_for_board
-from tunefarm.boards.private import private_farm
-from tunefarm.boards.token import load_token
+from tunefarm.boards.agent_file import agent_source
+from tunefarm.boards.session.connect import Place, wait_for_board
+from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.session.token import load_token
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.reference import expected_outputs
 from tunefarm.compiler.spaces import space_for
@@ -31,7 +32,6 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.runner import Expected, MeasureRequest, Runner, Timing
 from tunefarm.core.tuning import Task
 from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent_file import agent_source
 from tunefarm.models import load_model
 
 TRIALS = 10

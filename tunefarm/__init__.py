@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tunefarm.api import export, submit
+    from tunefarm.bundle import Bundle
     from tunefarm.core.errors import InputError, TunefarmError
-    from tunefarm.device.bundle import Bundle
-    from tunefarm.report.model_plots import plot_comparison, plot_kernels, plot_progress
-    from tunefarm.report.results import JobResults, Results
-    from tunefarm.report.time_plots import plot_boards, plot_time
-    from tunefarm.report.trial_plots import plot_predictions, plot_trials
+    from tunefarm.report.data.results import JobResults, Results
+    from tunefarm.report.plots.model_plots import plot_comparison, plot_kernels, plot_progress
+    from tunefarm.report.plots.time_plots import plot_boards, plot_time
+    from tunefarm.report.plots.trial_plots import plot_predictions, plot_trials
 
 __all__ = [
     "Bundle",
@@ -36,11 +36,11 @@ __all__ = [
 _HOMES = {
     "api": ("export", "submit"),
     "core.errors": ("InputError", "TunefarmError"),
-    "device.bundle": ("Bundle",),
-    "report.model_plots": ("plot_comparison", "plot_kernels", "plot_progress"),
-    "report.results": ("JobResults", "Results"),
-    "report.time_plots": ("plot_boards", "plot_time"),
-    "report.trial_plots": ("plot_predictions", "plot_trials"),
+    "bundle": ("Bundle",),
+    "report.plots.model_plots": ("plot_comparison", "plot_kernels", "plot_progress"),
+    "report.data.results": ("JobResults", "Results"),
+    "report.plots.time_plots": ("plot_boards", "plot_time"),
+    "report.plots.trial_plots": ("plot_predictions", "plot_trials"),
 }
 
 

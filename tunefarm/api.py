@@ -9,11 +9,11 @@ from typing import Any
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
-from tunefarm.farm.driver import drive
-from tunefarm.farm.export import export_job
-from tunefarm.farm.job_file import settle, state_job
-from tunefarm.farm.submit import create_job
-from tunefarm.report.results import JobResults, Results
+from tunefarm.farm.jobs.driver import drive
+from tunefarm.farm.jobs.export import export_job
+from tunefarm.farm.jobs.job_file import settle, state_job
+from tunefarm.farm.jobs.submit import create_job
+from tunefarm.report.data.results import JobResults, Results
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job, set_state
 

@@ -11,7 +11,7 @@ from tests.rig.processes import free_port
 from tunefarm.cli.main import main
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm.submit import create_job
+from tunefarm.farm.jobs.submit import create_job
 
 NETWORK = """[net]
 width=16

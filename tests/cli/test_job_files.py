@@ -5,7 +5,7 @@ import pytest
 from tunefarm.core.config import farm_config, results_folder
 from tunefarm.core.errors import InputError
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm.job_file import job_defaults, settle, settle_changes, state_job
+from tunefarm.farm.jobs.job_file import job_defaults, settle, settle_changes, state_job
 
 ROOT = Path(__file__).parents[2]
 

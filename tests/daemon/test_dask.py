@@ -11,8 +11,8 @@ from tests.cli.harness import queue_job
 from tests.rig.farm import Rig
 from tests.rig.processes import eventually, free_port
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.farm.dask_builders import DaskBuilders
-from tunefarm.farm.driver import drive
+from tunefarm.farm.builders.dask import DaskBuilders
+from tunefarm.farm.jobs.driver import drive
 from tunefarm.store.events import list_events
 from tunefarm.store.trials import trial_page
 
@@ -82,7 +82,7 @@ def test_calls_wait_for_a_worker_with_the_same_tvm(here, cluster, monkeypatch):
         cluster.worker({"WORKER": "admitted"})
         assert call.result(120) == "admitted"
         with monkeypatch.context() as slow_link:
-            slow_link.setattr("tunefarm.farm.dask_builders._STEP_S", 0.002)
+            slow_link.setattr("tunefarm.farm.builders.dask._STEP_S", 0.002)
             assert builders.submit(bytes, 16 << 20).result(60) == bytes(16 << 20)
         with pytest.raises(TunefarmError, match="invalid literal"):
             builders.submit(int, "x").result(60)

@@ -14,12 +14,12 @@ import pytest
 from tests.cli.harness import WEIGHTS
 from tests.rig.farm import Rig, queue_of
 from tests.rig.processes import alive, eventually, free_port
-from tunefarm.boards.tracker import Server
+from tunefarm.boards.tvm_rpc.tracker import Server
+from tunefarm.bundle import read_graph
 from tunefarm.core.address import Address
 from tunefarm.core.errors import TunefarmError
 from tunefarm.daemon.client import RemoteFarm
 from tunefarm.daemon.unpacking import unpack
-from tunefarm.device.bundle import read_graph
 
 
 @pytest.mark.parametrize(

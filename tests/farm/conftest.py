@@ -9,8 +9,8 @@ from tests.farm.synthetic import SyntheticFarm
 from tests.rig.farm import Rig
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm.driver import drive
-from tunefarm.farm.submit import create_job
+from tunefarm.farm.jobs.driver import drive
+from tunefarm.farm.jobs.submit import create_job
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
 from tunefarm.store.events import list_events

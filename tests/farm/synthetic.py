@@ -13,17 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from tunefarm.boards import tracker
-from tunefarm.boards.connect import why_no_board
-from tunefarm.boards.handshake import receive_int, receive_sized, sized
+from tunefarm.boards.session.connect import why_no_board
+from tunefarm.boards.tvm_rpc import tracker
+from tunefarm.boards.tvm_rpc.handshake import receive_int, receive_sized, sized
 from tunefarm.core.device import Cpu, Device, tvm_version
 from tunefarm.core.errors import BoardLost, NoBoard
 from tunefarm.core.runner import Board, BundleRun, Measurement, Sensors
 from tunefarm.core.tuning import Build, KernelCode, Outcome
-from tunefarm.farm import work
-from tunefarm.farm.admission import reference_task
-from tunefarm.farm.driver import Parts
-from tunefarm.farm.pool import Builders
+from tunefarm.farm.builders import calls
+from tunefarm.farm.builders.local import Builders
+from tunefarm.farm.fleet.admission import reference_task
+from tunefarm.farm.jobs.driver import Parts
 
 DEVICE = Device(
     "synthetic board",
@@ -68,7 +68,7 @@ class SyntheticBuilders(Builders):
         return variant_hash == "variant"
 
     def write_bundle(self, order, folder):
-        return work.SelfTest({}, {})
+        return calls.SelfTest({}, {})
 
 
 class SyntheticBoard:

@@ -1,6 +1,6 @@
 import pytest
 
-from tunefarm.farm.health import Health, next_level
+from tunefarm.farm.fleet.health import BoardHealth, next_level
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,5 @@ def test_only_a_clear_and_confirmed_change_moves_the_drift(level, first, second,
 
 
 def test_a_board_rests_for_longer_each_time_up_to_a_limit():
-    health = Health()
+    health = BoardHealth()
     assert [health.note_loss(0) for _ in range(10)] == [None, None, 10, 20, 40, 80, 160, 320, 600, 600]

@@ -8,7 +8,7 @@ from matplotlib.text import Text
 
 import tunefarm
 from tests.report.histories import TRICKY, History, tricky
-from tunefarm.report import figures
+from tunefarm.report.plots import figures
 
 pytestmark = pytest.mark.filterwarnings("error")
 PLOTS = [name for name in tunefarm.__all__ if name.startswith("plot_")]

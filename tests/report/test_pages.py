@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from tests.report.histories import TRICKY, History, tricky
 from tunefarm import Results
-from tunefarm.report.figures import FIGURES
+from tunefarm.report.plots.figures import FIGURES
 
 PATIENCE = {"timeout": 120_000}
 

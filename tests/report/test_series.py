@@ -5,9 +5,10 @@ from tests.report.histories import History
 from tunefarm.core.records import TrialKind
 from tunefarm.core.runner import Sensors
 from tunefarm.core.tuning import KernelCode
-from tunefarm.report import findings, quantities, series, timeline
-from tunefarm.report.sparkline import sparkline
-from tunefarm.report.verdicts import improvement
+from tunefarm.report.data import quantities, series, timeline
+from tunefarm.report.data.sparkline import sparkline
+from tunefarm.report.data.verdicts import improvement
+from tunefarm.report.pages import findings
 from tunefarm.store.jobs import set_model_ms
 from tunefarm.store.ownership import owning
 from tunefarm.store.standings import Retiming, record_playoff

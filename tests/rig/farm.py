@@ -17,17 +17,17 @@ from pathlib import Path
 
 from tests.rig.processes import Process, eventually, free_port
 from tests.rig.relay import Link, Relay
-from tunefarm.boards.token import load_token
-from tunefarm.boards.tracker import Queue, summary
+from tunefarm.boards.agent_file import agent_source
+from tunefarm.boards.session.token import load_token
+from tunefarm.boards.tvm_rpc.tracker import Queue, summary
 from tunefarm.core.address import Address
 from tunefarm.core.errors import NoBoard
 from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent_file import agent_source
 
 LOOPBACK = "127.0.0.1"
 RELAYED_HOST = "127.0.0.2"
 """A board behind a relay registers this address; its relay listens there on the board's own port."""
-_SERVE = (sys.executable, "-m", "tunefarm.boards.stock.serve")
+_SERVE = (sys.executable, "-m", "tunefarm.boards.tvm_rpc.serve")
 
 
 def queue_of(tracker, key):

@@ -3,7 +3,7 @@
 import sys
 
 from tests.conftest import ROOT
-from tests.runtime.bundles import call
+from tests.device.runtime.bundles import call
 
 SKETCHES = """
 import sys

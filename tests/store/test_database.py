@@ -15,7 +15,7 @@ from tunefarm.core.records import JobState, Trial, TrialKind
 from tunefarm.core.runner import Board, Sensors
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import DeviceCode, KernelCode, Outcome, Resources, Schedule, Task
-from tunefarm.farm.recall import recall
+from tunefarm.farm.tuning.restore import restore
 from tunefarm.store import events, jobs, schema, standings, trials
 from tunefarm.store.database import Database
 from tunefarm.store.devices import note_board
@@ -190,5 +190,5 @@ def test_a_database_of_each_released_format_opens_and_its_search_goes_on(tmp_pat
         job = jobs.find_job(database, "net")
         status = job_status(database, job)
         assert (status.state, status.trials_done, len(status.tasks)) == ("done", 4, 4)
-        search = recall(database, replace(job, trials_budget=6)).search
+        search = restore(database, replace(job, trials_budget=6)).search
     assert len(search.propose(10)) == 2

@@ -17,7 +17,7 @@ from tests.farm.conftest import network
 from tests.rig.farm import Rig
 from tests.rig.processes import alive, eventually
 from tunefarm.core.arrays import TOLERANCE, relative_error
-from tunefarm.farm.export import export_job
+from tunefarm.farm.jobs.export import export_job
 from tunefarm.store import jobs, schema, trials
 from tunefarm.store.database import Database
 from tunefarm.store.status import job_status

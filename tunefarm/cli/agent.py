@@ -39,9 +39,9 @@ def agent(
     cpu_only: Annotated[bool, typer.Option("--cpu-only", help="Offer the board's CPU, not its GPU.")] = False,
 ) -> None:
     """Write the file to copy to a board, with your token inside. There, run `python3 agent.py`."""
-    from tunefarm.boards.token import load_token
+    from tunefarm.boards.agent_file import agent_source
+    from tunefarm.boards.session.token import load_token
     from tunefarm.device.agent.settings import Settings, check_settings
-    from tunefarm.device.agent_file import agent_source
 
     if [tracker is not None, proxy is not None, no_tracker].count(True) > 1:
         raise InputError("Give only one of --tracker, --proxy and --no-tracker. A proxy has its own tracker.")

@@ -13,7 +13,7 @@ from tunefarm.core.errors import BoardLost, InputError, TunefarmError
 from tunefarm.device.onboard.detect_options import HELP, MAX_BOXES, MAX_OVERLAP, MIN_SCORE, DetectError, Options
 
 if TYPE_CHECKING:
-    from tunefarm.boards.connect import Place
+    from tunefarm.boards.session.connect import Place
     from tunefarm.core.arrays import Array
     from tunefarm.core.runner import Runner
 
@@ -41,7 +41,7 @@ def detect(
     as_json: Json = False,
 ) -> None:
     """Find objects in an image, a folder, a video or a camera's frames. With --key, a board infers."""
-    from tunefarm.device.bundle import Bundle, read_graph
+    from tunefarm.bundle import Bundle, read_graph
 
     try:
         from tunefarm.device.onboard.detector import Detector
@@ -65,7 +65,7 @@ def detect(
 def _place(key: str | None, tracker: str | None, server_address: str | None) -> "Place | None":
     if not (key or tracker or server_address):
         return None
-    from tunefarm.boards.connect import Place
+    from tunefarm.boards.session.connect import Place
     from tunefarm.core.address import Address
     from tunefarm.core.config import tracker_address
 
@@ -90,7 +90,7 @@ class _BoardInference:
         return self._leased().run_bundle(self._bundle, inputs, 0).outputs
 
     def _leased(self) -> "Runner":
-        from tunefarm.boards.connect import wait_for_board
+        from tunefarm.boards.session.connect import wait_for_board
 
         if self._runner and self._runner.lease_left_s() < _RENEW_BELOW_S:
             self.close()

@@ -25,7 +25,7 @@ def doctor(
 ) -> None:
     """Check each step from the tracker to a right result on the boards, and say what to do at the first that fails."""
     from tunefarm.core.config import tracker_address
-    from tunefarm.farm.doctor import Doctor
+    from tunefarm.farm.jobs.doctor import Doctor
 
     findings = []
     with closing(Doctor(wait_s)) as examiner:

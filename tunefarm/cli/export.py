@@ -35,7 +35,7 @@ def _export(
         unpack(archive, folder)
         return warnings
     from tunefarm.core.config import results_folder
-    from tunefarm.farm.export import export_job
+    from tunefarm.farm.jobs.export import export_job
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job
 
@@ -81,8 +81,8 @@ def export(
     server: Server = None,
 ) -> None:
     """Write a job's bundle, from the best verified trials so far. Works while the job runs."""
+    from tunefarm.bundle import read_graph
     from tunefarm.compiler.bundle import archive
-    from tunefarm.device.bundle import read_graph
 
     if weights and random_weights:
         raise InputError("--weights and --random-weights both say which weights to take. Give one of them.")

@@ -56,7 +56,7 @@ def drive_here(database: "Database", begin: Callable[[], "Job"], after_event: in
     from tunefarm.daemon.farms import LocalFarm
 
     # Slow, and so before `begin`: a daemon takes over a queued job that nobody drives for a few seconds.
-    from tunefarm.farm.driver import drive
+    from tunefarm.farm.jobs.driver import drive
 
     farm, stop, threads = LocalFarm(database), threading.Event(), ThreadPoolExecutor(2)
     job = begin()

@@ -29,7 +29,7 @@ def export(
 ) -> None:
     """Write a job's best trials as MetaSchedule's database, with the module that it applies to."""
     from tunefarm.core.config import results_folder
-    from tunefarm.farm.interchange import export_history
+    from tunefarm.farm.jobs.interchange import export_history
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job
 
@@ -54,8 +54,8 @@ def import_(
     accept_ctrl_c()
     from tunefarm.core.config import results_folder
     from tunefarm.daemon.farms import LocalFarm
-    from tunefarm.farm.control import resume
-    from tunefarm.farm.interchange import read_history
+    from tunefarm.farm.jobs.control import resume
+    from tunefarm.farm.jobs.interchange import read_history
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job
 

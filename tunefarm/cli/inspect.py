@@ -18,8 +18,8 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show what a bundle or a library holds and needs, without running it."""
-    from tunefarm.boards.profiles import profile
-    from tunefarm.compiler import inspection
+    from tunefarm.boards.catalog.profiles import profile
+    from tunefarm.compiler.binary import inspection
 
     device = profile(board) if board else None
     found = inspection.inspect(path)

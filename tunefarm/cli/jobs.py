@@ -17,7 +17,7 @@ from tunefarm.core.errors import TunefarmError
 
 if TYPE_CHECKING:
     from tunefarm.core.records import Job, JobStatus
-    from tunefarm.farm.job_file import Submission
+    from tunefarm.farm.jobs.job_file import Submission
 
 commands = typer.Typer()
 
@@ -58,7 +58,7 @@ Retarget = Annotated[bool, typer.Option("--retarget", help="Move to a changed de
 
 def _settings(context: typer.Context) -> dict[str, Any]:
     """The options given that are a job file's fields, under the same names."""
-    from tunefarm.farm.job_file import JobFile
+    from tunefarm.farm.jobs.job_file import JobFile
 
     given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
     return {name: value for name, value in given.items() if name in JobFile.model_fields and name != "model"}
@@ -86,7 +86,7 @@ def _mention_missing_daemon(status: "JobStatus", results: Path) -> None:
 
 def _submit_here(submission: "Submission", results: Path | None, detach: bool) -> "JobStatus":
     from tunefarm.core.config import results_folder
-    from tunefarm.farm.submit import create_job
+    from tunefarm.farm.jobs.submit import create_job
     from tunefarm.store.database import Database
     from tunefarm.store.status import job_status
 
@@ -138,7 +138,7 @@ def submit(
 ) -> None:
     """Tune a model on the boards of a key, or without one for this machine. Ctrl-C pauses."""
     accept_ctrl_c()
-    from tunefarm.farm.job_file import settle, state_job
+    from tunefarm.farm.jobs.job_file import settle, state_job
 
     job = state_job(model, _settings(context))
     if url := server_url(results, server):
@@ -157,8 +157,8 @@ def _resume_here(
 ) -> "JobStatus":
     from tunefarm.core.config import results_folder
     from tunefarm.daemon.farms import LocalFarm
-    from tunefarm.farm import control
-    from tunefarm.farm.job_file import settle_changes
+    from tunefarm.farm.jobs import control
+    from tunefarm.farm.jobs.job_file import settle_changes
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job
 

@@ -13,8 +13,8 @@ from tunefarm.cli.text import duration, print_json, print_table, say
 from tunefarm.core.address import DEFAULT_TRACKER, Address
 
 if TYPE_CHECKING:
-    from tunefarm.boards.services import Service
-    from tunefarm.boards.tracker import Queue
+    from tunefarm.boards.tvm_rpc.services import Service
+    from tunefarm.boards.tvm_rpc.tracker import Queue
     from tunefarm.core.records import BoardStatus
 
 commands = typer.Typer()
@@ -24,7 +24,7 @@ Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on
 
 
 def _host_until_stopped(service: "Service", what: str) -> None:
-    from tunefarm.boards.tracker import is_loopback
+    from tunefarm.boards.tvm_rpc.tracker import is_loopback
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with service:
@@ -38,7 +38,7 @@ def _host_until_stopped(service: "Service", what: str) -> None:
 @commands.command()
 def tracker(host: Host = DEFAULT_TRACKER.host, port: Port = DEFAULT_TRACKER.port) -> None:
     """Run TVM's RPC tracker, which boards register with and jobs lease them from."""
-    from tunefarm.boards.services import start_tracker
+    from tunefarm.boards.tvm_rpc.services import start_tracker
 
     _host_until_stopped(start_tracker(Address(host, port), say), "The tracker")
 
@@ -46,7 +46,7 @@ def tracker(host: Host = DEFAULT_TRACKER.host, port: Port = DEFAULT_TRACKER.port
 @commands.command()
 def proxy(host: Host = DEFAULT_TRACKER.host, port: Port = 9090, tracker: options.Tracker = None) -> None:
     """Run TVM's RPC proxy, for boards that this host cannot reach, such as those behind NAT."""
-    from tunefarm.boards.services import start_proxy
+    from tunefarm.boards.tvm_rpc.services import start_proxy
     from tunefarm.core.config import tracker_address
 
     address = tracker_address(tracker)
@@ -61,7 +61,7 @@ def boards(
     as_json: options.Json = False,
 ) -> None:
     """Show the tracker's keys and queues, and what jobs have seen of each board."""
-    from tunefarm.boards.tracker import summary
+    from tunefarm.boards.tvm_rpc.tracker import summary
     from tunefarm.core.config import tracker_address
     from tunefarm.core.errors import NoBoard
 

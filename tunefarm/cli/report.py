@@ -8,7 +8,7 @@ import typer
 from tunefarm.cli.farms import Server, open_farm
 from tunefarm.cli.options import JobName, Results
 from tunefarm.core.errors import InputError
-from tunefarm.report.formats import FigureFormat
+from tunefarm.report.plots.formats import FigureFormat
 
 commands = typer.Typer()
 

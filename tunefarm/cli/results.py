@@ -35,7 +35,7 @@ class TrialFormat(StrEnum):
 
 
 def _facts(job: "JobStatus") -> dict[str, str | None]:
-    from tunefarm.report.verdicts import improvement
+    from tunefarm.report.data.verdicts import improvement
 
     unit = "ms (simulated)" if job.simulated else "ms"
     left = f", about {duration(job.remaining_s)} left" if job.remaining_s else ""

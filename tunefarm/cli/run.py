@@ -11,7 +11,7 @@ from tunefarm.cli.text import one_line, print_json, say
 from tunefarm.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tunefarm.boards.connect import Place
+    from tunefarm.boards.session.connect import Place
     from tunefarm.core.arrays import Array
     from tunefarm.core.runner import Board, BundleRun
 
@@ -26,7 +26,7 @@ def _place(key: str | None, tracker: str | None, server_address: str | None) -> 
         if tracker:
             raise InputError("--tracker needs --key, which says which of its boards to use.")
         return None
-    from tunefarm.boards.connect import Place
+    from tunefarm.boards.session.connect import Place
     from tunefarm.core.address import Address
     from tunefarm.core.config import tracker_address
 
@@ -34,15 +34,15 @@ def _place(key: str | None, tracker: str | None, server_address: str | None) -> 
 
 
 def _run_here(folder: Path, inputs: dict[str, "Array"], repeat: int) -> "BundleRun":
+    from tunefarm.bundle import Bundle
     from tunefarm.core.runner import BundleRun
-    from tunefarm.device.bundle import Bundle
 
     with Bundle(folder) as bundle:
         return BundleRun(bundle.run(inputs), tuple(bundle.benchmark(repeat)))
 
 
 def _run_there(place: "Place", folder: Path, inputs: dict[str, "Array"], repeat: int) -> tuple["BundleRun", "Board"]:
-    from tunefarm.boards.connect import wait_for_board
+    from tunefarm.boards.session.connect import wait_for_board
 
     with closing(wait_for_board(place, lease_s=_LEASE_S, say=say)) as runner:
         return runner.run_bundle(folder, inputs, repeat), runner.board
@@ -62,7 +62,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run and time a bundle, on this machine or on a board."""
-    from tunefarm.device.bundle import read_graph, read_inputs, write_outputs
+    from tunefarm.bundle import read_graph, read_inputs, write_outputs
     from tunefarm.device.onboard.executor import cautions
     from tunefarm.device.onboard.run import timing_line, timing_summary
 

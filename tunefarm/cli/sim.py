@@ -31,14 +31,14 @@ def sim(
     ] = None,
 ) -> None:
     """Run a simulated Jetson on this machine, to rehearse a job. Its results are right; its timings mean nothing."""
-    from tunefarm.boards.profiles import profile
-    from tunefarm.boards.token import load_token
+    from tunefarm.boards.agent_file import agent_source
+    from tunefarm.boards.catalog.profiles import profile
+    from tunefarm.boards.session.token import load_token
     from tunefarm.core.address import Address
     from tunefarm.core.config import tracker_address
     from tunefarm.core.folders import cache_folder
     from tunefarm.device.agent.settings import Settings
-    from tunefarm.device.agent_file import agent_source
-    from tunefarm.device.sim import environment, write_whole
+    from tunefarm.sim import environment, write_whole
 
     device = profile(board)
     interpreter = shutil.which(python or sys.executable)

@@ -15,8 +15,8 @@ commands.add_typer(toolchain, name="toolchain")
 
 
 def _served_boards() -> list[dict[str, Any]]:
-    from tunefarm.boards.jetsons import JETSONS
-    from tunefarm.boards.profiles import profile, profile_names
+    from tunefarm.boards.catalog.jetsons import JETSONS
+    from tunefarm.boards.catalog.profiles import profile, profile_names
     from tunefarm.compiler.cuda.toolchains import find_tools, routes_for, toolchain_for
 
     others = {jetson.name: jetson.jetpacks[1:] for jetson in JETSONS}
@@ -43,7 +43,7 @@ def _served_boards() -> list[dict[str, Any]]:
 def list_toolchains(as_json: options.Json = False) -> None:
     """Show the compilers that were found, and the route by which each board gets its code."""
     from tunefarm.compiler.cuda.toolchains import find_tools
-    from tunefarm.device.gpu_code import dotted
+    from tunefarm.target.gpu_code import dotted
 
     tools, boards = find_tools(), _served_boards()
     if as_json:
@@ -79,7 +79,7 @@ def install(
     ] = "jetson-nano",
 ) -> None:
     """Download NVIDIA's compiler for a board into the cache folder. NVIDIA's licence applies to it."""
-    from tunefarm.boards.profiles import profile
+    from tunefarm.boards.catalog.profiles import profile
     from tunefarm.compiler.cuda import install as installer
 
     if target[:1].isdigit():

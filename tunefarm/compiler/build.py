@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tunefarm.compiler.codegen import compile_kernel
+from tunefarm.compiler.binary.codegen import compile_kernel
+from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.onnx_form import kernel_shape, plain_operands
 from tunefarm.compiler.kernels.generic import generic_function
 from tunefarm.compiler.kernels.variants import Kernel, kernel_for
-from tunefarm.compiler.link import link_library
 from tunefarm.compiler.reference import expected_outputs
 from tunefarm.core.device import Device
 from tunefarm.core.operands import Operand, TensorType

@@ -11,8 +11,8 @@ import tvm
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
+from tunefarm.compiler.binary.codegen import target_for
 from tunefarm.compiler.bundle.relax_main import relax_module
-from tunefarm.compiler.codegen import target_for
 from tunefarm.compiler.kernels.variants import Kernel, kernel_for
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError

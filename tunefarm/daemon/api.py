@@ -24,7 +24,7 @@ from tunefarm.daemon.farms import LocalFarm, trial_kinds
 from tunefarm.daemon.guard import Guard
 from tunefarm.daemon.once import Once
 from tunefarm.daemon.transfers import Transfers, Upload, check_builders
-from tunefarm.report.formats import FigureFormat
+from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job, list_jobs
 from tunefarm.store.trials import trial_page

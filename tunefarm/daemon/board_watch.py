@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from tunefarm.boards import tracker
+from tunefarm.boards.tvm_rpc import tracker
 from tunefarm.core.address import Address
 from tunefarm.core.errors import NoBoard
 from tunefarm.core.records import ACTIVE_STATES
-from tunefarm.report.quantities import counted
+from tunefarm.report.data.quantities import counted
 from tunefarm.store.database import Database
 from tunefarm.store.events import log_event
 from tunefarm.store.jobs import list_jobs

@@ -15,16 +15,16 @@ from pydantic import TypeAdapter, ValidationError
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
-from tunefarm.boards.token import load_token
-from tunefarm.boards.tracker import is_loopback
+from tunefarm.boards.session.token import load_token
+from tunefarm.boards.tvm_rpc.tracker import is_loopback
 from tunefarm.core.errors import InputError, JobConflict, TunefarmError, UnknownJob
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import BoardStatus, Event, JobStatus
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, TrialPage
-from tunefarm.report.formats import FigureFormat
+from tunefarm.report.plots.formats import FigureFormat
 
 if TYPE_CHECKING:
-    from tunefarm.farm.job_file import JobFile
+    from tunefarm.farm.jobs.job_file import JobFile
 
 T = TypeVar("T")
 Progress = Callable[[int, int | None], None]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from tunefarm.core.records import BoardStatus, Event, JobStatus, TrialKind
-from tunefarm.report.formats import FigureFormat
+from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.store.database import Database
 from tunefarm.store.devices import list_boards
 from tunefarm.store.events import list_events
@@ -64,32 +64,32 @@ class LocalFarm:
         return list_boards(self.database)
 
     def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
-        from tunefarm.report.figures import figure_files
-        from tunefarm.report.results import Results
+        from tunefarm.report.data.results import Results
+        from tunefarm.report.plots.figures import figure_files
 
         return figure_files([Results(self.database.folder).job(job) for job in jobs], file_format)
 
     def report(self, job: str) -> bytes:
-        from tunefarm.report.pages import report_page
-        from tunefarm.report.results import Results
+        from tunefarm.report.data.results import Results
+        from tunefarm.report.pages.render import report_page
 
         return report_page(Results(self.database.folder).job(job)).encode()
 
     def pause(self, job: str) -> JobStatus:
-        from tunefarm.farm import control
+        from tunefarm.farm.jobs import control
 
         control.pause(self.database, find_job(self.database, job))
         return self.status(job)
 
     def cancel(self, job: str) -> JobStatus:
-        from tunefarm.farm import control
+        from tunefarm.farm.jobs import control
 
         control.cancel(self.database, find_job(self.database, job))
         return self.status(job)
 
     def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
-        from tunefarm.farm import control
-        from tunefarm.farm.job_file import settle_changes
+        from tunefarm.farm.jobs import control
+        from tunefarm.farm.jobs.job_file import settle_changes
 
         found = find_job(self.database, job)
         control.resume(self.database, found, settle_changes(found.settings, changes), retarget)

@@ -17,7 +17,7 @@ CANNOT_GO_ON = 76
 
 
 def main(results: str, job_id: str) -> int:
-    from tunefarm.farm.driver import drive
+    from tunefarm.farm.jobs.driver import drive
 
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())

@@ -14,7 +14,7 @@ import uvicorn
 from apscheduler.schedulers.background import BackgroundScheduler
 from fastapi import FastAPI
 
-from tunefarm.boards.services import start_proxy, start_tracker
+from tunefarm.boards.tvm_rpc.services import start_proxy, start_tracker
 from tunefarm.core.address import Address
 from tunefarm.core.config import DaemonConfig, FarmConfig, tracker_address
 from tunefarm.core.errors import InputError, TunefarmError
@@ -25,7 +25,7 @@ from tunefarm.daemon.presence import sole_daemon
 from tunefarm.daemon.supervisor import Supervisor
 from tunefarm.daemon.transfers import remove_stale
 from tunefarm.daemon.webhooks import Webhooks
-from tunefarm.farm.job_file import job_defaults
+from tunefarm.farm.jobs.job_file import job_defaults
 from tunefarm.store.database import Database
 from tunefarm.store.events import list_events
 

@@ -16,8 +16,8 @@ from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
 from tunefarm.core.records import Job
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm.job_file import JobFile, Submission, job_defaults, settle
-from tunefarm.farm.pool import BuilderCrashed, BuildTimeout, LocalBuilders
+from tunefarm.farm.builders.local import BuilderCrashed, BuildTimeout, LocalBuilders
+from tunefarm.farm.jobs.job_file import JobFile, Submission, job_defaults, settle
 from tunefarm.models.darknet.catalog import BUILT_INS
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
@@ -84,7 +84,7 @@ def _job_file(text: str, model: Upload | None, weights: Upload | None, folder: P
 
 
 def _create(results: Path, submission: Submission) -> int:
-    from tunefarm.farm.submit import create_job
+    from tunefarm.farm.jobs.submit import create_job
 
     with Database(results) as database:
         return create_job(database, submission.spec, submission.settings, submission.name).id
@@ -92,7 +92,7 @@ def _create(results: Path, submission: Submission) -> int:
 
 def _export(results: Path, job_id: int, path: Path, weights: str | None, random_weights: bool) -> list[str]:
     from tunefarm.compiler.bundle import archive
-    from tunefarm.farm.export import export_job
+    from tunefarm.farm.jobs.export import export_job
 
     with Database(results) as database:
         job, bundle = find_job(database, job_id), path.parent / "bundle"

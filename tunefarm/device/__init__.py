@@ -1,1 +1,1 @@
-"""What runs on a board, and the host code that packages it."""
+"""What runs on a board: the agent, the C runtime, and a bundle's Python. None of it imports the rest of tunefarm."""

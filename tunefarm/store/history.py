@@ -13,7 +13,7 @@ from tunefarm.store.schema import devices, suggestions, tasks, trials
 from tunefarm.store.standings import rivals
 
 
-class Step(NamedTuple):
+class PastTrial(NamedTuple):
     job_id: int
     kind: str
     variant: str
@@ -33,11 +33,11 @@ class Lesson(NamedTuple):
     resources: Resources | None
 
 
-def steps(database: Database, job: Job, workload: str) -> Iterator[Step]:
+def past_trials(database: Database, job: Job, workload: str) -> Iterator[PastTrial]:
     """Every trial that counts for this job's task, oldest first."""
-    query = select(*trials.c[Step._fields]).where(*rivals(job, workload)).order_by(trials.c.id)
+    query = select(*trials.c[PastTrial._fields]).where(*rivals(job, workload)).order_by(trials.c.id)
     with database.reading() as connection:
-        yield from (Step(*row) for row in connection.execute(query))
+        yield from (PastTrial(*row) for row in connection.execute(query))
 
 
 def lessons(database: Database, job: Job, workload: str, feature_version: int, limit: int) -> list[Lesson]:

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.bundle.folder import PACKAGE, check_destination, replace_bundle
 from tunefarm.compiler.bundle.memory import plan_memory
-from tunefarm.compiler.link import link_library
 from tunefarm.core.arrays import TOLERANCE, Array
 from tunefarm.core.device import Device
 from tunefarm.core.operands import Operand
 from tunefarm.core.program import ChosenKernel, Program, View
-from tunefarm.device import onboard, runtime
+from tunefarm.device import onboard
 from tunefarm.device.onboard import members
+from tunefarm.target import runtime
 
 _RUN_PY = f'''#!/usr/bin/env python3
 """Runs, times and tests the model in this folder. See `python3 run.py --help`."""

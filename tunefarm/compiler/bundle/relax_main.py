@@ -5,7 +5,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tunefarm.compiler.codegen import serialise_vm
+from tunefarm.compiler.binary.codegen import serialise_vm
 from tunefarm.core.device import Device
 from tunefarm.core.program import Program, View
 

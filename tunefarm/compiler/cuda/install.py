@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tunefarm.compiler.cuda.toolchains import Tool, find_tools, installed_folder, tools_under
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.device.gpu_code import dotted
+from tunefarm.target.gpu_code import dotted
 
 _WHEEL_SUFFIX = {11: "-cu11", 12: "-cu12", 13: ""}
 _NANO_CAPABILITY = 53

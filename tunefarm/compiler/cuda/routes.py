@@ -14,7 +14,7 @@ from tunefarm.compiler.cuda.toolchains import Tool, find_tools, toolchain_for
 from tunefarm.core.device import Gpu
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.tuning import Resources
-from tunefarm.device.gpu_code import with_source
+from tunefarm.target.gpu_code import with_source
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,11 @@ from dataclasses import dataclass
 
 from tunefarm.core.errors import Rejected, TunefarmError
 from tunefarm.core.tuning import Resources
-from tunefarm.device.gpu_code import MAX_SHARED_BYTES, MAX_THREADS, capability, registers_per_block, source_kernels
+from tunefarm.target.gpu_code import source_kernels
+from tunefarm.target.limits import MAX_SHARED_BYTES, MAX_THREADS, WARP, block_registers, ceil_div, multiprocessor
 
 MAX_STACK_BYTES = 256
 """A thread's stack is in device memory. Past this, a kernel mostly waits for what should have been registers."""
-
-_WARP = 32
-_REGISTERS_PER_SM = 65536
-# Resident threads, resident blocks and kilobytes of shared memory on one SM.
-_SM_LIMITS = {
-    53: (2048, 32, 64),
-    62: (2048, 32, 64),
-    72: (2048, 32, 96),
-    75: (1024, 16, 64),
-    87: (1536, 16, 164),
-    110: (1536, 24, 228),
-}
-_OTHER_SM = (1536, 16, 96)
 
 
 @dataclass(frozen=True)
@@ -63,7 +51,7 @@ def resources_of(source: str, report: str, arch: str) -> Resources:
         raise TunefarmError(f"ptxas did not report on the kernels {', '.join(threads)}: {report.strip()[-500:]}")
     for name, usage in usages.items():
         _check_shared(usage.shared_bytes)
-        needed, limit = _block_registers(usage, threads[name]), registers_per_block(arch)
+        needed, limit = block_registers(threads[name], usage.registers), multiprocessor(arch).registers_per_block
         if needed > limit:
             raise Rejected(f"It needs {needed} registers a block, and {arch} has {limit}.")
     return Resources(
@@ -87,23 +75,7 @@ def _check_shared(shared_bytes: int) -> None:
         raise Rejected(f"It needs {shared_bytes} bytes of shared memory a block, and the GPU has {MAX_SHARED_BYTES}.")
 
 
-def _rounded_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
-
-
-def _block_registers(usage: Usage, threads: int) -> int:
-    """Registers are handed out by the warp, eight a thread at a time."""
-    return _rounded_up(max(usage.registers, 1), 8) * _rounded_up(threads, _WARP)
-
-
 def _occupancy(usage: Usage, threads: int, arch: str) -> float:
-    """The share of an SM's thread slots that the kernel can fill."""
-    sm_threads, sm_blocks, sm_shared_kb = _SM_LIMITS.get(capability(arch), _OTHER_SM)
-    slots = _rounded_up(threads, _WARP)
-    blocks = min(
-        sm_blocks,
-        sm_threads // slots,
-        _REGISTERS_PER_SM // _block_registers(usage, threads),
-        sm_shared_kb * 1024 // max(_rounded_up(usage.shared_bytes, 256), 1),
-    )
-    return blocks * slots / sm_threads
+    """The share of an SM's warps that the kernel can fill."""
+    sm = multiprocessor(arch)
+    return sm.resident_blocks(threads, usage.registers, usage.shared_bytes) * ceil_div(threads, WARP) / sm.warps

@@ -14,7 +14,8 @@ from typing import Literal
 from tunefarm.core.device import Gpu, Route
 from tunefarm.core.errors import InputError
 from tunefarm.core.folders import cache_folder
-from tunefarm.device.gpu_code import Release, capability, dotted, loads_cubins_of, release
+from tunefarm.target.gpu_code import Release, dotted, loads_cubins_of, release
+from tunefarm.target.limits import capability
 
 _OLDEST_RELEASE = (10, 0)
 _OLDEST_CAPABILITY = {10: 30, 11: 35, 12: 50, 13: 75}

@@ -18,7 +18,7 @@ _LARGEST_INTEGER_CONSTANT = 64
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedCall:
     workload: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -29,7 +29,7 @@ class Step:
 class Plan:
     network: Network
     tasks: Mapping[str, Task]
-    steps: tuple[Step, ...]
+    steps: tuple[PlannedCall, ...]
     aliases: Mapping[str, str]
     """Values that are another value's bytes."""
 
@@ -43,7 +43,7 @@ def partition(serialised: bytes) -> Plan:
     network = Network(serialised)
     groups = fuse(network)
     channels_last, aliases = _choose_layouts(network, groups)
-    steps: list[Step] = []
+    steps: list[PlannedCall] = []
     definitions: dict[str, Definition] = {}
     for group in groups:
         if network.nodes[group.members[-1]].outputs[0] not in aliases:
@@ -92,7 +92,7 @@ def _stays_inside(network: Network, name: str, nodes: list[Node]) -> bool:
     return value.size <= 1 or any(node.op == "Resize" and name in node.inputs[1:] for node in nodes)
 
 
-def _define(network: Network, group: Group, channels_last: set[str]) -> tuple[Definition, Step]:
+def _define(network: Network, group: Group, channels_last: set[str]) -> tuple[Definition, PlannedCall]:
     nodes = [network.nodes[index] for index in group.members]
     made = [name for node in nodes for name in node.outputs if name]
     read = dict.fromkeys(name for node in nodes for name in node.inputs if name and name not in made)
@@ -134,7 +134,7 @@ def _define(network: Network, group: Group, channels_last: set[str]) -> tuple[De
     workload = hashlib.sha256(definition.to_json().encode()).hexdigest()[:16]
     if group.operator is None:
         definition = replace(definition, origin=network.origin(nodes[0]))
-    return definition, Step(workload, tuple(inputs), tuple(outputs))
+    return definition, PlannedCall(workload, tuple(inputs), tuple(outputs))
 
 
 def _tensors_of(operator: Operator | None) -> list[str]:

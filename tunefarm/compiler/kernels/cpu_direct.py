@@ -6,30 +6,30 @@ from functools import reduce
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv
-from tunefarm.compiler.kernels.cpu_tile import RegisterTile, panel_widths, spread
-from tunefarm.compiler.kernels.frame import Frame, Image, digits
-from tunefarm.compiler.kernels.nest import ZERO, Expr, both, smaller
-from tunefarm.compiler.spaces.hardware import vector_unit
-from tunefarm.compiler.spaces.sizes import band_rows, ceil_div
+from tunefarm.compiler.loops.cpu_tile import RegisterTile, panel_widths, spread
+from tunefarm.compiler.loops.kernel_body import Image, KernelBody, digits
+from tunefarm.compiler.loops.nest import ZERO, Expr, both, smaller
+from tunefarm.compiler.spaces.sizes import band_rows
+from tunefarm.target.limits import ceil_div, vector_unit
 
 
 class _Direct:
     """A tile that would pass the last pixel is moved back over its neighbour, which spares every bounds check."""
 
-    def __init__(self, frame: Frame, conv: Conv, knobs: Mapping[str, int]) -> None:
-        self.frame, self.nest, self.conv, self.window = frame, frame.nest, conv, conv.window
+    def __init__(self, body: KernelBody, conv: Conv, knobs: Mapping[str, int]) -> None:
+        self.body, self.nest, self.conv, self.window = body, body.nest, conv, conv.window
         self.rows, self.columns, self.unroll = knobs["rows"], knobs["columns"], knobs["unroll"]
         self.block, self.staged = knobs["block"], knobs["staged"]
         self.sharing = "parallel" if knobs["parallel"] else "serial"
-        self.lanes = vector_unit(frame.device.cpu).lanes
+        self.lanes = vector_unit(body.device.cpu).lanes
         self.pixels, self.tile_pixels = conv.stored[0] * conv.stored[1], self.rows // conv.fold
         self.tiles = ceil_div(self.pixels, self.tile_pixels)
         self.blocks = ceil_div(self.tiles, self.block)
         self.filters = conv.filters // conv.groups
         self.panels = ceil_div(self.filters, self.columns)
         self.shrink = 2 if conv.pooled else 1
-        self.weights = frame.pack_panels(conv, self.columns)
-        self.source = frame.image(conv.source)
+        self.weights = body.pack_panels(conv, self.columns)
+        self.source = body.image(conv.source)
         self.pitch = self.window.reach(1, self.window.output[1]) if self.window.padded else self.window.image[1]
 
     def emit(self) -> None:
@@ -98,11 +98,11 @@ class _Direct:
                 origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
                 tile = self._multiply(image, origin, first, panel)
                 for width in panel_widths(nest, part, self.columns, self.filters):
-                    with nest.loop(self.tile_pixels, self.frame.finishing) as pixel:
-                        for column, _ in spread(nest, width, self.lanes, self.frame.finishing):
+                    with nest.loop(self.tile_pixels, self.body.finishing) as pixel:
+                        for column, _ in spread(nest, width, self.lanes, self.body.finishing):
                             sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
                             channel = group * self.filters + part * self.columns + column
-                            self.frame.write(reduce(tirx.max, sums), batch, first + pixel, channel)
+                            self.body.write(reduce(tirx.max, sums), batch, first + pixel, channel)
 
     def _multiply(self, image: Image, origin: Expr, first: Expr, panel: Expr) -> RegisterTile:
         nest, conv, window = self.nest, self.conv, self.window
@@ -137,5 +137,5 @@ class _Direct:
         return tile
 
 
-def emit(frame: Frame, conv: Conv, knobs: Mapping[str, int]) -> None:
-    _Direct(frame, conv, knobs).emit()
+def emit(body: KernelBody, conv: Conv, knobs: Mapping[str, int]) -> None:
+    _Direct(body, conv, knobs).emit()

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 
 from tunefarm.compiler.graph.definition import Conv
-from tunefarm.compiler.kernels.cpu_tile import RegisterTile, panel_widths, spread
-from tunefarm.compiler.kernels.frame import Frame, digits
-from tunefarm.compiler.kernels.nest import Buffer, Expr, smaller
-from tunefarm.compiler.kernels.winograd import Slots, Winograd
-from tunefarm.compiler.spaces.hardware import vector_unit
-from tunefarm.compiler.spaces.sizes import ceil_div
+from tunefarm.compiler.loops.cpu_tile import RegisterTile, panel_widths, spread
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.nest import Buffer, Expr, smaller
+from tunefarm.compiler.loops.winograd import Slots, Winograd
+from tunefarm.target.limits import ceil_div, vector_unit
 
 _LINE = 16
 """The floats in a cache line."""
@@ -21,12 +20,12 @@ class _Blocked:
     A sheet is `panels` panels of filters, which take turns at each point of the input while it is in cache.
     """
 
-    def __init__(self, frame: Frame, conv: Conv, knobs: Mapping[str, int], size: int) -> None:
-        self.nest, self.conv, self.winograd = frame.nest, conv, Winograd(frame, conv, size)
+    def __init__(self, body: KernelBody, conv: Conv, knobs: Mapping[str, int], size: int) -> None:
+        self.nest, self.conv, self.winograd = body.nest, conv, Winograd(body, conv, size)
         self.rows, self.columns, self.block = knobs["rows"], knobs["columns"], knobs["block"]
         self.staged, self.prefetch = knobs["staged"], knobs["prefetch"]
         self.sharing = "parallel" if knobs["parallel"] else "serial"
-        self.lanes = vector_unit(frame.device.cpu).lanes
+        self.lanes = vector_unit(body.device.cpu).lanes
         self.chunk = math.gcd(conv.channels, self.lanes)
         self.strips = ceil_div(self.winograd.tiles, self.rows)
         self.panels, self.width = knobs["panels"], knobs["panels"] * self.columns
@@ -34,7 +33,7 @@ class _Blocked:
         # The spare line keeps a tile's points out of one another's cache sets.
         self.point_step = conv.channels * self.rows + _LINE
         self.strip_step = self.point_step * self.winograd.points
-        self.weights = frame.pack(
+        self.weights = body.pack(
             conv,
             ("filter", self.sheets, self.width),
             ("tap", self.winograd.points, 1),
@@ -111,5 +110,5 @@ class _Blocked:
         return tile
 
 
-def emit(frame: Frame, conv: Conv, knobs: Mapping[str, int], size: int) -> None:
-    _Blocked(frame, conv, knobs, size).emit()
+def emit(body: KernelBody, conv: Conv, knobs: Mapping[str, int], size: int) -> None:
+    _Blocked(body, conv, knobs, size).emit()

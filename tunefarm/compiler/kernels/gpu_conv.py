@@ -6,11 +6,12 @@ from functools import reduce
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv
-from tunefarm.compiler.kernels.frame import Frame, digits, inside
-from tunefarm.compiler.kernels.gpu_product import Product, multiply
-from tunefarm.compiler.kernels.nest import ZERO, Expr, both, load_if, smaller
-from tunefarm.compiler.kernels.winograd import Slots, Winograd
-from tunefarm.compiler.spaces.sizes import FLOAT4, ceil_div, load_width
+from tunefarm.compiler.loops.gpu_product import Product, multiply
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits, inside
+from tunefarm.compiler.loops.nest import ZERO, Expr, both, load_if, smaller
+from tunefarm.compiler.loops.winograd import Slots, Winograd
+from tunefarm.compiler.spaces.sizes import FLOAT4, load_width
+from tunefarm.target.limits import ceil_div
 
 _TRANSFORM_THREADS = 128
 
@@ -20,12 +21,12 @@ Sums = Callable[[int, Expr], Expr]
 class _Matrix:
     """A convolution's input as a matrix, with a row for each sum's pixel. The four pixels of a pool are adjacent."""
 
-    def __init__(self, frame: Frame, conv: Conv) -> None:
-        self.frame, self.conv, self.source = frame, conv, frame.image(conv.source)
+    def __init__(self, body: KernelBody, conv: Conv) -> None:
+        self.body, self.conv, self.source = body, conv, body.image(conv.source)
         self.channels, self.filters = conv.channels // conv.groups, conv.filters // conv.groups
         self.pixels = conv.stored[0] * conv.stored[1]
         self.rows = conv.batch * self.pixels * conv.fold
-        self.width = load_width(frame.definition, conv)
+        self.width = load_width(body.definition, conv)
 
     def at(self, group: Expr, row: Expr, tap: Expr, channel: Expr) -> tuple[Expr, Expr]:
         """Whether the value exists, and its index."""
@@ -46,7 +47,7 @@ class _Matrix:
 
     def put(self, group: Expr, row: Expr, column: Expr, sums: Sums) -> None:
         """Finishes four adjacent filters of one pixel."""
-        frame, nest, output = self.frame, self.frame.nest, self.frame.output
+        body, nest, output = self.body, self.body.nest, self.body.output
         batch, pixel = digits(row, self.conv.batch, self.pixels)
         channel, whole = group * self.filters + column, self.filters % FLOAT4 == 0
 
@@ -55,17 +56,17 @@ class _Matrix:
 
         if not whole or output.channel_step != 1:
             with nest.unrolled(FLOAT4) as lane, nest.when(whole or column + lane < self.filters):
-                frame.write(value(lane), batch, pixel, channel + lane)
+                body.write(value(lane), batch, pixel, channel + lane)
             return
         finished = nest.scratch("finished", FLOAT4)
         with nest.unrolled(FLOAT4) as lane:
-            nest.store(finished, lane, frame.finish(value(lane), batch, pixel, channel + lane))
+            nest.store(finished, lane, body.finish(value(lane), batch, pixel, channel + lane))
         with nest.vector(FLOAT4) as lane:
             nest.store(output.buffer, output.index(batch, pixel, channel + lane), finished[lane])
 
 
-def emit_gemm(frame: Frame, conv: Conv, knobs: Mapping[str, int]) -> None:
-    matrix, step_size = _Matrix(frame, conv), knobs["step"]
+def emit_gemm(body: KernelBody, conv: Conv, knobs: Mapping[str, int]) -> None:
+    matrix, step_size = _Matrix(body, conv), knobs["step"]
 
     def left_at(group: Expr, row: Expr, step: Expr, depth: Expr) -> tuple[Expr, Expr]:
         if matrix.channels % step_size:
@@ -74,18 +75,18 @@ def emit_gemm(frame: Frame, conv: Conv, knobs: Mapping[str, int]) -> None:
         tap, part = digits(step, conv.window.taps, matrix.channels // step_size)
         return matrix.at(group, row, tap, part * step_size + depth)
 
-    weights = frame.pack_panels(conv, knobs["columns"] * knobs["threads_across"])
+    weights = body.pack_panels(conv, knobs["columns"] * knobs["threads_across"])
     sizes = conv.groups, matrix.rows, matrix.filters, conv.depth
     product = Product(*sizes, matrix.source.buffer, matrix.width, left_at, weights, conv.fold, matrix.put)
-    multiply(frame.nest, product, knobs)
+    multiply(body.nest, product, knobs)
 
 
-def emit_direct(frame: Frame, conv: Conv, knobs: Mapping[str, int]) -> None:
+def emit_direct(body: KernelBody, conv: Conv, knobs: Mapping[str, int]) -> None:
     """No shared memory and no barrier, which suits layers with few channels."""
-    nest, matrix, rows, columns = frame.nest, _Matrix(frame, conv), knobs["rows"], knobs["columns"]
+    nest, matrix, rows, columns = body.nest, _Matrix(body, conv), knobs["rows"], knobs["columns"]
     width, panels, strips = matrix.width, ceil_div(matrix.filters, columns), ceil_div(matrix.rows, rows)
-    weights = frame.pack_panels(conv, panels * columns)
-    with frame.thread_each(strips * conv.groups * panels, knobs["threads"]) as item:
+    weights = body.pack_panels(conv, panels * columns)
+    with body.thread_each(strips * conv.groups * panels, knobs["threads"]) as item:
         strip, group, panel = digits(item, strips, conv.groups, panels)
         sums, left, right = (
             nest.scratch(*each) for each in (("sums", rows * columns), ("left", rows * width), ("right", columns))
@@ -111,17 +112,17 @@ def emit_direct(frame: Frame, conv: Conv, knobs: Mapping[str, int]) -> None:
                 matrix.put(group, row, column, lambda corner, lane: sums[first + corner * columns + lane])
 
 
-def emit_winograd(frame: Frame, conv: Conv, knobs: Mapping[str, int], size: int) -> None:
+def emit_winograd(body: KernelBody, conv: Conv, knobs: Mapping[str, int], size: int) -> None:
     """Three kernels: the input's transform, a product for each point, and the output's transform."""
-    nest, winograd = frame.nest, Winograd(frame, conv, size)
+    nest, winograd = body.nest, Winograd(body, conv, size)
     points, tiles, channels = winograd.points, winograd.tiles, conv.channels
     width, pitch = knobs["columns"] * knobs["threads_across"], ceil_div(conv.filters, FLOAT4) * FLOAT4
     axes = ("tap", points, 1), ("filter", ceil_div(conv.filters, width), width), ("channel", channels, 1)
-    weights = frame.pack(conv, *axes, ("filter", width, 1), mix=winograd.mix)
+    weights = body.pack(conv, *axes, ("filter", width, 1), mix=winograd.mix)
     inputs = nest.scratch("transformed", points * tiles * channels, scope="global")
     products = nest.scratch("products", points * tiles * pitch, scope="global")
 
-    with frame.thread_each(tiles * channels, _TRANSFORM_THREADS) as item:
+    with body.thread_each(tiles * channels, _TRANSFORM_THREADS) as item:
         half = Slots(nest.scratch("between", points), 0, 1)
         tile, channel = digits(item, tiles, channels)
         winograd.transform_input(tile, channel, half, Slots(inputs, item, tiles * channels))
@@ -135,7 +136,7 @@ def emit_winograd(frame: Frame, conv: Conv, knobs: Mapping[str, int], size: int)
 
     multiply(nest, Product(points, tiles, conv.filters, channels, inputs, FLOAT4, left_at, weights, 1, put), knobs)
 
-    with frame.thread_each(tiles * conv.filters, _TRANSFORM_THREADS) as item:
+    with body.thread_each(tiles * conv.filters, _TRANSFORM_THREADS) as item:
         half = Slots(nest.scratch("between", points), 0, 1)
         tile, channel = digits(item, tiles, conv.filters)
         winograd.transform_output(tile, channel, Slots(products, tile * pitch + channel, tiles * pitch), half)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv, Pool
-from tunefarm.compiler.kernels.elementwise import number
-from tunefarm.compiler.kernels.frame import Frame, digits, inside
-from tunefarm.compiler.kernels.nest import ZERO, Buffer, Expr, both, larger, load_if, smaller
-from tunefarm.compiler.spaces.sizes import WIDEST_UNROLLED_WINDOW, ceil_div
+from tunefarm.compiler.loops.elementwise import number
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits, inside
+from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, both, larger, load_if, smaller
+from tunefarm.compiler.spaces.sizes import WIDEST_UNROLLED_WINDOW
+from tunefarm.target.limits import ceil_div
 
 _LOWEST = -3.4028234663852886e38
 
@@ -17,15 +18,15 @@ _LOWEST = -3.4028234663852886e38
 class _Sliding:
     """A run is `run` adjacent outputs of a row, which share their loads. The last run of a row is moved back to fit."""
 
-    def __init__(self, frame: Frame, operator: Conv | Pool, run: int, lanes: int) -> None:
-        self.frame, self.nest, self.operator, self.window = frame, frame.nest, operator, operator.window
+    def __init__(self, body: KernelBody, operator: Conv | Pool, run: int, lanes: int) -> None:
+        self.body, self.nest, self.operator, self.window = body, body.nest, operator, operator.window
         self.run, self.lanes = run, lanes
         self.runs = ceil_div(self.window.output[1], run)
-        self.source = frame.image(operator.source)
+        self.source = body.image(operator.source)
         self.mode = operator.mode if isinstance(operator, Pool) else "weighted"
         self.neutral = number(_LOWEST) if self.mode == "max" else ZERO
         if isinstance(operator, Conv):
-            self.weights = frame.pack(operator, ("tap", self.window.taps, 1), ("group", operator.channels, 1))
+            self.weights = body.pack(operator, ("tap", self.window.taps, 1), ("group", operator.channels, 1))
 
     def compute(self, batch: Expr, y: Expr, run: Expr, first_channel: Expr) -> None:
         nest, window, width = self.nest, self.window, self.window.output[1]
@@ -42,9 +43,9 @@ class _Sliding:
                     self._add_row(
                         results, lane, self.source.index(batch, row * window.image[1], channel), ky, x, channel
                     )
-            with nest.loop(self.run, self.frame.finishing) as step:
+            with nest.loop(self.run, self.body.finishing) as step:
                 value = self._average(results[step * self.lanes + lane], y, x + step)
-                self.frame.write(value, batch, y * width + x + step, channel)
+                self.body.write(value, batch, y * width + x + step, channel)
 
     def _add_row(self, results: Buffer, lane: Expr, start: Expr, ky: Expr, x: Expr, channel: Expr) -> None:
         nest, window = self.nest, self.window
@@ -86,9 +87,9 @@ class _Sliding:
         return total / tirx.Cast("float32", math.prod(counts))
 
 
-def emit_cpu(frame: Frame, operator: Conv | Pool, knobs: Mapping[str, int]) -> None:
-    nest, lanes, height = frame.nest, knobs["lanes"], operator.window.output[0]
-    sliding, vectors = _Sliding(frame, operator, knobs["run"], lanes), ceil_div(operator.channels, lanes)
+def emit_cpu(body: KernelBody, operator: Conv | Pool, knobs: Mapping[str, int]) -> None:
+    nest, lanes, height = body.nest, knobs["lanes"], operator.window.output[0]
+    sliding, vectors = _Sliding(body, operator, knobs["run"], lanes), ceil_div(operator.channels, lanes)
     extents = (vectors, sliding.runs) if knobs["by_channel"] else (sliding.runs, vectors)
     with (
         nest.loop(operator.batch * height, "parallel" if knobs["parallel"] else "serial") as job,
@@ -101,9 +102,9 @@ def emit_cpu(frame: Frame, operator: Conv | Pool, knobs: Mapping[str, int]) -> N
         sliding.compute(batch, y, run, first)
 
 
-def emit_gpu(frame: Frame, operator: Conv | Pool, knobs: Mapping[str, int]) -> None:
-    sliding, height = _Sliding(frame, operator, knobs["run"], 1), operator.window.output[0]
-    with frame.thread_each(operator.batch * height * sliding.runs * operator.channels, knobs["threads"]) as item:
+def emit_gpu(body: KernelBody, operator: Conv | Pool, knobs: Mapping[str, int]) -> None:
+    sliding, height = _Sliding(body, operator, knobs["run"], 1), operator.window.output[0]
+    with body.thread_each(operator.batch * height * sliding.runs * operator.channels, knobs["threads"]) as item:
         if sliding.source.channel_step == 1:
             batch, y, run, channel = digits(item, operator.batch, height, sliding.runs, operator.channels)
         else:

@@ -11,14 +11,14 @@ from tvm import s_tir, tirx
 
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.kernels import cpu_direct, cpu_winograd, gpu_conv, join, sliding
-from tunefarm.compiler.kernels.frame import Frame
 from tunefarm.compiler.kernels.generic import apply_generic, generic_function
+from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.core.device import Device
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.operands import Packing
 from tunefarm.core.tuning import Schedule, Task
 
-_Emit = Callable[[Frame, Any, Mapping[str, int]], None]
+_Emit = Callable[[KernelBody, Any, Mapping[str, int]], None]
 
 _ON_CPU: dict[str, _Emit] = {
     "direct": cpu_direct.emit,
@@ -75,6 +75,6 @@ def kernel_for(task: Task, schedule: Schedule, device: Device) -> Kernel:
     emit = (_ON_GPU if device.gpu else _ON_CPU).get(schedule.variant)
     if emit is None:
         raise TunefarmError(f"{task.name} has no variant {schedule.variant} on {device.label}. Tune it again.")
-    frame = Frame(definition, device)
-    emit(frame, definition.operator, schedule.knobs)
-    return Kernel(frame.nest.function(list(frame.buffers.values())), frame.packings, frame.nest.apply)
+    body = KernelBody(definition, device)
+    emit(body, definition.operator, schedule.knobs)
+    return Kernel(body.nest.function(list(body.buffers.values())), body.packings, body.nest.apply)

@@ -9,15 +9,9 @@ from tunefarm.compiler.graph.describe import count_flops
 from tunefarm.compiler.spaces.cpu_conv import Direct, Winograd
 from tunefarm.compiler.spaces.cpu_machine import FMA_LATENCY, OUTER_BYTES_PER_CYCLE, Machine
 from tunefarm.compiler.spaces.features import Knobs, Traits, Variant, combinations
-from tunefarm.compiler.spaces.hardware import vector_unit
-from tunefarm.compiler.spaces.sizes import (
-    FLOAT_BYTES,
-    SHORTEST_VECTOR_LOOP,
-    WIDEST_UNROLLED_WINDOW,
-    ceil_div,
-    suits_winograd,
-)
+from tunefarm.compiler.spaces.sizes import FLOAT_BYTES, SHORTEST_VECTOR_LOOP, WIDEST_UNROLLED_WINDOW, suits_winograd
 from tunefarm.core.device import Cpu
+from tunefarm.target.limits import ceil_div, vector_unit
 
 
 def cpu_variants(definition: Definition, cpu: Cpu) -> list[Variant]:

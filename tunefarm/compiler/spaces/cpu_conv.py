@@ -8,7 +8,8 @@ from itertools import product
 from tunefarm.compiler.graph.definition import Conv, Definition
 from tunefarm.compiler.spaces.cpu_machine import OUTER_BYTES_PER_CYCLE, Machine
 from tunefarm.compiler.spaces.features import Knobs, Traits, combinations
-from tunefarm.compiler.spaces.sizes import FLOAT_BYTES, band_rows, ceil_div, is_planar
+from tunefarm.compiler.spaces.sizes import FLOAT_BYTES, band_rows, is_planar
+from tunefarm.target.limits import ceil_div
 
 
 @dataclass(frozen=True)

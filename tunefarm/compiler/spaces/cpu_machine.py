@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tunefarm.compiler.spaces.hardware import VectorUnit
-from tunefarm.compiler.spaces.sizes import ceil_div
 from tunefarm.core.device import Cpu
+from tunefarm.target.limits import VectorUnit, ceil_div
 
 # Round figures for an out-of-order core with two vector pipes.
 FMA_LATENCY = 4

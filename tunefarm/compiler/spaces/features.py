@@ -6,9 +6,9 @@ from itertools import product
 from typing import NamedTuple, Protocol
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Pool
-from tunefarm.compiler.spaces.hardware import vector_unit
 from tunefarm.compiler.spaces.sizes import is_planar
 from tunefarm.core.device import Device
+from tunefarm.target.limits import vector_unit
 
 FEATURE_VERSION = 1
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Pool
 from tunefarm.compiler.spaces.features import Knobs, Traits, Variant
-from tunefarm.compiler.spaces.hardware import WARP, multiprocessor
-from tunefarm.compiler.spaces.sizes import FLOAT4, FLOAT_BYTES, ceil_div, load_width, suits_winograd
+from tunefarm.compiler.spaces.sizes import FLOAT4, FLOAT_BYTES, load_width, suits_winograd
 from tunefarm.core.device import Gpu
-from tunefarm.device.gpu_code import MAX_SHARED_BYTES
+from tunefarm.target.limits import MAX_SHARED_BYTES, WARP, ceil_div, multiprocessor
 
 _LAUNCH_CYCLES = 5000
 _BLOCK_CYCLES = 60
@@ -45,7 +44,7 @@ class _Launch(NamedTuple):
     """How many warps one warp is worth in hiding latency, through work that does not wait on its loads."""
 
     def traits(self, gpu: Gpu, extra_cycles: float = 0, **own: float) -> Traits:
-        sm, warps = multiprocessor(gpu), ceil_div(self.threads, WARP)
+        sm, warps = multiprocessor(gpu.arch), ceil_div(self.threads, WARP)
         turns = ceil_div(self.blocks, gpu.sms)
         resident = min(turns, max(1, sm.resident_blocks(self.threads, self.registers, self.shared_bytes)))
         hidden = resident * warps * self.independence
@@ -72,7 +71,9 @@ def _moved_bytes(definition: Definition) -> int:
 
 def _block_sizes(items: int, gpu: Gpu, registers: int) -> list[int]:
     """Twice the estimated registers must fit, so that ptxas never has to spill to launch the block."""
-    fitting = [size for size in _BLOCK_THREADS if multiprocessor(gpu).resident_blocks(size, min(255, 2 * registers), 0)]
+    fitting = [
+        size for size in _BLOCK_THREADS if multiprocessor(gpu.arch).resident_blocks(size, min(255, 2 * registers), 0)
+    ]
     return [size for size in fitting if size < 2 * items or size == WARP]
 
 
@@ -152,7 +153,7 @@ class _Tiled:
         return FLOAT4 if self.size else load_width(self.definition, self.conv)
 
     def members(self) -> list[dict[str, int]]:
-        (_, all_rows, all_columns, depth), sm, found = self._shape, multiprocessor(self.gpu), []
+        (_, all_rows, all_columns, depth), sm, found = self._shape, multiprocessor(self.gpu.arch), []
         steps = [step for step in (4, 8, 16, 32) if step == 4 or step < 2 * depth]
         heights = [rows for rows in (1, 2, 4, 8) if self.size or rows % self.conv.fold == 0]
         for rows, columns, down, across in product(heights, (4, 8), (2, 4, 8, 16, 32, 64), (2, 4, 8, 16, 32)):
@@ -206,7 +207,7 @@ class _Tiled:
         if self.size:
             transformed = batches * all_rows * (depth + all_columns) * FLOAT_BYTES
             extra_cycles = 2 * _LAUNCH_CYCLES + (moved + transformed) / (
-                multiprocessor(self.gpu).bytes_per_cycle * self.gpu.sms
+                multiprocessor(self.gpu.arch).bytes_per_cycle * self.gpu.sms
             )
             moved = transformed + batches * depth * all_columns * FLOAT_BYTES
         launch = _Launch(

@@ -1,16 +1,13 @@
 """Arithmetic on which a space and its kernels must agree."""
 
 from tunefarm.compiler.graph.definition import Conv, Definition
+from tunefarm.target.limits import ceil_div
 
 FLOAT_BYTES = 4
 FLOAT4 = 4
 """The floats in a GPU's widest load."""
 WIDEST_UNROLLED_WINDOW = 9
 SHORTEST_VECTOR_LOOP = 8
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
 
 
 def band_rows(conv: Conv, pixels: int) -> int:

@@ -11,9 +11,9 @@ import jinja2
 from fastapi import APIRouter, HTTPException, Response
 
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState, JobStatus
-from tunefarm.report import pages
-from tunefarm.report.results import JobResults, Results
-from tunefarm.report.sparkline import Sparkline, sparkline
+from tunefarm.report.data.results import JobResults, Results
+from tunefarm.report.data.sparkline import Sparkline, sparkline
+from tunefarm.report.pages import render
 from tunefarm.store.database import Database
 from tunefarm.store.devices import list_boards
 from tunefarm.store.events import list_events
@@ -46,14 +46,14 @@ def _weightless(job: Job) -> bool:
 class _Dashboard:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._templates = pages.environment(jinja2.PackageLoader("tunefarm.daemon.dashboard"))
+        self._templates = render.environment(jinja2.PackageLoader("tunefarm.daemon.dashboard"))
         self._reading = threading.Lock()
         self._snapshot = lru_cache(maxsize=2)(self._read)
         self._curve = lru_cache(maxsize=256)(self._read_curve)
 
     def _read(self, job_id: int, version: str) -> tuple[JobResults, dict[str, Any]]:
         job = Results(self._folder).job(job_id)
-        return job, pages.job_context(job, lambda name: f"{job_id}/{name}.png?v={version}")
+        return job, render.job_context(job, lambda name: f"{job_id}/{name}.png?v={version}")
 
     def _read_curve(self, job_id: int, version: object) -> Sparkline | None:
         with Database(self._folder, "read") as database:
@@ -90,7 +90,7 @@ class _Dashboard:
 
     def figure(self, job: str, name: str) -> Response:
         # Imported here so that a daemon loads matplotlib only when someone looks at a figure.
-        from tunefarm.report.figures import FIGURES, draw
+        from tunefarm.report.plots.figures import FIGURES, draw
 
         if name not in FIGURES:
             raise HTTPException(404, f"There is no such figure. The figures are: {', '.join(FIGURES)}.")

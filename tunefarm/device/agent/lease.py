@@ -2,20 +2,20 @@
 
 from typing import Callable, Dict, List
 
-from tunefarm.device.agent.bench import Answer
 from tunefarm.device.agent.facts import board_facts
 from tunefarm.device.agent.health import was_throttled
 from tunefarm.device.agent.link import Link
+from tunefarm.device.agent.native_calls import Answer
 from tunefarm.device.agent.sensors import SensorFiles
 from tunefarm.device.agent.station import Station
-from tunefarm.device.agent.trial import Steps, Trial, run_bundle_steps
+from tunefarm.device.agent.trial import Steps, TrialRun, run_bundle_steps
 from tunefarm.device.agent.wire import PROTOCOL, Fields, Hangup, Message, Stream, pack_message
 from tunefarm.device.agent.worker import BoardFault, WorkerDied, WorkerTimeout
 
 OPEN_LIMIT_S = 60.0
 
 
-class Lease:
+class LeaseServer:
     def __init__(self, station: Station, stream: Stream) -> None:
         self._station, self._cache = station, station.cache
         self._link = Link(stream)
@@ -95,7 +95,7 @@ class Lease:
             missing.append(fields["library"])
         if missing:
             return {"missing": missing}, ()
-        answer = Trial(self._station, self._link, self._sensors, self._on_gpu, fields).measure()
+        answer = TrialRun(self._station, self._link, self._sensors, self._on_gpu, fields).measure()
         if answer[0]["outcome"] != "ok":
             libraries.drop(fields["library"])
         return answer

@@ -9,7 +9,7 @@ import time
 import traceback
 from typing import Optional
 
-from tunefarm.device.agent.lease import Lease
+from tunefarm.device.agent.lease import LeaseServer
 from tunefarm.device.agent.registration import (
     NETWORK_LIMIT_S,
     POLL_S,
@@ -55,7 +55,7 @@ def serve_host(station: Station, stream: Stream, peer: str, lease_s: Optional[fl
     stream.deadline = None if lease_s is None else started + lease_s
     log(f"Leased to {peer}.")
     try:
-        log(f"Free again: {Lease(station, stream).serve()}.")
+        log(f"Free again: {LeaseServer(station, stream).serve()}.")
     except Exception:
         # Nobody is at the board to start it again.
         log(f"Free again, after an error in the agent:\n{traceback.format_exc()}")
@@ -153,4 +153,4 @@ def serve_stdio(station: Station) -> None:
     # What a kernel or a driver prints must not land among the frames.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    Lease(station, stream).serve()
+    LeaseServer(station, stream).serve()

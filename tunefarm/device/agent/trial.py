@@ -68,7 +68,7 @@ class Steps:
         return samples_ms, after, True
 
 
-class Trial:
+class TrialRun:
     def __init__(self, station: Station, link: Link, sensors: SensorFiles, on_gpu: bool, request: Fields) -> None:
         self._station, self._sensors, self._request = station, sensors, request
         self._steps = Steps(link, sensors, on_gpu, station.worker_for_kernel())

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Optional, Sequence
 
-from tunefarm.device.agent.bench import Bench
 from tunefarm.device.agent.native import NativeError
+from tunefarm.device.agent.native_calls import NativeCalls
 from tunefarm.device.agent.wire import (
     MAX_MESSAGE_BYTES,
     Bytes,
@@ -62,12 +62,12 @@ def become_worker(parent_pid: int, channel_fd: int) -> None:
 
 def serve_steps(channel_fd: int, runtime_path: str) -> None:
     stream = Stream(channel_fd, channel_fd, silence_s=365 * 86400)
-    bench = None
+    calls = None
     while True:
         request = unpack_message(read_frame(stream.read, MAX_MESSAGE_BYTES))
         try:
-            bench = bench or Bench(runtime_path)
-            answer = pack_message(*getattr(bench, request.fields.pop("step"))(*request.blobs, **request.fields))
+            calls = calls or NativeCalls(runtime_path)
+            answer = pack_message(*getattr(calls, request.fields.pop("step"))(*request.blobs, **request.fields))
         except NativeError as error:
             answer = pack_message({"status": error.status, "error": str(error)})
         except (OSError, AttributeError) as error:
@@ -109,7 +109,7 @@ class Worker:
     def call(
         self, wait: Callable[[float, int], bool], limit_s: float, request: Fields, blobs: Sequence[Bytes] = ()
     ) -> Message:
-        """Asks for one step of `Bench`. Whatever goes wrong also ends the worker, as its state is then unknown."""
+        """Asks for one of `NativeCalls`. Whatever goes wrong also ends the worker, as its state is then unknown."""
         try:
             self._send(pack_message(request, blobs))
             if not wait(limit_s, self._stream.read_fd):

@@ -1,0 +1,115 @@
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import closing
+
+import psutil
+import pytest
+
+from tests.boards import stand_ins
+from tests.rig import eventually, free_port
+from tests.rig.farm import queue_of
+from tests.rig.processes import alive
+from tunefarm.boards.session.connect import Place, connect
+from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.tvm_rpc.services import start_proxy
+from tunefarm.boards.tvm_rpc.tracker import Queue, Server, request, summary
+from tunefarm.core.address import Address
+
+TUNEFARM = (sys.executable, "-m", "tunefarm")
+
+
+def listening(processes):
+    return {
+        tuple(connection.laddr)
+        for process in processes
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+
+
+def serving(processes, role):
+    return next(process for process in processes if process.cmdline()[1:2] == ["-P"] and role in process.cmdline())
+
+
+@pytest.mark.parametrize(("role", "ending"), [("tracker", signal.SIGKILL), ("proxy", signal.SIGTERM)])
+def test_command_listens_on_one_loopback_port_restarts_its_child_and_leaves_none(rig, tracker, role, ending):
+    port = free_port()
+    flags = ["--tracker", tracker.address] if role == "proxy" else []
+    command = rig.process(role, [*TUNEFARM, role, "--port", port, *flags], address=Address("127.0.0.1", port))
+    eventually(lambda: "listens at" in command.log, rig.logs)
+    eventually(lambda: any(process.cmdline()[1:2] == ["-P"] for process in command.family()), "its child")
+    serving(command.family(), role).kill()
+    eventually(lambda: "is being restarted" in command.log, rig.logs)
+    if role == "tracker":
+        eventually(lambda: queue_of(command, ""), "the tracker to answer again")
+    else:
+        rig.agent("hosted", proxy=command)
+        rig.wait_until_free(tracker, "hosted")
+    family = command.family()
+    assert listening(family) == {("127.0.0.1", port)}
+    os.kill(command.pid, ending)
+    eventually(lambda: not alive(family), "the children to end")
+    assert "Traceback" not in command.log
+
+
+def test_a_proxy_whose_tracker_is_something_else_says_so():
+    said = []
+    with stand_ins.peer(stand_ins.speak_http) as other, start_proxy(Address("127.0.0.1", 0), other, said.append):
+        assert f"cannot use the tracker at {other}" in eventually(lambda: said, "a message")[0]
+
+
+def test_a_taken_port_is_refused(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "the port is taken" in cli("tracker", "--port", taken.getsockname()[1], status=1).stderr
+
+
+def test_a_board_behind_the_proxy_outlasts_tracker_restarts_and_an_unused_grant(rig):
+    tracker = rig.tracker()
+    proxy = rig.proxy(tracker)
+    agent = rig.agent("nat", proxy=proxy)
+    for _ in range(2):
+        rig.wait_until_free(tracker, "nat")
+        tracker.restart()
+    rig.wait_until_free(tracker, "nat")
+    assert request(tracker.address, "nat", 5, threading.Event())
+    rig.wait_until_free(tracker, "nat")
+    assert summary(tracker.address) == {"nat": Queue(1, 0, (Server(proxy.address, proxied=True),))}
+    connect(Place("nat", tracker.address), lease_s=60, wait_s=30).close()
+    rig.wait_until_free(tracker, "nat")
+    agent.kill()
+    eventually(lambda: not queue_of(tracker, "nat").free, "the dead board to be unlisted")
+
+
+def test_private_farm_is_this_machine_and_replaces_its_server():
+    before = set(psutil.Process().children(recursive=True))
+    with private_farm() as place:
+        family = set(psutil.Process().children(recursive=True)) - before
+        assert {host for host, _ in listening(family)} == {"127.0.0.1"}
+        first = connect(place, lease_s=60, wait_s=30)
+        first.close()
+        assert (first.board.kind, first.board.is_host) == ("stock", True)
+        server = serving(family, "server")
+        server.kill()
+        eventually(lambda: not alive([server]), "the server to end")
+        connect(place, lease_s=60, wait_s=30).close()
+    eventually(lambda: not alive(family), "the farm to end")
+    with private_farm() as place, closing(connect(place, lease_s=60, wait_s=30)) as again:
+        assert again.board.identity == first.board.identity
+
+
+def test_private_farm_and_its_session_end_when_their_owner_is_killed(rig):
+    script = (
+        "import time; from tunefarm.boards.session.private_farm import private_farm\n"
+        "from tunefarm.boards.session.connect import connect\n"
+        "with private_farm() as place:\n"
+        "    runner = connect(place, lease_s=600, wait_s=60); print('leased', flush=True); time.sleep(600)"
+    )
+    owner = rig.process("owner", [sys.executable, "-c", script])
+    eventually(lambda: "leased" in owner.log, rig.logs)
+    family = owner.family()
+    assert any("--stdio" in process.cmdline() for process in family)
+    os.kill(owner.pid, signal.SIGKILL)
+    eventually(lambda: not alive(family), lambda: [process.cmdline() for process in alive(family)])

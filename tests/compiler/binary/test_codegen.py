@@ -1,0 +1,122 @@
+"""Code generation and linking, held against stock TVM's own loader."""
+
+import io
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from elftools.elf.constants import P_FLAGS
+from elftools.elf.elffile import ELFFile
+from hypothesis import given
+from hypothesis import strategies as st
+from tvm import relax, topi
+
+from tests.compiler.cuda.cases import ARM, HERE, SHAPE, elementwise, jetson, softmax, softmax_of
+from tests.conftest import require
+from tunefarm.compiler.binary.codegen import compile_kernel, serialise_vm, target_for
+from tunefarm.compiler.binary.library import read_library
+from tunefarm.compiler.binary.link import link_library, with_cubin
+from tunefarm.compiler.cuda.source import portable_source
+from tunefarm.core.device import Cpu
+from tunefarm.core.errors import TunefarmError
+from tunefarm.target.gpu_code import carried_source, read_image, simulated_cubin
+
+DATA = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
+
+
+def model(kernels):
+    builder = relax.BlockBuilder()
+    value = relax.Var("data", relax.TensorType((DATA.size,), "float32"))
+    with builder.function("main", [value]):
+        value = builder.emit(relax.op.reshape(value, SHAPE))
+        for kernel in kernels:
+            value = builder.emit(relax.call_dps_packed(kernel, [value], relax.TensorType(SHAPE, "float32")))
+        builder.emit_func_output(value)
+    return builder.get()
+
+
+def loaded(library, tmp_path):
+    (tmp_path / "lib.so").write_bytes(library)
+    return tvm.runtime.load_module(str(tmp_path / "lib.so"))
+
+
+@pytest.mark.parametrize("names", [("first", "second"), ()])
+@pytest.mark.parametrize("linker", ["zig", "gcc"])
+def test_the_stock_vm_runs_kernels_that_were_compiled_apart(tmp_path, names, linker):
+    cpu = replace(HERE.cpu, cross_compiler=(require(shutil.which("gcc"), "gcc"),)) if linker == "gcc" else HERE.cpu
+    kernels = [compile_kernel(softmax(on_gpu=False), name, HERE) for name in names]
+    library = link_library(kernels, cpu, serialise_vm(model(names), HERE))
+    got = relax.VirtualMachine(loaded(library, tmp_path), tvm.cpu())["main"](tvm.runtime.tensor(DATA.ravel()))
+    np.testing.assert_allclose(got.numpy(), softmax_of(softmax_of(DATA)) if names else DATA, rtol=1e-5)
+    assert ("libm.so.6" in read_library(library, "lib.so").needed) == bool(names)
+    (stack,) = ELFFile(io.BytesIO(library)).iter_segments("PT_GNU_STACK")
+    assert stack["p_flags"] == P_FLAGS.PF_R | P_FLAGS.PF_W
+
+
+def test_the_stock_loader_finds_each_cuda_module_as_tvm_would_have_saved_it(tmp_path):
+    device = jetson(cpu=HERE.cpu)
+    kernels = [compile_kernel(softmax(on_gpu=True), name, device) for name in ("first", "second")]
+    built = tvm.tirx.build(softmax(on_gpu=True).with_attr("global_symbol", "second"), target_for(device))
+    saved = tvm.get_global_func("runtime.ModulePackImportsToTensor")(built).numpy().tobytes()
+
+    bodies = []
+    empty = tvm.get_global_func("runtime.CSourceModuleCreate")
+    name = "ffi.Module.load_from_bytes.cuda"
+    if tvm.get_global_func(name, allow_missing=True):
+        pytest.skip("this TVM has its CUDA runtime, which would load the modules itself")
+    tvm.register_global_func(name, lambda body: bodies.append(bytes(body)) or empty("", "c", [], []))
+    try:
+        root = loaded(link_library(kernels, HERE.cpu, serialise_vm(model(["first"]), device)), tmp_path)
+    finally:
+        tvm_ffi.remove_global_func(name)
+
+    assert root.kind == "relax.VMExecutable"
+    assert [len(host.imports) for host in root.imports] == [2]
+    source = kernels[1].device.source.encode()
+    assert bodies[1].endswith(len(source).to_bytes(8, "little") + source)
+    assert bodies[1][: -len(source) - 8] + len(built.imports[0].inspect_source()).to_bytes(8, "little") in saved
+
+
+@pytest.mark.parametrize("device", [HERE, jetson("ptx"), jetson("cubin", "sm_87", "12.2")], ids=["cpu", "ptx", "cubin"])
+def test_equal_functions_give_equal_bytes(with_cuda102, device):
+    one, other = (compile_kernel(softmax(on_gpu=bool(device.gpu)), "k", device) for _ in range(2))
+    assert one == other
+    assert link_library([one], device.cpu) == link_library([other], device.cpu)
+
+
+def test_a_library_for_32_bit_arm_carries_its_modules():
+    cpu = Cpu("armv7l-linux-gnueabihf", "cortex-a53", 4, "2.28", ("+neon",))
+    code = compile_kernel(softmax(on_gpu=False), "k", replace(HERE, cpu=cpu))
+    library = read_library(link_library([code], cpu, b"program"), "lib.so")
+    assert (library.machine, library.modules[0].body) == ("arm", b"program")
+
+
+def test_a_boards_cubin_replaces_the_ptx_but_the_simulators_does_not(with_cuda102):
+    device = jetson("ptx", "sm_87", "12.2")
+    code = compile_kernel(softmax(on_gpu=True), "k", device)
+    assert with_cubin(code, simulated_cubin(device.gpu, code.device.source)) == code
+
+    made = compile_kernel(softmax(on_gpu=True), "k", jetson("cubin", "sm_87", "12.2")).device.code
+    bare = made[: made.index(b"\n// tunefarm source")]
+    (module,) = read_library(link_library([with_cubin(code, bare)], ARM), "lib.so").cuda
+    assert (module.format, module.code) == ("cubin", made)
+    assert carried_source(module.code) == code.device.source
+    assert sorted(read_image(module.code).entries) == sorted(module.kernels) == ["k_kernel", "k_kernel_1", "k_kernel_2"]
+
+
+@given(st.floats(min_value=0, allow_infinity=False, width=32))
+def test_constants_keep_every_bit(value):
+    preamble = "  #define ushort unsigned short\n#endif\n"
+    last_line = portable_source(f"{preamble}x = -{value.hex()}f/*{value:e}*/;").splitlines()[-1]
+    written = re.fullmatch(r"x = -(\d[\d.e+-]*)f;", last_line)[1]
+    assert np.float32(written) == np.float32(value) and not written.isdigit()
+
+
+def test_half_floats_are_refused_in_words():
+    function = elementwise(lambda data: topi.cast(topi.cast(data, "float16"), "float32"))
+    with pytest.raises(TunefarmError, match="fewer than 32 bits"):
+        compile_kernel(function, "k", jetson())

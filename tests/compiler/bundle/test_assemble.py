@@ -1,0 +1,87 @@
+"""Whole graphs, from tasks to a bundle, against ONNX Runtime on the untouched model."""
+
+import random
+
+import pytest
+
+from tests.compiler.devices import HOST
+from tests.compiler.graphs import Graph
+from tunefarm.bundle import Bundle
+from tunefarm.compiler.build import build_candidate
+from tunefarm.compiler.bundle import write_bundle
+from tunefarm.compiler.bundle.assemble import assemble
+from tunefarm.compiler.reference import model_outputs
+from tunefarm.compiler.spaces import space_for
+from tunefarm.compiler.tasks import find_tasks
+from tunefarm.core.arrays import make, relative_error
+from tunefarm.core.operands import Operand
+from tunefarm.core.program import ChosenKernel
+
+
+def detector(g):
+    padded = g.op("Pad", g.image(1, 3, 24, 16), [0, 0, 0, 0, 0, 0, 1, 1])
+    stem = g.op("Relu", g.conv(padded, 3, 16, strides=[2, 2], auto_pad="VALID"))
+    left, right = g.op("Split", g.op("Identity", stem), [8, 8], axis=1, outputs=2)
+    y = g.conv(right, 8, 8)
+    joined = g.op("Concat", left, g.op("Add", g.op("Mul", y, g.op("Sigmoid", y)), right), axis=1)
+    gate = g.op("HardSigmoid", g.conv(g.op("GlobalAveragePool", joined), 16, 16, (1, 1)))
+    gated = g.op("Mul", gate, joined)
+    scores = g.op("Softmax", g.op("Reshape", g.last(g.conv(gated, 16, 6, (1, 1))), [1, -1, 3]))
+    return scores, gated, g.op("Gemm", g.op("Flatten", gate), g.weight(16, 5), g.weight(5))
+
+
+def upsamplers(g):
+    x = g.input(1, 4, 5, 6)
+    return (
+        g.op("ConvTranspose", x, g.weight(4, 3, 2, 2), g.weight(3), strides=[2, 2]),
+        g.op("ConvTranspose", x, g.weight(4, 3, 4, 4), strides=[2, 2], pads=[1] * 4),
+        g.op("ConvTranspose", x, g.weight(4, 2, 3, 3), strides=[2, 2], pads=[1] * 4, output_padding=[1, 1]),
+        g.op("ConvTranspose", x, g.weight(4, 2, 3, 5), pads=[0, 3, 2, 1]),
+        g.op("Resize", x, "", "", [1, 4, 15, 12]),
+        g.op("Resize", x, "", [1.0, 1.0, 2.0, 2.0], mode="linear"),
+    )
+
+
+def sharing(g):
+    x, shared = g.input(1, 8, 6, 6), g.weight(8, 8, 3, 3)
+    once = g.op("Conv", x, shared, pads=[1] * 4)
+    twice = g.op("Conv", g.op("Sub", g.weight(8, 1, 1), once), shared, strides=[2, 2])
+    with_constant = g.op("Concat", g.weight(1, 2, 6, 6), once, once, axis=1)
+    attention = g.op("MatMul", g.op("Reshape", once, [2, 4, 36]), g.op("Reshape", x, [2, 36, 4]))
+    return (
+        twice,
+        g.op("Identity", twice),
+        g.op("Flatten", x),
+        with_constant,
+        g.op("MatMul", attention, g.input(2, 4, 9)),
+    )
+
+
+@pytest.mark.parametrize("network", [detector, upsamplers, sharing])
+def test_a_graph_with_random_schedules_matches(tmp_path, network):
+    g, rng = Graph(), random.Random(0)
+    model = g.model(*network(g))
+    schedules, kernels = {}, {}
+    for task in find_tasks(model):
+        schedule = schedules[task.workload] = space_for(task, HOST).sample(rng)
+        code = build_candidate(task, schedule, HOST).code
+        kernels[task.kernel] = ChosenKernel(code, task.name, schedule.variant, None, None, None)
+    program = assemble(model, HOST, schedules)
+    operands = {name: Operand(view.shape, seed) for seed, (name, view) in enumerate(program.inputs.items())}
+    inputs = {name: make(operand) for name, operand in operands.items()}
+    wanted = model_outputs(model, inputs)
+    folder = tmp_path / "bundle"
+    write_bundle(
+        folder,
+        program,
+        kernels,
+        HOST,
+        job="case",
+        random_weights=False,
+        selftest_inputs=operands,
+        selftest_outputs=wanted,
+    )
+    with Bundle(folder) as bundle:
+        got = bundle.run(inputs)
+    assert {name: array.shape for name, array in got.items()} == {name: array.shape for name, array in wanted.items()}
+    assert max(relative_error(got[name], wanted[name]) for name in wanted) < 2e-5

@@ -1,0 +1,98 @@
+"""Tasks, fusion and layouts."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import onnx
+import pytest
+
+from tests.compiler.graphs import Graph, layer
+from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.tasks import find_tasks
+from tunefarm.core.errors import InputError
+from tunefarm.core.model import Model, ModelSpec
+from tunefarm.models import load_model
+
+
+def ops(model):
+    return [[node.op for node in definition_of(task).nodes] for task in find_tasks(model)]
+
+
+def test_yolov3_tiny_has_no_task_that_only_converts_or_activates():
+    tasks = find_tasks(load_model(ModelSpec("yolov3-tiny")))
+    assert [(task.name, task.weight) for task in tasks[:7]] == [
+        ("conv 3×3 3→16 @416×416 +pool", 1),
+        ("conv 3×3 16→32 @208×208 +pool", 1),
+        ("conv 3×3 32→64 @104×104 +pool", 1),
+        ("conv 3×3 64→128 @52×52 +pool", 1),
+        ("conv 3×3 128→256 @26×26", 1),
+        ("maxpool 2×2/2 256 @26×26", 1),
+        ("conv 3×3 256→512 @13×13", 2),
+    ]
+    assert len(tasks) == 15
+    assert sum(task.flops * task.weight for task in tasks) == pytest.approx(5.565e9, rel=1e-3)
+
+
+def test_a_workload_depends_on_neither_names_nor_weights_nor_spelling():
+    plain, spelt = Graph(seed=1, opset=17), Graph(seed=2, opset=19)
+    spelt.input(1)
+    one = plain.model(plain.conv(plain.input(1, 4, 9, 9), 4, 8))
+    other = spelt.model(spelt.conv(spelt.input(1, 4, 9, 9), 4, 8, strides=[1, 1], kernel_shape=[3, 3]))
+    assert find_tasks(one) == find_tasks(other)
+
+
+def test_layers_that_differ_only_in_a_slope_are_two_tasks_with_two_names():
+    g = Graph()
+    x = g.input(1, 4, 9, 9)
+    tasks = find_tasks(g.model(*(g.op("LeakyRelu", g.conv(x, 4, 8), alpha=slope) for slope in (0.1, 0.2))))
+    assert [task.name for task in tasks] == ["conv 3×3 4→8 @9×9", "conv 3×3 4→8 @9×9 #2"]
+    assert tasks[0].workload != tasks[1].workload
+
+
+def test_branching_activations_and_residuals_join_their_convolution():
+    assert ops(layer("mish and residual")) == [["Conv", "Softplus", "Tanh", "Mul", "Add"]]
+    assert ops(layer("route")) == [["Slice", "Resize", "Concat"]]
+
+
+def test_a_value_that_is_needed_elsewhere_ends_its_task():
+    g = Graph()
+    y = g.conv(g.input(1, 4, 8, 8), 4, 8)
+    activated = g.op("Relu", y)
+    assert ops(g.model(y, activated, g.halve(activated))) == [["Conv"], ["Relu"], ["MaxPool"]]
+
+
+@pytest.mark.parametrize(("size", "activation"), [(8, "HardSwish"), (7, "Relu")])
+def test_a_pool_is_fused_only_when_it_commutes_and_tiles_the_image(size, activation):
+    g = Graph()
+    model = g.model(g.halve(g.op(activation, g.conv(g.input(1, 4, size, size), 4, 8))))
+    assert ops(model) == [["Conv", activation], ["MaxPool"]]
+
+
+def test_only_tensors_between_our_own_kernels_are_channels_last():
+    g = Graph()
+    y = g.conv(g.conv(g.input(1, 3, 8, 8), 3, 8), 8, 6)
+    tasks = find_tasks(g.model(g.conv(g.op("Softmax", y, axis=1), 6, 4)))
+    layouts = [(each.inputs[0].channels_last, each.outputs[0].channels_last) for each in map(definition_of, tasks)]
+    assert layouts == [(False, True), (True, False), (False, False), (False, False)]
+
+
+def test_an_operator_of_another_domain_is_named_with_the_place_to_cut():
+    g = Graph()
+    y = g.op("Relu", g.op("Relu", g.input(4)))
+    model = onnx.load_from_string(g.model(y).onnx)
+    model.graph.node[1].domain = "com.example"
+    with pytest.raises(InputError, match=r"relu1 \(Relu\).*com\.example.*--output-names relu0\.0 "):
+        find_tasks(Model("case", model.SerializeToString(), True))
+
+
+def test_a_task_of_another_format_is_refused():
+    (task,) = find_tasks(layer("dense"))
+    with pytest.raises(InputError, match="format 99"):
+        definition_of(replace(task, definition=json.dumps({"version": 99})))
+
+
+def test_tasks_spaces_and_references_need_no_tvm():
+    modules = ", ".join(f"tunefarm.compiler.{name}" for name in ("tasks", "spaces", "reference"))
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('tvm' in sys.modules)"], check=True)

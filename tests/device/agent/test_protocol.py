@@ -1,0 +1,160 @@
+"""The agent's guards, tried on agents that these tests start."""
+
+import struct
+import time
+from contextlib import closing, suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.device.agent.rig import TOKEN, request, until
+from tunefarm.boards.session import client as client_module
+from tunefarm.core.errors import BoardLost, BoardRefused
+from tunefarm.device.agent.registration import RPC_MAGIC, pack_int, pack_text
+from tunefarm.device.agent.wire import (
+    LAST,
+    PIECE_BYTES,
+    REFUSED,
+    Hangup,
+    add_piece,
+    frame_bytes,
+    pack_message,
+    prove,
+    read_frame,
+    split_message,
+    unpack_message,
+)
+
+
+def rest_of(sock):
+    """All that arrives until the agent closes the connection."""
+    data = b""
+    with sock, suppress(ConnectionResetError):
+        while chunk := sock.recv(4096):
+            data += chunk
+    return data
+
+
+@pytest.mark.parametrize("size", [0, 1, PIECE_BYTES - 20, PIECE_BYTES, 3 * PIECE_BYTES + 1])
+def test_a_message_survives_being_cut_into_frames(size):
+    blob = bytes(index % 251 for index in range(size))
+    joined = bytearray()
+    ends = [add_piece(joined, frame) for frame in split_message(pack_message({"a": "é"}, [blob, b"z"]))]
+    assert ends == [False] * (len(ends) - 1) + [True]
+    assert unpack_message(joined) == ({"a": "é"}, [blob, b"z"])
+
+
+@given(st.integers(0, 200), st.binary(min_size=1, max_size=3))
+def test_a_damaged_message_is_a_hangup_or_a_message(position, noise):
+    data = pack_message({"request": "put", "needed": []}, [b"abc", b"de"])
+    position %= len(data)
+    with suppress(Hangup):
+        message = unpack_message(data[:position] + noise + data[position + 1 :])
+        assert isinstance(message.fields, dict)
+    with pytest.raises(Hangup):
+        unpack_message(data[:position])
+
+
+def test_nothing_is_run_or_kept_without_the_token(agent):
+    with pytest.raises(BoardRefused, match=r"another token.*TUNEFARM_TOKEN.*tunefarm agent"):
+        agent.transport(token="another")
+
+    with agent.greeted() as sock:
+        old_proof = prove(TOKEN, read_frame(sock.recv))
+    sock = agent.greeted()
+    read_frame(sock.recv)
+    sock.sendall(frame_bytes(old_proof))
+    assert rest_of(sock) == frame_bytes(REFUSED)
+
+    sock = agent.greeted()
+    read_frame(sock.recv)
+    sock.sendall(frame_bytes(LAST + pack_message({"request": "put", "needed": []}, [b"code"])))
+    assert rest_of(sock) == b""
+    assert not agent.children and [path.name for path in agent.files] == ["lock"]
+    assert TOKEN not in agent.log
+
+
+def test_a_bad_handshake_closes_the_connection_and_harms_nothing(agent, library):
+    magic = pack_int(RPC_MAGIC)
+    for data in [
+        b"GET / HTTP/1.1\r\n\r\n",
+        magic + pack_int(-1),
+        magic + pack_int(2**31 - 1),
+        magic + pack_text(""),
+        magic + pack_text("client:bench -timeout=soon"),
+    ]:
+        sock = agent.dial()
+        sock.sendall(data)
+        assert rest_of(sock) == b""
+    agent.dial().close()
+    with agent.dial() as mute, closing(agent.client()) as client:
+        assert rest_of(mute) == b""
+        assert client.measure(request(library, "good")).outcome == "ok"
+
+
+def test_a_bad_frame_closes_the_connection_and_harms_nothing(agent, library):
+    for data in [
+        struct.pack("<Q", 2**63),
+        struct.pack("<Q", PIECE_BYTES + 2),
+        frame_bytes(b""),
+        frame_bytes(b"\x07"),
+        frame_bytes(LAST + b"\xff" * 40),
+        frame_bytes(LAST + struct.pack("<I", 100_000) + b"[" * 100_000),
+        frame_bytes(LAST + pack_message({"request": "reboot"})),
+        frame_bytes(LAST + pack_message({"request": "measure"})),
+        frame_bytes(LAST + pack_message({"request": "open", "runtime": "../lock"})),
+    ]:
+        sock = agent.greeted()
+        sock.sendall(frame_bytes(prove(TOKEN, read_frame(sock.recv))))
+        read_frame(sock.recv)
+        sock.sendall(data)
+        assert rest_of(sock) == b""
+    with closing(agent.client()) as client:
+        assert client.measure(request(library, "good")).outcome == "ok"
+    assert "Traceback" not in agent.log
+
+
+def test_an_agent_of_another_release_is_refused_with_the_remedy(agent, monkeypatch):
+    monkeypatch.setattr(client_module, "PROTOCOL", 2)
+    with pytest.raises(BoardRefused, match=r"protocol 1.*tunefarm agent"):
+        agent.client()
+
+
+def test_an_idle_host_keeps_the_board_and_a_silent_one_loses_it(start, library):
+    agent = start("--silence-limit", 2)
+    with closing(agent.client()) as client:
+        time.sleep(2.5)
+        assert client.measure(request(library, "good")).outcome == "ok"
+    with closing(agent.transport()):
+        until(lambda: "silent for 2 s" in agent.log)
+        agent.client().close()
+
+
+def test_a_host_that_goes_silent_in_mid_trial_loses_the_board_and_its_kernel(start, library):
+    agent = start("--silence-limit", 2)
+    transport = agent.transport()
+    with closing(agent.client(transport=transport)) as client:
+        assert client.measure(request(library, "good")).outcome == "ok"
+        exchange = transport.exchange
+
+        def last_words(frame, timeout_s):
+            exchange(frame, timeout_s)
+            if b"hangs" in frame:
+                until(lambda: "silent for 2 s" in agent.log)
+            return b"\x01"
+
+        transport.exchange = last_words
+        with pytest.raises(BoardLost):
+            client.measure(request(library, "hangs", timeout_s=300))
+    assert not agent.children
+
+
+def test_the_lease_ends_on_time_even_in_mid_trial(agent, library):
+    agent.client().close()
+    with closing(agent.client(lease_s=2)) as client:
+        assert 0 < client.lease_left_s() < 2
+        with pytest.raises(BoardLost):
+            client.measure(request(library, "hangs", timeout_s=300))
+    until(lambda: "its time ran out" in agent.log)
+    assert not agent.children

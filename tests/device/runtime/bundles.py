@@ -1,0 +1,79 @@
+"""Making bundles in the test's own process, and tampering with them."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+from tunefarm.compiler.build import build_candidate
+from tunefarm.compiler.bundle import write_bundle
+from tunefarm.compiler.bundle.assemble import assemble
+from tunefarm.compiler.reference import model_outputs
+from tunefarm.compiler.spaces import space_for
+from tunefarm.compiler.tasks import find_tasks
+from tunefarm.core.arrays import make
+from tunefarm.core.device import Cpu, Device
+from tunefarm.core.operands import Operand
+from tunefarm.core.program import ChosenKernel, Program, View
+from tunefarm.sim.kernels import THIS_CPU
+
+HOST = Device("test host", replace(THIS_CPU, cores=2))
+ARM = Device("test board", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",)))
+
+
+def bundle_of_model(folder, model, device, *, trial_id=1, random_weights=False):
+    tasks = find_tasks(model)
+    schedules = {task.workload: space_for(task, device).default() for task in tasks}
+    kernels = {}
+    for task in tasks:
+        schedule = schedules[task.workload]
+        code = build_candidate(task, schedule, device).code
+        kernels[task.kernel] = ChosenKernel(code, task.name, schedule.variant, trial_id, 2.0, 1.0)
+    program = assemble(model, device, schedules)
+    operands = {name: Operand(view.shape, seed=7) for name, view in program.inputs.items()}
+    references = model_outputs(model, {name: make(operand) for name, operand in operands.items()})
+    marks = {"job": "test", "random_weights": random_weights}
+    write_bundle(folder, program, kernels, device, **marks, selftest_inputs=operands, selftest_outputs=references)
+    return folder
+
+
+def passing_bundle(folder, arrays, heads=()):
+    """A model with no kernels, whose outputs are its inputs."""
+    views = {name: View(name, array.shape, array.dtype.name) for name, array in arrays.items()}
+    operands = {name: Operand(view.shape, seed=1, offset=1, dtype=view.dtype) for name, view in views.items()}
+    references = {name: make(operand) for name, operand in operands.items()}
+    program = Program("passing", views, views, {}, (), tuple(heads))
+    marks = {"job": "test", "random_weights": False}
+    write_bundle(folder, program, {}, HOST, **marks, selftest_inputs=operands, selftest_outputs=references)
+    return folder
+
+
+def graph_of(folder):
+    return json.loads((folder / "graph.json").read_text())
+
+
+def rewrite(folder, name, content):
+    """Changes a file and its checksum too, so that the checks behind the checksum are reached."""
+    (folder / name).write_bytes(content)
+    lines = [line for line in (folder / "SHA256SUMS").read_text().splitlines() if not line.endswith(f"  {name}")]
+    lines.append(f"{hashlib.sha256(content).hexdigest()}  {name}")
+    (folder / "SHA256SUMS").write_text("\n".join(lines) + "\n")
+
+
+def rewrite_graph(folder, graph):
+    rewrite(folder, "graph.json", json.dumps(graph).encode())
+
+
+def call(*command, status=0, env=None, **options):
+    environment = {**os.environ, **(env or {})}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def run_py(folder, *arguments, python=sys.executable, **options):
+    """With no site-packages, as on a bare board."""
+    return call(python, "-S", folder / "run.py", *arguments, **options)

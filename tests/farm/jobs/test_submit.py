@@ -1,0 +1,66 @@
+from datetime import time
+
+import pytest
+
+from tests.farm.conftest import network
+from tunefarm.core.errors import InputError
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.settings import JobSettings
+from tunefarm.farm.jobs.submit import create_job
+from tunefarm.store.database import Database
+from tunefarm.store.jobs import list_jobs
+
+
+@pytest.fixture
+def submit(tmp_path):
+    (tmp_path / "net.cfg").write_text(network())
+    with Database(tmp_path / "results", "create") as database:
+
+        def run(name=None, source=tmp_path / "net.cfg", **settings):
+            return create_job(database, ModelSpec(str(source)), JobSettings(**settings), name)
+
+        run.database = database
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"source": "yolov9000"}, "yolov9000"),
+        ({"name": "12"}, "job's id"),
+        ({"name": "../out"}, "as a path"),
+        ({"name": "a\nb"}, "printable"),
+        ({"board": "jetson-pico", "key": "k"}, "no board profile"),
+        ({"board": "jetson-nano"}, "--key"),
+    ],
+)
+def test_bad_input_leaves_nothing_behind(submit, arguments, message):
+    with pytest.raises(InputError, match=message):
+        submit(**arguments)
+    assert not list_jobs(submit.database)
+    assert not list(submit.database.folder.glob("jobs/*"))
+
+
+def test_names_are_made_up_apart_and_never_taken_twice(submit):
+    assert [submit().name, submit().name] == ["net", "net-2"]
+    with pytest.raises(InputError, match="already a job named net"):
+        submit("net")
+
+
+def test_no_trials_for_a_profile_need_no_board(submit):
+    job = submit(trials=0, board="jetson-nano")
+    assert (job.state, job.device.gpu.arch) == ("done", "sm_53")
+
+
+@pytest.mark.parametrize(
+    ("hours", "now", "allowed"),
+    [
+        ("22:00-07:00", time(23), True),
+        ("22:00-07:00", time(6, 59), True),
+        ("22:00-07:00", time(7), False),
+        ("9:00-17:30", time(12), True),
+        ("9:00-17:30", time(8), False),
+    ],
+)
+def test_hours(hours, now, allowed):
+    assert JobSettings(hours=hours).allows(now) == allowed

@@ -1,0 +1,67 @@
+"""Joins the modules of `tunefarm.device.agent` into the one file that a board runs."""
+
+import ast
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+from tunefarm.device import agent
+from tunefarm.device.agent.settings import Settings
+
+_PACKAGE = "tunefarm.device.agent."
+_FOLDER = Path(agent.__file__).parent
+
+_HEAD = '''\
+#!/usr/bin/env python3
+"""The tunefarm agent: offers this board for tuning. Start it with `python3 agent.py`; --help lists its flags.
+
+It needs Python 3.6 or later and nothing else. `tunefarm agent` wrote it. Keep it private: whoever has the token below
+can run code on this board.
+"""
+
+WRITTEN = {{
+{settings}}}
+
+'''
+_TAIL = """
+
+if __name__ == "__main__":
+    sys.exit(main(Settings(**WRITTEN)))
+"""
+
+
+def agent_source(settings: Settings | None = None) -> str:
+    """With no settings, a file that holds no token and serves only with `--stdio`."""
+    lines = "".join(f"    {name!r}: {value!a},\n" for name, value in (settings or Settings())._asdict().items())
+    return _HEAD.format(settings=lines) + _joined() + _TAIL
+
+
+@cache
+def _joined() -> str:
+    modules: set[str] = set()
+    names: dict[str, set[str]] = defaultdict(set)
+    sections: dict[str, str] = {}
+
+    def add(module: str) -> None:
+        """After the modules that it imports."""
+        text = (_FOLDER / f"{module}.py").read_text(encoding="utf-8")
+        tree = ast.parse(text)
+        head_lines = tree.body[0].end_lineno
+        for node in tree.body:
+            if isinstance(node, ast.Import):
+                modules.update(alias.name for alias in node.names)
+            elif not isinstance(node, ast.ImportFrom) or node.module is None:
+                continue
+            elif not node.module.startswith(_PACKAGE):
+                names[node.module].update(alias.name for alias in node.names)
+            elif node.module.removeprefix(_PACKAGE) not in sections:
+                add(node.module.removeprefix(_PACKAGE))
+            head_lines = node.end_lineno
+        title = [f"{'-' * 4} {module} ".ljust(118, "-"), *(ast.get_docstring(tree) or "").splitlines()]
+        body = "\n".join(text.splitlines()[head_lines:]).strip("\n")
+        sections[module] = "".join(f"# {line}\n" for line in title) + f"\n{body}\n"
+
+    add("main")
+    imports = [f"import {module}\n" for module in sorted(modules)]
+    imports += [f"from {module} import {', '.join(sorted(names[module]))}\n" for module in sorted(names)]
+    return "\n\n".join(["".join(imports), *sections.values()])

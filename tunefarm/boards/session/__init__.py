@@ -1,0 +1,1 @@
+"""Leasing one board and talking to it."""

@@ -1,0 +1,50 @@
+"""A bundle as a board receives it: its files by digest, and inputs that fit it."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from tunefarm.bundle import read_graph
+from tunefarm.core.arrays import Array
+from tunefarm.core.errors import InputError
+from tunefarm.device.onboard import members
+from tunefarm.device.onboard.tensors import BundleError, Port, check_ports, ports_of
+
+_NAMES = (members.GRAPH, members.LIBRARY, members.PARAMS, members.SUMS)
+
+
+class BundleFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        graph = read_graph(folder)
+        self._stamps = _stamps(folder)
+        self._inputs = {port["name"]: Port(tuple(port["shape"]), port["dtype"]) for port in graph["inputs"]}
+        self.on_gpu = graph["target"]["gpu"] is not None
+        self.digests = {name: hashlib.sha256(self._read(name)).hexdigest() for name in _NAMES}
+
+    def is_current(self, folder: Path) -> bool:
+        return folder == self._folder and _stamps(folder) == self._stamps
+
+    def read(self, digest: str) -> bytes:
+        data = self._read(next(name for name, known in self.digests.items() if known == digest))
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise InputError(f"{self._folder} changed while it was being sent. Run it again.")
+        return data
+
+    def input_bytes(self, inputs: Mapping[str, Array]) -> dict[str, bytes]:
+        try:
+            check_ports(ports_of(inputs), self._inputs)
+        except BundleError as error:
+            raise InputError(str(error)) from None
+        return {name: array.tobytes() for name, array in inputs.items()}
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return (self._folder / name).read_bytes()
+        except OSError as error:
+            raise InputError(f"{self._folder / name} cannot be read: {error.strerror}. {members.REMEDY}") from error
+
+
+def _stamps(folder: Path) -> list[tuple[int, int, int]]:
+    found = [(folder / name).stat() for name in _NAMES if (folder / name).exists()]
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in found]

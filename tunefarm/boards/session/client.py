@@ -1,0 +1,160 @@
+"""The Runner: one lease of a board that runs the agent, by itself or under a stock TVM server."""
+
+import hashlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from tunefarm.boards.catalog.description import Facts, Probed, describe_board, describe_cpu
+from tunefarm.boards.session.bundle_files import BundleFiles
+from tunefarm.boards.session.conversation import Conversation
+from tunefarm.core.arrays import TOLERANCE, Array
+from tunefarm.core.errors import BoardLost, BoardRefused, InputError, TunefarmError
+from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport
+from tunefarm.core.tuning import Outcome
+from tunefarm.device.agent.wire import PROTOCOL, Bytes, Fields, Message
+from tunefarm.target.runtime import runtime_library
+
+_USER_ERRORS = (1, 2, 3)
+"""The runtime's statuses for a bad argument, a damaged bundle, and a bundle for another machine."""
+_REMEMBERED_LIBRARIES = 8
+_ATTEMPTS = 3
+
+
+class BoardClient:
+    """Takes the transport over. BoardRefused from any method means a fault of the board itself, such as a full disk."""
+
+    def __init__(self, transport: Transport, address: str, kind: Literal["agent", "stock"], lease_s: float) -> None:
+        self._address = str(address)
+        self._ends_at = time.monotonic() + lease_s
+        self._conversation = Conversation(transport, self._address)
+        self._libraries: deque[str] = deque(maxlen=_REMEMBERED_LIBRARIES)
+        self._bundle: BundleFiles | None = None
+        try:
+            self._board = self._open(kind)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def board(self) -> Board:
+        return self._board
+
+    def lease_left_s(self) -> float:
+        return max(0.0, self._ends_at - time.monotonic())
+
+    def sensors(self) -> Sensors:
+        answer = self._ask({"request": "sensors"})
+        with self._understanding():
+            return Sensors(**answer.fields)
+
+    def measure(self, request: MeasureRequest) -> Measurement:
+        if len(request.expected) != len(request.outputs):
+            raise ValueError(f"{len(request.outputs)} outputs cannot be checked by {len(request.expected)} references")
+        library = hashlib.sha256(request.library).hexdigest()
+        fields = {
+            "request": "measure",
+            "library": library,
+            "kernel": request.kernel,
+            "inputs": [asdict(operand) for operand in request.inputs],
+            "outputs": [asdict(output) for output in request.outputs],
+            "expected": [expected.digest for expected in request.expected],
+            "tolerance": TOLERANCE,
+            "timing": asdict(request.timing),
+            "timeout_s": request.timeout_s,
+        }
+        answer = self._ask(fields) if library in self._libraries else None
+        if answer is None or "missing" in answer.fields:
+            references = {expected.digest: expected.data for expected in request.expected}
+            self._libraries.append(library)
+            answer = self._ask_supplying(fields, [request.library], list(references), references.__getitem__)
+        with self._understanding():
+            found = answer.fields
+            return Measurement(
+                Outcome(found["outcome"]),
+                tuple(map(float, found.get("samples_ms", ()))),
+                found.get("error"),
+                Sensors(**found["sensors"]),
+                bytes(answer.blobs[0]) if answer.blobs else None,
+                dict(found["phases_s"]),
+            )
+
+    def run_bundle(self, folder: Path, inputs: Mapping[str, Array], repeat: int) -> BundleRun:
+        if self._bundle is None or not self._bundle.is_current(folder):
+            self._bundle = BundleFiles(folder)
+        bundle = self._bundle
+        tensors = bundle.input_bytes(inputs)
+        fields = {
+            "request": "run_bundle",
+            "files": bundle.digests,
+            "on_gpu": bundle.on_gpu,
+            "names": list(tensors),
+            "repeat": repeat,
+        }
+        answer = self._ask_supplying(fields, list(tensors.values()), list(bundle.digests.values()), bundle.read)
+        with self._understanding():
+            if "error" in answer.fields:
+                kind = InputError if answer.fields.get("status") in _USER_ERRORS else TunefarmError
+                raise kind(f"{folder} does not run on {self._board.name}: {answer.fields['error']}")
+            outputs = {
+                port["name"]: np.frombuffer(data, port["dtype"]).reshape(port["shape"]).copy()
+                for port, data in zip(answer.fields["outputs"], answer.blobs, strict=True)
+            }
+            return BundleRun(outputs, tuple(map(float, answer.fields["samples_ms"])))
+
+    def close(self) -> None:
+        self._conversation.close()
+
+    def _open(self, kind: Literal["agent", "stock"]) -> Board:
+        hello = self._ask({"request": "hello"}).fields
+        if hello.get("protocol") != PROTOCOL:
+            raise BoardRefused(
+                f"The agent at {self._address} speaks protocol {hello.get('protocol')}, and this tunefarm speaks "
+                f"{PROTOCOL}. Give the board a new file from `tunefarm agent`.",
+                self._address,
+            )
+        with self._understanding():
+            facts = Facts.model_validate(hello["facts"])
+            self._conversation.keep_alive(float(hello["silence_s"]) / 4)
+            cpu = describe_cpu(facts, self._address)
+        self._runtime = runtime_library(cpu)
+        self._runtime_digest = hashlib.sha256(self._runtime).hexdigest()
+        answer = self._ask_supplying({"request": "open", "runtime": self._runtime_digest}, (), [], lambda _: b"")
+        with self._understanding():
+            return describe_board(facts, Probed.model_validate(answer.fields), self._address, kind)
+
+    def _ask(self, fields: Fields, blobs: Sequence[Bytes] = ()) -> Message:
+        answer = self._conversation.ask(fields, blobs)
+        if "fault" in answer.fields:
+            raise BoardRefused(f"The board at {self._address} cannot be used. {answer.fields['fault']}", self._address)
+        return answer
+
+    def _ask_supplying(
+        self, fields: Fields, blobs: Sequence[Bytes], needed: list[str], read: Callable[[str], bytes]
+    ) -> Message:
+        """Asks as if the board had the `needed` files and the runtime, and sends only those that it says it lacks."""
+        for _ in range(_ATTEMPTS):
+            answer = self._ask(fields, blobs)
+            if "missing" not in answer.fields:
+                return answer
+            for digest in (self._runtime_digest, *needed):
+                if digest in answer.fields["missing"]:
+                    data = self._runtime if digest == self._runtime_digest else read(digest)
+                    self._ask({"request": "put", "needed": needed}, [data])
+        raise BoardRefused(
+            f"The board at {self._address} loses the files that it is sent. Check its card or disk.", self._address
+        )
+
+    @contextmanager
+    def _understanding(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError) as error:
+            self.close()
+            raise BoardLost(f"The board at {self._address} sent an answer that makes no sense: {error}") from error

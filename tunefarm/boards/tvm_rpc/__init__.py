@@ -1,0 +1,1 @@
+"""TVM's RPC: its handshake, tracker and proxy, and starting the agent on a stock server."""

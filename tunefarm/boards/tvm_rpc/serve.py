@@ -1,0 +1,112 @@
+"""A child process that runs TVM's tracker, proxy or server on a listening socket that it is handed."""
+
+import asyncio
+import inspect
+import logging
+import secrets
+import socket
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tunefarm.boards.tvm_rpc.rpc_only import import_rpc, prepare_tracker_import
+from tunefarm.core.address import Address
+
+_TRACKER_ANSWER_S = 2.0
+_PAIRING_S = 600
+
+
+def _tracker(listener: socket.socket) -> None:
+    prepare_tracker_import()
+    from tvm.rpc.tracker import TrackerServerHandler
+
+    class Tracker(TrackerServerHandler):  # type: ignore[misc]
+        def close(self, conn: Any) -> None:
+            """Also forgets the connection's requests, which TVM would go on reporting as a queue."""
+            super().close(conn)
+            for scheduler in self._scheduler_map.values():
+                scheduler._requests = sorted(
+                    request
+                    for request in scheduler._requests
+                    if inspect.getclosurevars(request[-1]).nonlocals["self"] is not conn
+                )
+
+    Tracker(listener, stop_key=secrets.token_hex()).run()
+
+
+def _proxy(listener: socket.socket, tracker: str) -> None:
+    import_rpc()
+    from tvm.rpc import base
+    from tvm.rpc.proxy import ProxyServerHandler
+
+    class Proxy(ProxyServerHandler):  # type: ignore[misc]
+        """TVM's proxy, with its registration mended so that boards outlast tracker restarts and unused grants."""
+
+        _tracker_conn: socket.socket | None
+        _waiting: tuple[Any, ...] = ()
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # TVM stores a dict's view here on reconnecting, and later treats it as a list.
+            super().__setattr__(name, list(value) if name == "_tracker_pending_puts" else value)
+
+        def _regenerate_server_keys(self, keys: Iterable[str]) -> list[str]:
+            """TVM's own makes keys that no longer start with the board's key, and does not tell the handler."""
+            handlers = [self._server_pool.pop(key) for key in tuple(keys)]
+            for handler in handlers:
+                handler.match_key = base.random_key(base.split_random_key(handler.match_key)[0])
+                handler.alloc_time = None
+                self._server_pool[handler.match_key] = handler
+            return [handler.match_key for handler in handlers]
+
+        def _pair_up(self, lhs: Any, rhs: Any) -> None:
+            self._waiting = tuple(handler for handler in self._waiting if handler is not lhs)
+            super()._pair_up(lhs, rhs)
+
+        def _update_tracker(self, period_update: bool = False) -> None:
+            # A tracker forgets a free board only when the connection that announced it closes.
+            if self._tracker_conn and any(handler._done for handler in self._waiting):
+                self._tracker_conn.close()
+                self._tracker_conn = None
+            if self._tracker_conn is None:
+                if not period_update:
+                    # Otherwise each board that arrives while the tracker is away would add a wait for it.
+                    return
+                self._key_set.clear()
+            self._waiting = tuple(self._server_pool.values())
+            try:
+                super()._update_tracker(period_update)
+            except Exception as error:
+                # TVM would carry on, and never speak to the tracker again.
+                raise SystemExit(f"It cannot use the tracker at {tracker}: {error.__context__ or error}") from error
+
+    # The proxy talks to the tracker on its only thread, so a silent tracker would hold up every board's traffic.
+    socket.setdefaulttimeout(_TRACKER_ANSWER_S)
+    port = listener.getsockname()[1]
+    Proxy(listener, port, 0, _PAIRING_S, _PAIRING_S, tuple(Address.parse(tracker))).run()
+
+
+def _server(listener: socket.socket, tracker: str, key: str, custom_host: str = "") -> None:
+    """On the main thread, so that the process ends, and can be replaced, when TVM's listener gives up."""
+    import_rpc()
+    from tvm.rpc.server import _listen_loop, logger
+
+    logger.setLevel(logging.WARNING)
+    address = tuple(Address.parse(tracker)) if tracker else None
+    _listen_loop(listener, listener.getsockname()[1], key, address, None, custom_host or None)
+
+
+def main(role: str, descriptor: str, *arguments: str) -> None:
+    listener = socket.socket(fileno=int(descriptor))
+    listener.set_inheritable(False)
+    if role == "server":
+        _server(listener, *arguments)
+        return
+    asyncio.set_event_loop(asyncio.new_event_loop())
+    if role == "tracker":
+        _tracker(listener)
+    else:
+        _proxy(listener, *arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

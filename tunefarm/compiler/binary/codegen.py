@@ -1,0 +1,88 @@
+"""TVM's code generators, run for a board instead of for this machine."""
+
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from tunefarm.compiler.binary.library import unpack_cuda, unpack_modules
+from tunefarm.compiler.cuda.routes import compile_source
+from tunefarm.compiler.cuda.source import portable_source
+from tunefarm.core.device import Cpu, Device
+from tunefarm.core.tuning import DeviceCode, KernelCode
+from tunefarm.target.limits import MAX_SHARED_BYTES, MAX_THREADS, multiprocessor
+
+# On a host with a GPU, TVM would compile device code at once with that host's toolkit, which may not serve the board.
+os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+
+
+def _cpu_target(cpu: Cpu) -> dict[str, Any]:
+    target: dict[str, Any] = {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.mcpu, "num-cores": cpu.cores}
+    if cpu.mattr:
+        target["mattr"] = list(cpu.mattr)
+    if cpu.triple.endswith("hf"):
+        target["mfloat-abi"] = "hard"
+    return target
+
+
+@cache
+def target_for(device: Device) -> tvm.target.Target:
+    cpu = _cpu_target(device.cpu)
+    if device.gpu is None:
+        return tvm.target.Target(cpu, host=cpu)
+    gpu = {
+        "kind": "cuda",
+        "arch": device.gpu.arch,
+        "max_threads_per_block": MAX_THREADS,
+        "max_shared_memory_per_block": MAX_SHARED_BYTES,
+        "registers_per_block": multiprocessor(device.gpu.arch).registers_per_block,
+    }
+    # The host side only checks arguments and launches, so optimising it would cost build time for nothing.
+    return tvm.target.Target(gpu, host={**cpu, "opt-level": 0})
+
+
+def compile_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode:
+    """A scheduled function as an object that exports `__tvm_ffi_<name>`, with its device code. Raises Rejected."""
+    module = tirx.build(tvm.IRModule({name: func.with_attr("global_symbol", name)}), target_for(device))
+    host_object = _saved(module, "o")
+    if device.gpu is None or not module.imports:
+        return KernelCode(name, host_object)
+    _, packed = unpack_modules(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes())
+    generated = unpack_cuda(packed.body)
+    source = portable_source(generated.code.decode())
+    compiled = compile_source(source, device.gpu)
+    code = DeviceCode(compiled.format, compiled.code, source, generated.functions)
+    return KernelCode(name, host_object, code, compiled.resources)
+
+
+def serialise_vm(module: tvm.IRModule, device: Device) -> bytes:
+    """The Relax VM's program for `link_library`.
+
+    The module calls kernels by name with `call_dps_packed`. Its only other operator is `reshape`, which stays a view.
+    """
+    passes = relax.transform
+    lower = tvm.transform.Sequential(
+        [
+            passes.ToNonDataflow(),
+            passes.RemovePurityChecking(),
+            passes.CallTIRRewrite(),
+            passes.StaticPlanBlockMemory(),
+            passes.LowerAllocTensor(),
+            passes.KillAfterLastUse(),
+            passes.LowerRuntimeBuiltin(),
+            passes.VMShapeLower(),
+            passes.AttachGlobalSymbol(),
+        ]
+    )
+    return _saved(relax.build(module, target_for(device), relax_pipeline=lower).mod, "bin")
+
+
+def _saved(module: tvm.runtime.Module, suffix: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tunefarm-") as folder:
+        path = Path(folder, f"module.{suffix}")
+        module.write_to_file(str(path), suffix)
+        return path.read_bytes()

@@ -1,0 +1,119 @@
+"""What every kernel of ours starts from: its arguments, and the fused steps that end it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tunefarm.compiler.graph.definition import Argument, Conv, Definition
+from tunefarm.compiler.loops.elementwise import Elementwise, is_costly, number
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, declare
+from tunefarm.core.device import Device
+from tunefarm.core.operands import PackedAxis, Packing
+from tunefarm.target.limits import ceil_div
+
+
+@dataclass(frozen=True)
+class Image:
+    """A flat buffer seen as (batch, pixel, channel). A broadcast axis has the step zero."""
+
+    buffer: Buffer
+    batch_step: int
+    pixel_step: int
+    channel_step: int
+
+    def index(self, batch: Expr, pixel: Expr, channel: Expr) -> Expr:
+        return batch * self.batch_step + pixel * self.pixel_step + channel * self.channel_step
+
+    def at(self, batch: Expr, pixel: Expr, channel: Expr) -> Expr:
+        return self.buffer[self.index(batch, pixel, channel)]
+
+
+class KernelBody:
+    def __init__(self, definition: Definition, device: Device) -> None:
+        self.definition, self.device, self.nest = definition, device, Nest()
+        arguments = (*definition.inputs, *definition.outputs)
+        self.buffers = {argument.name: declare(argument.name, [argument.size]) for argument in arguments}
+        self.packings: dict[str, Packing] = {}
+        self.output = self.image(definition.outputs[0].name)
+        self.finishing = "serial" if device.gpu is None and is_costly(definition.steps) else "unroll"
+        """How a loop around `write` should run."""
+        self._elementwise = Elementwise(self.nest, device.gpu is not None)
+
+    def image(self, name: str) -> Image:
+        return self._view(self.definition.argument(name))
+
+    def _view(self, argument: Argument, shape: tuple[int, ...] | None = None) -> Image:
+        operator, shape = self.definition.operator, shape or argument.shape or (1,)
+        if isinstance(operator, Conv) and operator.matrix:
+            batch, channels, pixels, channels_last = 1, shape[-1], math.prod(shape[:-1]), True
+        else:
+            batch, channels, height, width = (1,) * (4 - len(shape)) + shape
+            pixels, channels_last = height * width, argument.channels_last
+        pixel_step, channel_step = (channels, 1) if channels_last else (1, pixels)
+        steps = (batch > 1) * channels * pixels, (pixels > 1) * pixel_step, (channels > 1) * channel_step
+        return Image(self.buffers[argument.name], *steps)
+
+    def pack(self, conv: Conv, *axes: tuple[str, int, int], mix: tuple[tuple[float, ...], ...] = ()) -> Buffer:
+        """The weights, laid out along `axes`: each is `group`, `filter`, `channel` or `tap`, a size and a step."""
+        sizes = {"group": conv.groups, "filter": conv.filters // conv.groups, "channel": conv.channels // conv.groups}
+        order = ["group", *(("channel", "filter") if conv.filters_last else ("filter", "channel"))]
+        shape = (*(sizes[name] for name in order), conv.window.taps)
+        packed = tuple(PackedAxis(size, [*order, "tap"].index(name), step) for name, size, step in axes)
+        self.packings[conv.weights] = Packing(shape, packed, mix)
+        self.buffers[conv.weights] = declare(conv.weights, [math.prod(axis.size for axis in packed)])
+        return self.buffers[conv.weights]
+
+    def pack_panels(self, conv: Conv, width: int) -> Buffer:
+        """As [group][panel][tap][channel][width], so that a tile reads its weights in one run."""
+        return self.pack(
+            conv,
+            ("group", conv.groups, 1),
+            ("filter", ceil_div(conv.filters // conv.groups, width), width),
+            ("tap", conv.window.taps, 1),
+            ("channel", conv.channels // conv.groups, 1),
+            ("filter", width, 1),
+        )
+
+    def finish(self, value: Expr, batch: Expr, pixel: Expr, channel: Expr) -> Expr:
+        """Adds the bias to one result of the operator, and applies the elementwise steps."""
+        definition, operator = self.definition, self.definition.operator
+        if isinstance(operator, Conv) and operator.bias:
+            shape = None if operator.matrix else (operator.filters, 1, 1)
+            value = value + self._view(definition.argument(operator.bias), shape).at(batch, pixel, channel)
+        if not definition.steps:
+            return value
+        read = {name for step in definition.steps for name in step.inputs}
+        values = {each.name: number(each.values[0]) for each in definition.constants if each.name in read}
+        for argument in definition.inputs:
+            if argument.name in read and argument.name != definition.result:
+                values[argument.name] = self.nest.let(self._view(argument).at(batch, pixel, channel))
+        values[definition.result] = self.nest.let(value)
+        return self._elementwise.run(definition.steps, values)
+
+    def write(self, value: Expr, batch: Expr, pixel: Expr, channel: Expr) -> None:
+        value = self.finish(value, batch, pixel, channel)
+        self.nest.store(self.output.buffer, self.output.index(batch, pixel, channel), value)
+
+    @contextmanager
+    def thread_each(self, count: int, threads: int) -> Iterator[Expr]:
+        """A GPU kernel with a thread for each of `count` items."""
+        nest = self.nest
+        with nest.loop(ceil_div(count, threads), "blockIdx.x") as block, nest.loop(threads, "threadIdx.x") as thread:
+            item = block * threads + thread
+            with nest.when(count % threads == 0 or item < count):
+                yield item
+
+
+def digits(index: Expr, *sizes: int) -> list[Expr]:
+    """The position of a flat index in an array of these sizes."""
+    found = []
+    for axis, size in enumerate(sizes):
+        quotient = index // math.prod(sizes[axis + 1 :])
+        found.append(0 if size == 1 else quotient % size if math.prod(sizes[:axis]) > 1 else quotient)
+    return found
+
+
+def inside(position: Expr, lowest: int, highest: int, size: int) -> list[Expr]:
+    """The conditions for a position, known to be from `lowest` to `highest`, to lie in `range(size)`."""
+    return [lowest >= 0 or position >= 0, highest < size or position < size]

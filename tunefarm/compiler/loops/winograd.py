@@ -1,0 +1,117 @@
+"""Winograd's minimal filtering for 3×3 convolutions (Lavin and Gray, 2016): the transforms of one tile."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.loops.elementwise import number
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits, inside
+from tunefarm.compiler.loops.nest import Buffer, Expr, both, load_if
+from tunefarm.target.limits import ceil_div
+
+_WEIGHT_ROWS = {
+    2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
+    4: (
+        (1 / 4, 0, 0),
+        (-1 / 6, -1 / 6, -1 / 6),
+        (-1 / 6, 1 / 6, -1 / 6),
+        (1 / 24, 1 / 12, 1 / 6),
+        (1 / 24, -1 / 12, 1 / 6),
+        (0, 0, 1),
+    ),
+}
+
+
+class Slots(NamedTuple):
+    """Where the values of one tile and channel lie, point after point."""
+
+    buffer: Buffer
+    start: Expr
+    step: int
+
+    def place(self, point: Expr) -> tuple[Buffer, Expr]:
+        return self.buffer, self.start + point * self.step
+
+    def at(self, point: Expr) -> Expr:
+        return self.buffer[self.start + point * self.step]
+
+
+def _forward(d: Sequence[Expr]) -> list[Expr]:
+    if len(d) == 4:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+    even, odd = d[2] * number(-4) + d[4], d[1] * number(-4) + d[3]
+    near, far = d[4] - d[2], d[3] - d[1]
+    first, last = (d[0] - d[2]) * number(4) + near, far * number(-4) + (d[5] - d[3])
+    return [first, even + odd, even - odd, far * number(2) + near, far * number(-2) + near, last]
+
+
+def _backward(m: Sequence[Expr]) -> list[Expr]:
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+    plus, minus, far_plus, far_minus = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + plus + far_plus,
+        far_minus * number(2) + minus,
+        far_plus * number(4) + plus,
+        far_minus * number(8) + minus + m[5],
+    ]
+
+
+class Winograd:
+    """A tile is `size`² outputs, computed as `points` independent products. Tiles are numbered across the batch."""
+
+    def __init__(self, body: KernelBody, conv: Conv, size: int) -> None:
+        self.body, self.conv, self.size, self.span = body, conv, size, size + 2
+        self.points = self.span**2
+        self.grid = (conv.batch, *(ceil_div(extent, size) for extent in conv.window.output))
+        self.tiles = self.grid[0] * self.grid[1] * self.grid[2]
+        rows = _WEIGHT_ROWS[size]
+        self.mix = tuple(tuple(float(a * b) for a in upper for b in lower) for upper in rows for lower in rows)
+        # A GPU keeps an array in registers only when every index is a constant.
+        self._how = "unroll" if body.device.gpu else "serial"
+
+    def transform_input(self, tile: Expr, channel: Expr, half: Slots, points: Slots) -> None:
+        """`half` holds the values between the pass down the columns and the pass along the rows."""
+        nest, window, span = self.body.nest, self.conv.window, self.span
+        source, (height, width) = self.body.image(self.conv.source), window.image
+        batch, tile_y, tile_x = digits(tile, *self.grid)
+        top, left = tile_y * self.size - window.pad[0], tile_x * self.size - window.pad[1]
+        last_top, last_left = ((self.grid[axis + 1] - 1) * self.size - window.pad[axis] for axis in (0, 1))
+        with nest.loop(span, self._how) as j:
+            column = []
+            for i in range(span):
+                exists = both(
+                    *inside(top + i, i - window.pad[0], last_top + i, height),
+                    *inside(left + j, -window.pad[1], last_left + span - 1, width),
+                )
+                index = source.index(batch, (top + i) * width + left + j, channel)
+                column.append(nest.let(load_if(exists, source.buffer, index)))
+            for i, value in enumerate(_forward(column)):
+                nest.store(*half.place(i * span + j), value)
+        with nest.loop(span, self._how) as i:
+            row = [nest.let(half.at(i * span + j)) for j in range(span)]
+            for j, value in enumerate(_forward(row)):
+                nest.store(*points.place(i * span + j), value)
+
+    def transform_output(self, tile: Expr, channel: Expr, points: Slots, half: Slots) -> None:
+        nest, span, (height, width) = self.body.nest, self.span, self.conv.stored
+        shrink = 2 if self.conv.pooled else 1
+        side = self.size // shrink
+        batch, tile_y, tile_x = digits(tile, *self.grid)
+        with nest.loop(span, self._how) as j:
+            for i, value in enumerate(_backward([nest.let(points.at(i * span + j)) for i in range(span)])):
+                nest.store(*half.place(i * span + j), value)
+        with nest.loop(side, self._how) as i, nest.when(height % side == 0 or tile_y * side + i < height):
+            starts = [(i * shrink + lower) * span for lower in range(shrink)]
+            rows = [_backward([nest.let(half.at(start + j)) for j in range(span)]) for start in starts]
+            # The row's own slots are free by now.
+            for j in range(side):
+                value = reduce(tirx.max, [each for row in rows for each in row[j * shrink : (j + 1) * shrink]])
+                nest.store(*half.place(starts[0] + j), value)
+            with nest.loop(side, self.body.finishing) as j:
+                x = tile_x * side + j
+                with nest.when(width % side == 0 or x < width):
+                    self.body.write(half.at(starts[0] + j), batch, (tile_y * side + i) * width + x, channel)

@@ -1,0 +1,132 @@
+"""The steps that touch native code. They run in the worker process, which a bad kernel may take down."""
+
+import ctypes
+import json
+import os
+from collections import OrderedDict
+from pathlib import Path
+from typing import Callable, List, Optional, Sequence, Tuple
+
+from tunefarm.device.agent.native import GpuRecord, NativeError, Runtime
+from tunefarm.device.agent.timing import mean_run_ms, take_samples
+from tunefarm.device.agent.wire import Bytes, Fields
+
+Answer = Tuple[Fields, Sequence[Bytes]]
+
+
+def tensor_budget_bytes() -> int:
+    """A Jetson's GPU shares the main memory, of which a Nano may have only 2 GB."""
+    return min(512 << 20, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
+
+
+class Tensors:
+    """Operands and output buffers, kept for later trials. Those used longest ago go first."""
+
+    def __init__(self, runtime: Runtime, budget_bytes: int) -> None:
+        self._runtime, self._budget_bytes = runtime, budget_bytes
+        self._kept: "OrderedDict[Tuple[str, int, bool], ctypes.c_void_p]" = OrderedDict()
+
+    def arguments(self, inputs: List[Fields], outputs: List[Fields], on_gpu: bool) -> List[ctypes.c_void_p]:
+        runtime, c = self._runtime, self._runtime.c
+        keys = [(json.dumps(operand), -1, on_gpu) for operand in inputs]
+        keys += [(json.dumps(output), position, on_gpu) for position, output in enumerate(outputs)]
+        for key in keys:
+            if key not in self._kept:
+                tensor = runtime.new(c.tf_tensor_new, key[0].encode(), on_gpu)
+                if key[1] < 0:
+                    runtime.check(c.tf_tensor_fill(tensor, key[0].encode()))
+                self._kept[key] = tensor
+            self._kept.move_to_end(key)
+        held_bytes = sum(map(c.tf_tensor_bytes, self._kept.values()))
+        while held_bytes > self._budget_bytes and len(self._kept) > len(keys):
+            _, oldest = self._kept.popitem(last=False)
+            held_bytes -= c.tf_tensor_bytes(oldest)
+            c.tf_tensor_free(oldest)
+        return [self._kept[key] for key in keys]
+
+
+class NativeCalls:
+    """Each public method is a step that the agent may ask for."""
+
+    def __init__(self, runtime_path: str) -> None:
+        self._runtime = Runtime(runtime_path)
+        self._c = self._runtime.c
+        self._tensors = Tensors(self._runtime, tensor_budget_bytes())
+        self._library: Optional[ctypes.c_void_p] = None
+        self._kernel = ctypes.c_void_p()
+        self._outputs: List[ctypes.c_void_p] = []
+        self._bundle = ctypes.c_void_p()
+        self._run: Callable[[int], float] = self._run_bundle
+        self._run_ms = 0.0
+
+    def threads(self) -> Answer:
+        return {"threads": self._c.tf_thread_count()}, ()
+
+    def gpu(self) -> Answer:
+        """Having none is an answer, since an error would cost a CPU board its worker with every lease."""
+        gpu = GpuRecord()
+        try:
+            self._runtime.check(self._c.tf_gpu_query(ctypes.byref(gpu)))
+        except NativeError as error:
+            return {"gpu": None, "gpu_error": str(error)}, ()
+        name = gpu.name.decode("utf-8", "replace")
+        return {"gpu": {"name": name, "arch": gpu.arch, "sms": gpu.sms, "driver_version": gpu.driver_version}}, ()
+
+    def load(self, path: str, kernel: str) -> Answer:
+        """Compiles any PTX or source, and answers with the cubin."""
+        if self._library is not None:
+            self._c.tf_library_close(self._library)
+        image = Path(path).read_bytes()
+        self._library = self._runtime.new(self._c.tf_library_open, image, len(image))
+        self._kernel = self._runtime.new(self._c.tf_library_kernel, self._library, kernel.encode())
+        cubin = ctypes.c_void_p()
+        size = self._c.tf_library_cubin(self._library, 0, ctypes.byref(cubin))
+        return {}, [ctypes.string_at(cubin, size)] if size else []
+
+    def prepare(self, inputs: List[Fields], outputs: List[Fields], on_gpu: bool) -> Answer:
+        tensors = self._tensors.arguments(inputs, outputs, on_gpu)
+        array = (ctypes.c_void_p * len(tensors))(*tensors)
+        self._run = lambda runs: self._runtime.number(self._c.tf_kernel_run, self._kernel, array, len(array), runs)
+        self._outputs = tensors[len(inputs) :]
+        for output in self._outputs:
+            self._runtime.check(self._c.tf_tensor_poison(output))
+        return {}, ()
+
+    def compare(self, paths: List[str]) -> Answer:
+        errors = []
+        for output, path in zip(self._outputs, paths):
+            reference = Path(path).read_bytes()
+            errors.append(self._runtime.number(self._c.tf_tensor_compare, output, reference, len(reference)))
+        return {"errors": errors}, ()
+
+    def run(self, fill_ms: float) -> Answer:
+        """Runs what was last prepared, be it a kernel or a bundle, once and then until `fill_ms` have passed."""
+        self._run_ms = mean_run_ms(self._run, self._run_ms, fill_ms)
+        return {"run_ms": self._run_ms}, ()
+
+    def sample(self, samples: int, min_sample_ms: float, cutoff_ms: Optional[float]) -> Answer:
+        return {"samples_ms": take_samples(self._run, self._run_ms, samples, min_sample_ms, cutoff_ms)}, ()
+
+    def load_bundle(self, folder: str) -> Answer:
+        self._bundle = self._runtime.new(self._c.tunefarm_load, os.fsencode(folder))
+        return {}, ()
+
+    def prepare_bundle(self, *tensors: memoryview, names: List[str]) -> Answer:
+        for name, data in zip(names, tensors):
+            self._runtime.check(self._c.tunefarm_set_input(self._bundle, name.encode(), bytes(data), len(data)))
+        self._run = self._run_bundle
+        return {}, ()
+
+    def bundle_outputs(self) -> Answer:
+        ports: List[Fields] = []
+        tensors = []
+        while self._c.tunefarm_output(self._bundle, len(ports)):
+            port = self._c.tunefarm_output(self._bundle, len(ports)).contents
+            data = ctypes.create_string_buffer(port.bytes)
+            self._runtime.check(self._c.tunefarm_get_output(self._bundle, port.name, data, port.bytes))
+            ports.append({"name": port.name.decode(), "dtype": port.dtype.decode(), "shape": port.shape[: port.rank]})
+            tensors.append(data.raw)
+        return {"outputs": ports}, tensors
+
+    def _run_bundle(self, runs: int) -> float:
+        return sum(self._runtime.number(self._c.tunefarm_run, self._bundle) for _ in range(runs))

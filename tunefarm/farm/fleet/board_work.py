@@ -1,0 +1,21 @@
+"""Work that is ready for a board."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tunefarm.core.runner import Board
+from tunefarm.farm.fleet.drift import AdmittedBoard
+
+Followup = Callable[[], None]
+"""Runs in the job's own thread, which alone touches the search."""
+
+
+@dataclass
+class BoardWork:
+    run: Callable[[AdmittedBoard], Followup]
+    """Runs in the board's thread, and stores what it measured before it returns."""
+    give_up: Callable[[Board, str], Followup]
+    """Called when the order has taken a healthy board down `tries` times."""
+    timeout_s: float
+    tries: int = 4
+    strikes: int = 0

@@ -1,0 +1,72 @@
+"""An admitted board as orders see it: timings come with the board's drift."""
+
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from tunefarm.core.errors import BoardLost
+from tunefarm.core.runner import Measurement, MeasureRequest, Runner
+from tunefarm.core.tuning import Outcome
+from tunefarm.farm.fleet.health import BoardHealth, has_drifted, next_level
+
+_CHECK_EVERY_S = 0.5
+_CHECK_SHARE = 0.04
+
+
+class AdmittedBoard:
+    def __init__(self, runner: Runner, quiet: Callable[[], AbstractContextManager[None]], health: BoardHealth) -> None:
+        self.runner, self.quiet, self.health = runner, quiet, health
+        self.proven: MeasureRequest | None = None
+        """The last candidate that went well."""
+        self._reference: MeasureRequest | None = None
+        self._norm_ms = 1.0
+        self._next_check_s = 0.0
+
+    def measure(self, request: MeasureRequest) -> Measurement:
+        with self.quiet():
+            started = time.monotonic()
+            result = self.runner.measure(request)
+            phases_s = {f"board.{name}": seconds for name, seconds in result.phases_s.items()}
+            return replace(result, phases_s={"board": time.monotonic() - started, **phases_s})
+
+    def calibrate(self, reference: MeasureRequest, norm_for: Callable[[float], float]) -> None:
+        self._reference = reference
+        self._norm_ms = norm_for(min(self._reference_ms() for _ in range(3)))
+        self.check_drift()
+
+    def steady(self, request_for: Callable[[float], MeasureRequest], best_ms: float) -> tuple[Measurement, float]:
+        """Measures between two looks at the drift, and once more if the board changed speed in between."""
+        if self._check_due():
+            self.check_drift()
+        for _ in range(2):
+            drift = self.health.drift
+            request = request_for(drift)
+            result = self.measure(request)
+            if result.outcome != Outcome.OK:
+                break
+            self.proven = request
+            if self._check_due() or statistics.median(result.samples_ms) / drift < best_ms:
+                self.check_drift()
+            if self.health.drift == drift:
+                break
+        return result, min(drift, self.health.drift)
+
+    def check_drift(self) -> None:
+        started = time.monotonic()
+        first = self._reference_ms() / self._norm_ms
+        if has_drifted(self.health.drift, first):
+            self.health.drift = next_level(self.health.drift, first, self._reference_ms() / self._norm_ms)
+        now = time.monotonic()
+        self._next_check_s = now + min(30.0, max(_CHECK_EVERY_S, (now - started) / _CHECK_SHARE))
+
+    def _check_due(self) -> bool:
+        return time.monotonic() >= self._next_check_s
+
+    def _reference_ms(self) -> float:
+        assert self._reference is not None
+        result = self.measure(self._reference)
+        if result.outcome != Outcome.OK:
+            raise BoardLost(f"The known-answer kernel, which it ran before, ended in {result.outcome}: {result.error}")
+        return min(result.samples_ms)

@@ -1,0 +1,166 @@
+"""Why a board does or does not work: the steps from the tracker to a right result, up to the first that fails."""
+
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from tunefarm.boards.session.connect import Place, open_runner, open_session, why_no_board
+from tunefarm.boards.tvm_rpc.tracker import summary
+from tunefarm.core.address import Address
+from tunefarm.core.device import Device, tvm_version
+from tunefarm.core.errors import BoardRefused, InputError, NoBoard, TunefarmError
+from tunefarm.core.runner import Board, Measurement, MeasureRequest, Runner, Sensors
+from tunefarm.core.tuning import Outcome
+
+if TYPE_CHECKING:
+    from tunefarm.farm.fleet.admission import Admission
+
+_LEASE_S = 600.0
+_BUILD_S = 180.0
+_NEAR_LIMIT_C = 10.0
+_REMEDIES = {
+    "compile": "`tunefarm toolchain list` shows this host's CUDA compilers, and which boards each serves.",
+    "launch": "Reboot the board and try again; its log may say more. On a Jetson, check that the agent's user is in "
+    "the video group and that /usr/local/cuda/lib64 holds NVRTC.",
+    "result": "Do not tune on this board yet. Check its power supply and cooling, and report this if it stays.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    step: str
+    verdict: Literal["ok", "note", "failed"]
+    message: str
+    subject: str = ""
+    """The key or the address that is being examined; empty for the tracker."""
+
+
+def advice(board: Board, device: Device, sensors: Sensors) -> list[str]:
+    """What does not stop a job, but costs it speed or accuracy. `device` has the route that worked."""
+    notes = []
+    if device.simulated:
+        notes.append("It is simulated: its results are right, and its timings say nothing about a real board.")
+    if sensors.clocks_pinned is False:
+        notes.append(
+            "Its clocks are not pinned, so timings are noisier and each trial waits for the clock to rise. "
+            "Run `sudo jetson_clocks` there, and again after each reboot."
+        )
+    if sensors.temp_c and sensors.temp_limit_c and sensors.temp_c > sensors.temp_limit_c - _NEAR_LIMIT_C:
+        notes.append(
+            f"It is at {sensors.temp_c:.0f} °C and slows down at {sensors.temp_limit_c:.0f} °C, so trials will wait "
+            "for it to cool. Give it a fan."
+        )
+    if device.gpu and device.gpu.route == "source":
+        notes.append(
+            "It compiles each candidate itself, which is the slowest route. "
+            f"`tunefarm toolchain install {device.gpu.cuda_version}` gets this host a compiler for it."
+        )
+    if board.is_host and not device.simulated and not device.gpu:
+        notes.append("It is this machine, so builds and timings take turns.")
+    return notes
+
+
+def _versions(board: Board) -> str:
+    device = board.device
+    parts = [
+        f"{board.name} is {device.label}",
+        device.jetpack and f"JetPack {device.jetpack}",
+        f"CUDA {device.gpu.cuda_version}" if device.gpu else "",
+        device.power_mode and f"power mode {device.power_mode}",
+        f"glibc {device.cpu.glibc}",
+    ]
+    return f"{', '.join(filter(None, parts))}. This host has TVM {tvm_version()}."
+
+
+class Doctor:
+    """Starts a builder only when a board has got as far as needing one."""
+
+    def __init__(self, wait_s: float) -> None:
+        self._wait_s = wait_s
+        self._held = ExitStack()
+        self._admission: Admission | None = None
+
+    def close(self) -> None:
+        self._held.close()
+
+    def examine_server(self, server: Address, key: str | None) -> Iterator[Finding]:
+        for finding in self._board(Place(key, server=server)):
+            yield replace(finding, subject=str(server))
+
+    def examine_farm(self, tracker: Address, key: str | None) -> Iterator[Finding]:
+        """Every free board of `key`, or of every key."""
+        if key is not None:
+            Place(key, tracker)
+        try:
+            queues = summary(tracker)
+        except NoBoard as error:
+            yield Finding("tracker", "failed", str(error))
+            return
+        yield Finding("tracker", "ok", f"It answers at {tracker}.")
+        served = [name for name, queue in queues.items() if queue.servers or queue.free]
+        for name in [key] if key else served or ["KEY"]:
+            if name not in served:
+                yield Finding("registration", "failed", why_no_board(name, tracker, queues), key or "")
+                continue
+            queue = queues[name]
+            addresses = ", ".join(f"{'proxy ' * server.proxied}{server.address}" for server in queue.servers)
+            yield Finding("registration", "ok", f"{addresses or 'Listed'}; {queue.free} free.", name)
+            # The tracker cannot be asked for a given board, but it hands out the one that has waited longest.
+            for _ in range(max(1, queue.free)):
+                yield from (replace(finding, subject=name) for finding in self._board(Place(name, tracker)))
+
+    def _board(self, place: Place) -> Iterator[Finding]:
+        step = "connection"
+        try:
+            session = open_session(place, lease_s=_LEASE_S, wait_s=self._wait_s, stop=threading.Event())
+            kind = "the tunefarm agent" if session.kind == "agent" else "a stock TVM server"
+            with closing(session.sock):
+                yield Finding(step, "ok", f"{session.address} answers as {kind}.")
+                step = "versions"
+                with closing(open_runner(session)) as runner:
+                    yield Finding(step, "ok", _versions(runner.board))
+                    yield from (Finding("advice", "note", note) for note in runner.board.notes)
+                    step = "launch"
+                    sensors = runner.sensors()
+                    if device := (yield from self._known_answer(runner)):
+                        yield from (Finding("advice", "note", note) for note in advice(runner.board, device, sensors))
+        except InputError:
+            raise
+        except TunefarmError as error:
+            yield Finding(step, "failed", str(error))
+
+    def _known_answer(self, runner: Runner) -> Generator[Finding, None, Device | None]:
+        results: list[Measurement] = []
+
+        def measure(request: MeasureRequest) -> Measurement:
+            results.append(runner.measure(request))
+            return results[-1]
+
+        try:
+            device = self._admitting().admit(runner.board.device, measure).device
+        except BoardRefused as error:
+            last = results[-1].outcome if results else Outcome.BUILD_ERROR
+            steps = list(_REMEDIES)
+            failed = {Outcome.BUILD_ERROR: 0, Outcome.BUILD_TIMEOUT: 0, Outcome.WRONG_RESULT: 2}.get(last, 1)
+            yield from (Finding(step, "ok", "Done.") for step in steps[:failed])
+            yield Finding(steps[failed], "failed", f"{str(error).rstrip('.')}. {_REMEDIES[steps[failed]]}")
+            return None
+        how = f"for {device.gpu.arch} by the {device.gpu.route} route" if device.gpu else f"for {device.cpu.mcpu}"
+        yield Finding("compile", "ok", f"A convolution was built {how}.")
+        for passed_over in results[:-1]:
+            yield Finding("compile", "note", f"A faster route ended in {passed_over.outcome}: {passed_over.error}")
+        timing = "" if device.simulated else f" in {min(results[-1].samples_ms):.3g} ms"
+        yield Finding("launch", "ok", f"It ran{timing}.")
+        yield Finding("result", "ok", "Its output matches ONNX Runtime's.")
+        return device
+
+    def _admitting(self) -> "Admission":
+        # Imported here, so that a missing tracker or board is reported at once.
+        from tunefarm.farm.builders.local import LocalBuilders
+        from tunefarm.farm.fleet.admission import Admission
+
+        if self._admission is None:
+            self._admission = Admission(self._held.enter_context(LocalBuilders(1, _BUILD_S)))
+        return self._admission

@@ -1,0 +1,69 @@
+"""A job's bundle, from the best verified trials in the history."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tunefarm.compiler.bundle import check_destination
+from tunefarm.core.errors import InputError
+from tunefarm.core.program import ChosenKernel
+from tunefarm.core.records import Job
+from tunefarm.farm.builders import calls
+from tunefarm.farm.builders.cores import default_builders
+from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
+from tunefarm.farm.tuning.selection import Selection
+from tunefarm.models import load_model
+from tunefarm.models.download import Progress
+from tunefarm.models.options import is_download
+from tunefarm.store.database import Database
+
+
+@dataclass(frozen=True)
+class Export:
+    kernels: tuple[ChosenKernel, ...]
+    weights: Mapping[str, int]
+    """How often the model runs each task, by its name."""
+    warnings: tuple[str, ...]
+    simulated: bool
+    verified: bool
+
+
+def checked_weights(job: Job, weights: str | None, progress: Progress | None) -> tuple[str | None, bool]:
+    """Where builders find the given weights, and whether the model has any.
+
+    Bad weights are refused before the compiler is started, and a download is made where its progress can be shown.
+    """
+    if weights and not is_download(weights):
+        weights = str(Path(weights).absolute())
+    model = load_model(replace(job.model, weights=weights or job.model.weights), base=job.folder, progress=progress)
+    return weights, model.has_weights
+
+
+def export_job(
+    database: Database,
+    job: Job,
+    folder: Path,
+    *,
+    weights: str | None = None,
+    random_weights: bool = False,
+    progress: Progress | None = None,
+) -> Export:
+    check_destination(folder)
+    weights, has_weights = checked_weights(job, weights, progress)
+    if not (has_weights or random_weights):
+        raise InputError(
+            f"Job {job.name} was tuned without weights. Give them with --weights FILE, "
+            "or export a bundle that is good for timing only with --random-weights."
+        )
+    with LocalBuilders(default_builders() if job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
+        selection = Selection(database, job, builders.call_all)
+        builders.submit(calls.write_bundle, selection.order(weights), folder.absolute()).result()
+    kernels = tuple(selection.kernels.values())
+    marks = [] if has_weights else ["The weights are random: the bundle's outputs mean nothing."]
+    return Export(
+        kernels=kernels,
+        weights={task.name: task.weight for task in selection.tasks},
+        warnings=(*selection.warnings, *marks),
+        simulated=bool(job.device and job.device.simulated),
+        verified=all(kernel.trial_id for kernel in kernels),
+    )

@@ -1,0 +1,90 @@
+"""Making a job. Everything is checked first, so that bad input leaves nothing behind."""
+
+import itertools
+import re
+import secrets
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.cuda.toolchains import routes_for
+from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.tasks import find_tasks
+from tunefarm.core.device import Device
+from tunefarm.core.errors import InputError, StoreUnavailable
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.records import Job, JobState
+from tunefarm.core.settings import JobSettings
+from tunefarm.farm.builders import calls
+from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
+from tunefarm.models import keep_model, load_model
+from tunefarm.models.download import Progress
+from tunefarm.store import jobs
+from tunefarm.store.database import Database
+
+_LONGEST_NAME = 100
+
+
+def _checked_name(database: Database, name: str | None, model_name: str) -> str:
+    taken = {job.name for job in jobs.list_jobs(database)}
+    if name is None:
+        stem = "".join(filter(str.isprintable, model_name)).replace("/", "-").strip()[:80]
+        stem = f"model-{stem}" if stem.isdecimal() or not stem else stem
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        return next(one for one in names if one not in taken)
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and name == name.strip()):
+        raise InputError(f"{name!r} cannot be a job's name: use 1 to {_LONGEST_NAME} printable characters.")
+    if name.isdecimal() or "/" in name or name in (".", ".."):
+        raise InputError(f"{name!r} cannot be a job's name: it would read as a job's id or as a path. Choose another.")
+    if name in taken:
+        raise jobs.name_taken(name)
+    return name
+
+
+def offline_device(settings: JobSettings) -> Device | None:
+    """The target of a job that needs no board. Also refuses a stated target that no board could meet."""
+    stated = profile(settings.board) if settings.board else None
+    if stated and settings.trials == 0:
+        if settings.arch and not stated.gpu:
+            raise InputError(f"--board {settings.board} has no GPU for --arch {settings.arch}. Leave --arch out.")
+        gpu = stated.gpu and replace(stated.gpu, arch=settings.arch or stated.gpu.arch)
+        return replace(stated, gpu=gpu and replace(gpu, route=routes_for(gpu)[0]))
+    if stated and not (settings.key or settings.server_address):
+        raise InputError(
+            f"Tuning for --board {settings.board} needs such a board: name it with --key or --server-address. "
+            "With --trials 0, its default schedules are cross-compiled with no board."
+        )
+    return None
+
+
+def create_job(
+    database: Database,
+    spec: ModelSpec,
+    settings: JobSettings,
+    name: str | None,
+    progress: Progress | None = None,
+    foreground: bool = False,
+) -> Job:
+    """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
+    device = offline_device(settings)
+    model = load_model(spec, progress=progress)
+    name = _checked_name(database, name, model.name)
+    tasks = find_tasks(model)
+    if imported := [task for task in tasks if definition_of(task).operator is None]:
+        with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
+            builders.submit(calls.check_tasks, imported).result()
+    relative = Path("jobs", f"{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}-{secrets.token_hex(4)}")
+    folder = database.folder / relative
+    try:
+        folder.mkdir(parents=True)
+        kept = keep_model(spec, folder, progress=progress)
+        state = JobState.DONE if device else JobState.QUEUED
+        heartbeat_at = time.time() if foreground else None
+        return jobs.add_job(database, name, str(relative), kept, settings, tasks, state, device, heartbeat_at)
+    except BaseException as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise StoreUnavailable(f"The model cannot be copied to {folder}: {error.strerror}.") from error
+        raise

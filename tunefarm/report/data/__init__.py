@@ -1,0 +1,1 @@
+"""What figures and pages show, as frames, numbers and verdicts. Nothing here draws."""

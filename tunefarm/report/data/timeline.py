@@ -1,0 +1,120 @@
+"""What a job was doing when. Times are seconds since it first started. Nothing here draws."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from tunefarm.core.records import JobState
+from tunefarm.report.data.results import JobResults
+
+TUNING, WAITING, SILENT, STOPPED = "tuning", "waiting", "no sign of life", "not running"
+_ACTIVITIES: dict[str, str] = {JobState.RUNNING: TUNING, JobState.WAITING: WAITING}
+_SHORTEST_SILENCE_S = 120.0
+_SILENCE_IN_USUAL_GAPS = 10
+_SMALLEST_PART = 0.01
+
+
+@dataclass(frozen=True)
+class Span:
+    activity: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Cost:
+    group: str
+    name: str
+    seconds: float
+
+
+def started_at(job: JobResults) -> pd.Timestamp:
+    active = job.events.loc[job.events["kind"].isin(list(_ACTIVITIES)), "at"]
+    return min([*active[:1], *job.trials["measured_at"].nsmallest(1)], default=job.read_at)
+
+
+def wall_s(job: JobResults, times: "pd.Series[Any]") -> NDArray[np.float64]:
+    return np.asarray((times - started_at(job)).dt.total_seconds(), dtype=float)
+
+
+def spans(job: JobResults) -> list[Span]:
+    """From the job's start to its last trial or event, or to now if it is still going.
+
+    A process that is killed outright leaves no event, so an unusually long gap in a running job is SILENT.
+    """
+    signs_s = np.sort(np.concatenate([wall_s(job, job.trials["measured_at"]), wall_s(job, job.events["at"])]))
+    if job.status.state in _ACTIVITIES:
+        signs_s = np.append(signs_s, (job.read_at - started_at(job)).total_seconds())
+    signs_s = signs_s[signs_s >= 0]
+    if len(signs_s) < 2:
+        return []
+    silence_s = max(_SHORTEST_SILENCE_S, _SILENCE_IN_USUAL_GAPS * float(np.median(np.diff(signs_s))))
+    changes = job.events[job.events["kind"].isin(list(JobState))]
+    edges_s = [*wall_s(job, changes["at"]).clip(0), signs_s[-1]]
+    found: list[Span] = []
+    for state, (start_s, end_s) in zip(changes["kind"], pairwise(edges_s), strict=True):
+        activity = _ACTIVITIES.get(state, STOPPED)
+        if activity == TUNING:
+            inside_s = signs_s[(signs_s >= start_s) & (signs_s <= end_s)]
+            for gap in np.flatnonzero(np.diff(inside_s) > silence_s):
+                found += [Span(TUNING, start_s, inside_s[gap]), Span(SILENT, inside_s[gap], inside_s[gap + 1])]
+                start_s = inside_s[gap + 1]
+        found.append(Span(activity, start_s, end_s))
+    return [span for span in found if span.end_s > span.start_s]
+
+
+def wall_totals(job: JobResults) -> dict[str, float]:
+    totals = dict.fromkeys((TUNING, WAITING, SILENT, STOPPED), 0.0)
+    for span in spans(job):
+        totals[span.activity] += span.end_s - span.start_s
+    return {activity: seconds for activity, seconds in totals.items() if seconds}
+
+
+def _parts(phases_s: dict[str, float], whole: str, rest: str) -> dict[str, float]:
+    prefix = f"{whole}."
+    parts = {name.removeprefix(prefix): seconds for name, seconds in phases_s.items() if name.startswith(prefix)}
+    whole_s = phases_s.get(whole, 0)
+    parts = {name: seconds for name, seconds in parts.items() if seconds >= _SMALLEST_PART * whole_s}
+    parts[rest] = whole_s - sum(parts.values())
+    return dict(sorted(parts.items(), key=lambda part: -part[1]))
+
+
+def _wall_parts(job: JobResults) -> dict[str, float]:
+    """Splits the tuning time: before a run's first trial it admits boards, and after its last it times finalists."""
+    totals, trials_s = wall_totals(job), wall_s(job, job.trials["measured_at"])
+    between_s = 0.0
+    for span in spans(job):
+        inside_s = trials_s[(trials_s >= span.start_s) & (trials_s <= span.end_s)]
+        if span.activity == TUNING and len(inside_s):
+            between_s += float(np.ptp(inside_s))
+    return {"trials": between_s, "starting and finishing": totals.pop(TUNING, 0) - between_s, **totals}
+
+
+def costs(job: JobResults) -> list[Cost]:
+    """The wall clock, then the work inside it. Builders and boards work at the same time, so groups don't add up."""
+    groups = {
+        "wall clock": _wall_parts(job),
+        "search": {"propose": job.phases_s.get("propose", 0)},
+        "builders": _parts(job.phases_s, "build", "other"),
+        "boards": _parts(job.phases_s, "board", "transfer and other"),
+    }
+    return [
+        Cost(group, name, seconds) for group, parts in groups.items() for name, seconds in parts.items() if seconds > 0
+    ]
+
+
+def board_activity(job: JobResults, names: list[str], end_s: float) -> tuple[NDArray[np.float64], ...]:
+    """The edges of equal slices of time and, by board and slice, the count of trials and the highest temperature."""
+    trials = job.trials.dropna(subset="board")
+    # A slice holds a few trials, so that a gap in a lane means that the board was not in use.
+    slices = int(np.clip(len(trials) / max(len(names), 1) / 4, 40, 400))
+    lane = pd.Index(names).get_indexer(pd.Index(trials["board"]))
+    column = (wall_s(job, trials["measured_at"]) / end_s * slices).astype(int).clip(0, slices - 1)
+    counts, temps_c = np.zeros((len(names), slices)), np.full((len(names), slices), np.nan)
+    np.add.at(counts, (lane, column), 1)
+    np.fmax.at(temps_c, (lane, column), trials["temp_c"].to_numpy())
+    return np.linspace(0, end_s, slices + 1, dtype=np.float64), counts, temps_c

@@ -1,0 +1,1 @@
+"""The HTML that the report and the dashboard share."""

@@ -1,0 +1,103 @@
+"""The report's answers, as sentences."""
+
+import math
+
+from tunefarm.core.tuning import Outcome
+from tunefarm.report.data import series, timeline
+from tunefarm.report.data.quantities import counted, duration, number
+from tunefarm.report.data.results import JobResults
+
+_NOTABLE_DRIFT = 0.05
+_NOISY = 0.1
+_NOTABLE_BUILDERS = 2
+
+
+def on_time(job: JobResults) -> list[str]:
+    found = []
+    if totals := timeline.wall_totals(job):
+        parts = ", ".join(f"{duration(seconds)} {activity}" for activity, seconds in totals.items())
+        found.append(f"Wall time: {parts}.")
+    if searched := job.status.trials_done:
+        labels = {"propose": "to propose", "build": "to build", "board": "on a board"}
+        means_s = {label: job.trials[f"{phase}_s"].mean() for phase, label in labels.items()}
+        if parts := ", ".join(f"{duration(mean_s)} {label}" for label, mean_s in means_s.items() if mean_s > 0):
+            found.append(f"A trial took on average {parts}.")
+        if (ratio := means_s["to build"] / (means_s["on a board"] or math.inf)) >= _NOTABLE_BUILDERS:
+            found.append(f"So it takes about {ratio:.0f} builders to keep one board busy.")
+        if tuning_s := totals.get(timeline.TUNING):
+            found.append(f"While tuning, the job made {number(searched / tuning_s * 60)} trials a minute.")
+    timed = series.heaviest_first(job.tasks.dropna(subset="share"))
+    if len(timed) == len(job.tasks) > 1:
+        found.append(f"The slowest task, {timed['name'].iloc[0]}, is {timed['share'].iloc[0]:.0%} of the latency.")
+    return found or ["The job has done no work yet."]
+
+
+def _on_retiming(job: JobResults) -> list[str]:
+    curve, latency_ms = series.model_curve(job.trials, job.tasks), job.status.latency_ms
+    if curve.empty or latency_ms is None:
+        return []
+    first_ms = curve["model_ms"].iloc[-1]
+    change = latency_ms / first_ms - 1
+    if abs(change) < 0.005:
+        return []
+    if change < 0:
+        cause = "a second timing was faster, or another job on this device found a better kernel"
+    else:
+        cause = "finalists are timed again, and that timing is the one that counts"
+    first = number(first_ms, " ms")
+    text = f"The latency is {change:+.1%} against the sum of the fastest first timings, {first}: {cause}."
+    return [
+        text + (" So large a gap means noisy timings: is the board busy with other work?" if change > _NOISY else "")
+    ]
+
+
+def on_trust(job: JobResults) -> list[str]:
+    status, trials = job.status, series.own_trials(job)
+    if job.trials.empty and status.latency_ms is None:
+        return ["Nothing has been measured."]
+    found = ["These timings come from a simulated board, and say nothing of a real one."] if status.simulated else []
+    if status.model_ms and status.latency_ms:
+        found.append(
+            f"The whole model, checked and timed on the board, took {number(status.model_ms, ' ms')}: "
+            f"{status.model_ms / status.latency_ms - 1:+.1%} against the sum of its kernels."
+        )
+        if status.model_ms / status.latency_ms - 1 > _NOISY:
+            found[-1] += (
+                " Go by the whole model, unless the board was busy then: a kernel timed alone has the cache to itself, "
+                "and its time is corrected for a slow board."
+            )
+    else:
+        found.append("The whole model has not been timed on the board, so the latency is a sum of kernels.")
+    found += _on_retiming(job)
+    if not (spreads := series.sample_spreads(job)).empty:
+        found.append(
+            f"A trial's repeated timings differed by {spreads.median():.1%} in the median, "
+            f"and by at most {spreads.quantile(0.95):.1%} in 95% of trials."
+        )
+        if spreads.median() > _NOISY:
+            found[-1] += " That is too noisy to rank close schedules: stop the board's other work, or raise --repeats."
+    if drifted := int(((trials["drift"] - 1).abs() > _NOTABLE_DRIFT).sum()):
+        found.append(
+            f"{counted(drifted, 'timing')} came from a board that was more than {_NOTABLE_DRIFT:.0%} off its usual "
+            "speed; latencies are corrected for that."
+        )
+    failed = int((job.trials["outcome"] != Outcome.OK).sum())
+    found.append(f"Of {counted(len(job.trials), 'schedule')}, {len(job.trials) - failed:,} matched the reference.")
+    if failed:
+        found[-1] += f" The other {failed:,} failed, and cannot be exported."
+    if earlier := len(job.trials) - len(trials):
+        found.append(f"The latency figures leave out {counted(earlier, 'trial')} from the job's earlier device.")
+    return found
+
+
+def on_boards(job: JobResults) -> list[str]:
+    boards = series.board_summary(job)
+    if boards.empty:
+        return ["No board has joined."]
+    faults, throttled = int(boards["faults"].sum()), int(boards["throttled"].sum())
+    found = [f"{counted(len(boards), 'board')}, with {counted(faults, 'fault') if faults else 'no faults'}."]
+    if boards["max_temp_c"].notna().any():
+        found.append(f"The hottest, {boards['max_temp_c'].idxmax()}, reached {boards['max_temp_c'].max():.0f} °C.")
+    if throttled:
+        found.append(f"{counted(throttled, 'trial')} ran on a throttled board: check its fan and its power supply.")
+    return found

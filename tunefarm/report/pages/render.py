@@ -1,0 +1,73 @@
+"""Filling the templates with a job's results."""
+
+import base64
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from tunefarm.report.data import quantities, series, verdicts
+from tunefarm.report.data.results import JobResults
+from tunefarm.report.pages import findings
+
+_EVENTS_SHOWN = 200
+
+
+def _moment(at: float | datetime) -> str:
+    """In this machine's time zone."""
+    moment = datetime.fromtimestamp(at.timestamp() if isinstance(at, datetime) else at, UTC)
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def environment(*loaders: jinja2.BaseLoader) -> jinja2.Environment:
+    """Every template is escaped, whatever its name."""
+    templates = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([*loaders, jinja2.PackageLoader("tunefarm.report.pages")]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        number=quantities.number,
+        percent=quantities.percent,
+        duration=quantities.duration,
+        count="{:,}".format,
+        moment=_moment,
+        improvement=verdicts.improvement,
+    )
+    return templates
+
+
+def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def job_context(job: JobResults, figure_url: Callable[[str], str]) -> dict[str, Any]:
+    """What `job.html` shows."""
+    return {
+        "status": job.status,
+        "read_at": job.read_at,
+        "figure_url": figure_url,
+        "on_time": findings.on_time(job),
+        "on_trust": findings.on_trust(job),
+        "on_boards": findings.on_boards(job),
+        "tasks": _rows(series.heaviest_first(job.tasks)),
+        "moving": {task.workload for task in verdicts.moving_tasks(job.status)},
+        "failures": _rows(series.failures(job)),
+        "boards": _rows(series.board_summary(job).reset_index(names="name")),
+        "events": _rows(job.events.tail(_EVENTS_SHOWN)),
+        "event_count": len(job.events),
+    }
+
+
+def report_page(job: JobResults) -> str:
+    # Imported here so that a daemon loads matplotlib only when someone looks at a figure.
+    from tunefarm.report.plots.figures import draw
+
+    def figure_url(name: str) -> str:
+        return f"data:image/png;base64,{base64.b64encode(draw(job, name)).decode()}"
+
+    return environment().get_template("report.html").render(job_context(job, figure_url))

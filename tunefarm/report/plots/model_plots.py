@@ -1,0 +1,138 @@
+"""Figures of the whole model's latency."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+
+from tunefarm.core.errors import InputError
+from tunefarm.report.data import series, timeline
+from tunefarm.report.data.quantities import counted, number, time_unit
+from tunefarm.report.data.results import JobResults
+from tunefarm.report.plots import style
+from tunefarm.report.plots.time_plots import shade_outages
+
+Against = Literal["trials", "time"]
+_MOST_KERNELS = 40
+
+
+def _curve(job: JobResults, against: Against) -> pd.DataFrame:
+    """With `x` in trials or in seconds."""
+    if against not in ("trials", "time"):
+        raise InputError(f"against must be 'trials' or 'time', not {against!r}.")
+    curve = series.corners(series.model_curve(job.trials, job.tasks))
+    return curve.assign(x=curve["trial"] if against == "trials" else timeline.wall_s(job, curve["measured_at"]))
+
+
+def _latency_axes(ax: Axes, against: Against, end: float) -> int:
+    """Labels the axes, and gives what x is to be divided by."""
+    unit, size = time_unit(end) if against == "time" else ("", 1)
+    style.tidy(ax)
+    ax.set(xlabel=f"wall time ({unit})" if unit else "trials", ylabel="model latency (ms)")
+    ax.set_xlim(0, 1.02 * (end or 1) / size)
+    style.plain_ticks(ax.xaxis, integer=against == "trials")
+    style.plain_ticks(ax.yaxis, bins=6)
+    return size
+
+
+def _latency_title(job: JobResults) -> str:
+    status, timed = job.status, int(job.tasks["best_ms"].count())
+    if status.latency_ms is None:
+        return f"Latency of the {timed} of {len(job.tasks)} tasks that have a timing" if timed else "Model latency"
+    if status.baseline_ms is None:
+        return f"Model latency: {number(status.latency_ms, ' ms')}"
+    speedup = status.baseline_ms / status.latency_ms
+    return f"Model latency: {number(status.baseline_ms)} → {number(status.latency_ms)} ms ({speedup:.2f}× as fast)"
+
+
+def plot_progress(job: JobResults, against: Against = "trials", *, ax: Axes | None = None) -> Axes:
+    """The sum of the best kernels so far, against trials, or against wall time with outages shaded."""
+    curve, status = _curve(job, against), job.status
+    ax = ax or style.new_axes()
+    style.heading(ax, _latency_title(job), style.caption(status))
+    if curve.empty:
+        return style.nothing(ax, "No timings yet.", status)
+    spans = timeline.spans(job) if against == "time" else []
+    end = max([curve["x"].max(), *(span.end_s for span in spans[-1:])])
+    size = _latency_axes(ax, against, end)
+    xs, ys_ms = np.append(curve["x"], end) / size, np.append(curve["model_ms"], curve["model_ms"].iloc[-1])
+    key: dict[str, Artist] = {}
+    (key["sum of the fastest timings so far"],) = ax.step(xs, ys_ms, where="post", color=style.BLUE, linewidth=2)
+    if status.baseline_ms:
+        key["default schedules"] = ax.axhline(status.baseline_ms, color=style.GREY, linewidth=1, linestyle="--")
+    for name, value_ms, marker, colour in (
+        ("as exported", status.latency_ms, "o", style.BLUE),
+        ("whole model on the board", status.model_ms, "D", style.GREEN),
+    ):
+        if value_ms:
+            (mark,) = ax.plot(end / size, value_ms, marker, color=colour, markeredgecolor="white", markersize=8)
+            key[f"{name}: {number(value_ms, ' ms')}"] = mark
+    ax.set_ylim(0, 1.08 * ax.dataLim.ymax)
+    style.legend(ax, {**key, **shade_outages(ax, spans, size)})
+    return ax
+
+
+def comparison_height_in(jobs: Sequence[JobResults]) -> float:
+    return style.HEIGHT_IN + 0.2 * len(jobs)
+
+
+def plot_comparison(jobs: Sequence[JobResults], against: Against = "trials", *, ax: Axes | None = None) -> Axes:
+    """Several jobs' latency curves."""
+    curves = [_curve(job, against) for job in jobs]
+    ax = ax or style.new_axes(comparison_height_in(jobs))
+    style.heading(ax, "Model latency by job", "the sum of the fastest timings so far")
+    if all(curve.empty for curve in curves):
+        return style.nothing(ax, "No timings yet.")
+    size = _latency_axes(ax, against, max(curve["x"].max() for curve in curves if not curve.empty))
+    colours = cycle((style.BLUE, style.ORANGE, style.GREEN, style.PINK, style.SKY, style.RED, style.INK))
+    key: dict[str, Artist] = {}
+    for job, curve, colour, dashes in zip(jobs, curves, colours, cycle(("-", "--", "-.", ":")), strict=False):
+        (line,) = ax.step(curve["x"] / size, curve["model_ms"], where="post", color=colour, linestyle=dashes)
+        line.set(linewidth=2, marker="o", markevery=slice(-1, None))
+        timed = int(job.tasks["best_ms"].count())
+        partial = f" for {timed} of {len(job.tasks)} tasks" if timed < len(job.tasks) else ""
+        reached = "no timings" if curve.empty else number(curve["model_ms"].iloc[-1], f" ms{partial}")
+        key[f"{style.caption(job.status)} · {reached}"] = line
+    ax.set_ylim(0, 1.08 * ax.dataLim.ymax)
+    style.legend(ax, key, ncols=1, handlelength=3.5)
+    return ax
+
+
+def _kernels(job: JobResults) -> pd.DataFrame:
+    return series.heaviest_first(job.tasks.dropna(subset="best_ms"))
+
+
+def kernels_height_in(job: JobResults) -> float:
+    return style.rows_height_in(min(len(_kernels(job)), _MOST_KERNELS))
+
+
+def plot_kernels(job: JobResults, *, ax: Axes | None = None) -> Axes:
+    """Each kernel's time in one run of the model, by default and tuned, with its speed-up and GFLOPS."""
+    ax = ax or style.new_axes(kernels_height_in(job))
+    tasks = _kernels(job).head(_MOST_KERNELS)
+    some = f": the {len(tasks)} slowest of {len(job.tasks)}" if len(tasks) == _MOST_KERNELS else ""
+    untimed = int(job.tasks["best_ms"].isna().sum())
+    missing = f" ({counted(untimed, 'task')} not timed)" if untimed else ""
+    style.heading(ax, f"Default against tuned, by kernel{some}{missing}", style.caption(job.status))
+    if tasks.empty:
+        return style.nothing(ax, "No timings yet.", job.status)
+    style.tidy(ax, grid="x")
+    rows = np.arange(len(tasks))
+    default = ax.barh(rows, (tasks["baseline_ms"] * tasks["weight"]).fillna(0), 0.76, color=style.PALE)
+    tuned = ax.barh(rows, tasks["best_ms"] * tasks["weight"], 0.42, color=style.BLUE)
+    names, remarks = [], []
+    for task in tasks.to_dict("records"):
+        names.append(style.plain(task["name"], 44) + (f" ({task['weight']} calls)" if task["weight"] > 1 else ""))
+        parts = [number(task["best_ms"] * task["weight"], " ms")]
+        parts += [f"{task['speedup']:.1f}×"] if task["speedup"] > 0 else []
+        parts += [number(task["gflops"], " GFLOPS")] if task["flops"] else []
+        remarks.append(" · ".join(parts))
+    style.row_labels(ax, names, remarks)
+    style.plain_ticks(ax.xaxis, bins=6)
+    ax.set_xlabel("time in one run of the model (ms)")
+    style.legend(ax, {"default schedule": default[0], "tuned": tuned[0]})
+    return ax

@@ -1,0 +1,92 @@
+"""What each GPU and CPU can hold. The estimates, the screen and the simulator all read this one table."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from tunefarm.core.device import Cpu
+from tunefarm.core.errors import InputError
+
+WARP = 32
+MAX_THREADS = 1024
+MAX_SHARED_BYTES = 48 * 1024
+"""For one block, with no opting in to more."""
+_REGISTERS_PER_SM = 65536
+_REGISTER_GRAIN = 8
+_SHARED_GRAIN_BYTES = 256
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def capability(arch: str) -> int:
+    if not (found := re.fullmatch(r"sm_(\d{2,3})[af]?", arch)):
+        raise InputError(f"{arch!r} is not a CUDA arch. Write one such as sm_53.")
+    return int(found[1])
+
+
+def block_registers(threads: int, registers: int) -> int:
+    """Registers are handed out by the warp, eight a thread at a time."""
+    return ceil_div(threads, WARP) * WARP * ceil_div(max(registers, 1), _REGISTER_GRAIN) * _REGISTER_GRAIN
+
+
+@dataclass(frozen=True)
+class Multiprocessor:
+    cores: int
+    warps: int
+    blocks: int
+    shared_kib: int
+    bytes_per_cycle: float
+    """Its rough share of the memory's bandwidth."""
+    registers_per_block: int = _REGISTERS_PER_SM
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """Zero for a block that cannot launch."""
+        needed = block_registers(threads, registers)
+        if needed > self.registers_per_block:
+            return 0
+        by_shared = self.shared_kib * 1024 // max(1, ceil_div(shared_bytes, _SHARED_GRAIN_BYTES) * _SHARED_GRAIN_BYTES)
+        return min(self.blocks, self.warps // ceil_div(threads, WARP), _REGISTERS_PER_SM // needed, by_shared)
+
+
+# By compute capability. A Jetson's blocks and shared memory are as in the CUDA toolkit's cuda_occupancy.h; the other
+# rows have the lowest figures of the desktop and server GPUs that they stand for.
+_MULTIPROCESSORS = {
+    50: Multiprocessor(128, 64, 32, 64, 20),
+    53: Multiprocessor(128, 64, 32, 64, 20, registers_per_block=32768),
+    60: Multiprocessor(128, 64, 32, 64, 20),
+    62: Multiprocessor(128, 64, 32, 64, 20, registers_per_block=32768),
+    70: Multiprocessor(64, 64, 32, 96, 10),
+    75: Multiprocessor(64, 32, 16, 64, 8),
+    80: Multiprocessor(128, 48, 16, 100, 10),
+    87: Multiprocessor(128, 48, 16, 164, 10),
+    88: Multiprocessor(128, 48, 16, 100, 10),
+    110: Multiprocessor(128, 48, 24, 228, 10),
+    120: Multiprocessor(128, 48, 24, 100, 10),
+}
+
+
+@cache
+def multiprocessor(arch: str) -> Multiprocessor:
+    """An arch that the table lacks gets the row before it."""
+    level = capability(arch)
+    return _MULTIPROCESSORS[max((known for known in _MULTIPROCESSORS if known <= level), default=50)]
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    lanes: int
+    registers: int
+    fused: bool
+    """It has a fused multiply-add; without one each product needs a register of its own."""
+
+
+@cache
+def vector_unit(cpu: Cpu) -> VectorUnit:
+    features = set(cpu.mattr)
+    if cpu.triple.startswith("aarch64"):
+        return VectorUnit(4, 32, True)
+    if "+avx512f" in features:
+        return VectorUnit(16, 32, True)
+    return VectorUnit(8 if features & {"+avx", "+avx2"} else 4, 16, bool(features & {"+fma", "+neon"}))
