@@ -20,8 +20,8 @@ from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.cuda.routes import assemble, make_ptx
 from tunefarm.compiler.cuda.screen import MAX_STACK_BYTES, resources_of, screen_spills
 from tunefarm.compiler.cuda.toolchains import Toolchain, find_tools, toolchain_for
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import Rejected, TunefarmError
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.tuning import Schedule, Task

@@ -11,8 +11,9 @@ import time
 
 import numpy as np
 
+from tunefarm.bundle import host_runtime
 from tunefarm.core.arrays import Array
-from tunefarm.device.onboard.boxes import decode, suppress
+from tunefarm.device.onboard.boxes import Decoder
 from tunefarm.device.onboard.detect_options import MAX_BOXES, MAX_OVERLAP, MIN_SCORE
 from tunefarm.device.onboard.pictures import Fit
 from tunefarm.models.darknet.catalog import BUILT_INS
@@ -39,6 +40,7 @@ def main() -> None:
     network = build_network("yolov3-tiny", BUILT_INS["yolov3-tiny"].sections(), {})
     heads = [dataclasses.asdict(head) for head in network.heads]
     height, width = network.input.shape[2:]
+    decoder = Decoder(host_runtime(), heads, width, height)
     fit, random = Fit((720, 1280), network.input.shape, letterbox=False), np.random.default_rng(0)
     print("objects  candidates  boxes  median ms  95th percentile ms")
     for objects in (0, 5, 20, 50):
@@ -46,10 +48,9 @@ def main() -> None:
         for _ in range(FRAMES):
             outputs = scene(network, objects, random)
             started = time.perf_counter()
-            candidates = decode(outputs, heads, width, height, MIN_SCORE)
-            pixels = fit.to_pixels(suppress(candidates, MAX_OVERLAP, MAX_BOXES).corners)
+            pixels = fit.to_pixels(decoder.boxes(outputs, MIN_SCORE, MAX_OVERLAP, MAX_BOXES).corners)
             times_ms.append(1000 * (time.perf_counter() - started))
-            counts.append((len(candidates.scores), len(pixels)))
+            counts.append((len(decoder.boxes(outputs, MIN_SCORE, 1, 10**4).scores), len(pixels)))
         found, kept = np.mean(counts, axis=0)
         median_ms, slow_ms = statistics.median(times_ms), np.percentile(times_ms, 95)
         print(f"{objects:7} {found:11.0f} {kept:6.0f} {median_ms:10.2f} {slow_ms:19.2f}")

@@ -22,7 +22,7 @@ import tunefarm
 from tests.rig.farm import Rig
 from tests.rig.processes import Process, eventually
 from tunefarm.compiler.reference import model_outputs
-from tunefarm.core.arrays import TOLERANCE, make, relative_error
+from tunefarm.core.arrays import TOLERANCES, make, relative_error
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.operands import Operand
 from tunefarm.core.records import TrialKind
@@ -180,7 +180,7 @@ def check(database: Database, storm: Storm, model: ModelSpec, budget: int) -> No
         inputs = {name: make(Operand(port.shape, 9, 0, 1)) for name, port in bundle.inputs.items()}
         outputs = bundle.run(inputs)
     for name, reference in model_outputs(load_model(model), inputs).items():
-        assert relative_error(outputs[name], reference) <= TOLERANCE, name
+        assert relative_error(outputs[name], reference) <= TOLERANCES["float32"], name
     storm.report.trials = budget
     storm.report.boards_lost = sum(event.kind == "board_lost" for event in list_events(database, job.id))
 

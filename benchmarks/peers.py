@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 
 from benchmarks.layers import LAYERS, this_machine
-from tunefarm.core.arrays import TOLERANCE, relative_error
+from tunefarm.core.arrays import TOLERANCES, relative_error
 from tunefarm.core.model import ModelSpec
 from tunefarm.models import load_model
 
@@ -77,7 +77,7 @@ def race(folder: Path, entries: dict[str, tuple[str, Path]]) -> dict[str, list[f
                 time.sleep(_SETTLE_S)
     reference, *others = (list(np.load(folder / f"{name}.npz").values()) for name in entries)
     for name, outputs in zip(list(entries)[1:], others, strict=True):
-        if max(map(relative_error, outputs, reference)) > TOLERANCE:
+        if max(map(relative_error, outputs, reference)) > TOLERANCES["float32"]:
             sys.exit(f"{name} gives other outputs than {next(iter(entries))}.")
     return {name: turns[1:] for name, turns in turns_ms.items()}
 

@@ -16,7 +16,7 @@ import onnxruntime
 
 from benchmarks.peers import tunefarm_cli
 from tests.rig.farm import Rig
-from tunefarm.core.arrays import TOLERANCE, relative_error
+from tunefarm.core.arrays import TOLERANCES, relative_error
 
 
 def case(model: Path, folder: Path) -> tuple[list[object], dict, dict]:
@@ -49,7 +49,7 @@ def check(model: Path, key: str, trials: int, folder: Path) -> bool:
         f"error {error:.1e}, warnings {exported['warnings']}",
         flush=True,
     )
-    return error <= TOLERANCE
+    return error <= TOLERANCES["float32"]
 
 
 def main() -> None:

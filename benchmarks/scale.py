@@ -24,12 +24,12 @@ from sqlalchemy import insert
 from tests.farm.synthetic import DEVICE, SyntheticBoard, SyntheticFarm, true_ms
 from tests.rig.farm import Rig
 from tests.rig.processes import eventually
-from tunefarm.compiler.spaces import FEATURE_VERSION, space_for
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.address import Address
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import Trial, TrialKind
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import Outcome, Schedule
+from tunefarm.core.tuning import Outcome
 from tunefarm.farm.jobs.driver import drive
 from tunefarm.farm.jobs.submit import create_job
 from tunefarm.store import jobs, schema
@@ -40,27 +40,24 @@ _TRACE_BYTES = 400
 
 
 def make_job(results: Path, tracker: Address, model: ModelSpec, stored: int) -> None:
-    """A job that already has `stored` trials. A made-up knob sets them apart, since no space is that large."""
+    """A job that already has `stored` trials. A made-up hash sets them apart, since no space is that large."""
     with Database(results, "create") as database:
         settings = JobSettings(key=results.name, tracker=str(tracker), trials=10**8)
         job, rng = create_job(database, model, settings, "scale"), random.Random(0)
         jobs.set_device(database, job.id, DEVICE)
         rows = []
         for number, task in zip(range(stored), itertools.cycle(jobs.job_tasks(database, job.id))):
-            space = space_for(task, DEVICE)
-            sampled = space.sample(rng)
+            sampled = space_for(task, DEVICE).sample(rng)
             trial = Trial(
                 job.id,
                 task.workload,
                 TrialKind.SEARCH,
-                Schedule(sampled.variant, {**sampled.knobs, "copy": number}),
+                sampled,
                 Outcome.OK,
                 latency_ms=true_ms(task, sampled) * rng.uniform(1.1, 1.2),
                 code_hash=f"{number:064x}",
-                features=space.features(sampled),
-                feature_version=FEATURE_VERSION,
             )
-            rows.append({**trial_row(trial, DEVICE), "trace": bytes(_TRACE_BYTES)})
+            rows.append({**trial_row(trial, DEVICE), "schedule_hash": str(number), "trace": bytes(_TRACE_BYTES)})
         with database.writing() as connection:
             if rows:
                 connection.execute(insert(schema.trials), rows)

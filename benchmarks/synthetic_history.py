@@ -26,7 +26,7 @@ from tunefarm.core.tuning import Outcome, Schedule, Task
 from tunefarm.store import schema
 from tunefarm.store.database import Database
 from tunefarm.store.devices import note_board
-from tunefarm.store.jobs import add_job, find_job
+from tunefarm.store.jobs import add_job, find_job, set_defaults
 from tunefarm.store.trials import trial_row
 
 DEVICE = Device(
@@ -42,7 +42,7 @@ FAILURES = {
     Outcome.RUN_TIMEOUT: "The kernel was still running after 10 s.",
     Outcome.WRONG_RESULT: "output 0 differs from the reference at 96 of 43,264 elements.",
 }
-FEATURES, TRACE_BYTES = 64, 600
+TRACE_BYTES = 600
 
 
 def made_up_tasks(count: int) -> list[Task]:
@@ -109,7 +109,6 @@ class _Story:
             samples_ms=() if failed else samples_ms,
             drift=drift,
             board=self.boards[board].identity if measured else None,
-            features=[0.0] * FEATURES,
             predicted_ms=floor_ms * slowdown * rng.lognormvariate(0, 0.1 + 0.4 * left) if progress > 0.05 else None,
             phases_s={**phases_s, "board": 1.8, "board.run": 1.2, "board.compile": 0.4} if measured else phases_s,
             sensors=Sensors(temp_c=round(temp_c, 1), throttled=drift > 1) if measured else Sensors(),
@@ -149,6 +148,8 @@ def fill(
             note_board(database, job.id, settings.key, board, "idle")
         story = _Story(job, job_tasks, farm, random.Random(seed))
         story.tell(trials)
+        defaults = [row for row in story.trials if row["kind"] == TrialKind.DEFAULT]
+        set_defaults(database, job.id, {row["workload"]: Schedule(row["variant"], row["knobs"]) for row in defaults})
         start = time.time() - story.now_s
         with database.writing() as connection:
             connection.execute(update(schema.events).where(schema.events.c.job_id == job.id).values(at=start))

@@ -15,10 +15,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.layers import LAYERS, this_machine
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.model import ModelSpec
-from tunefarm.core.runner import MeasureRequest, Runner, Timing
+from tunefarm.core.runner import Runner, Timing
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
@@ -49,10 +49,8 @@ def record_task(task: Task, size: int, runner: Runner, builders: Builders) -> di
     drawn = (*space.starters(), *(space.sample(rng) for _ in range(20 * size)))
     schedules = list({one.hash: one for one in drawn}.values())[:size]
     futures = [builders.submit(calls.build_candidate, task, one, device) for one in schedules]
-    builds, expected = [future.result() for future in futures], calls.expected_outputs(task)
-    requests = [
-        MeasureRequest(one.library, task.kernel, one.inputs, one.outputs, expected, Timing(), 10) for one in builds
-    ]
+    builds, check = [future.result() for future in futures], calls.checks_of(task).varied
+    requests = [check.request(one, Timing(), 10) for one in builds]
     full = [runner.measure(request) for request in requests]
     adaptive, best_ms = [], math.inf
     for request in requests:
@@ -110,6 +108,9 @@ class RecordedSpace:
 
     def neighbours(self, schedule: Schedule) -> Sequence[Schedule]:
         return self._nearest(schedule)[1 : 1 + _NEAREST]
+
+    def everything(self) -> Sequence[Schedule]:
+        return self.schedules
 
     def adapt(self, schedule: Schedule) -> Schedule | None:
         return self._nearest(schedule)[0]

@@ -24,12 +24,12 @@ from tunefarm.boards.session.connect import Place, wait_for_board
 from tunefarm.boards.session.private_farm import private_farm
 from tunefarm.boards.session.token import load_token
 from tunefarm.compiler.build import build_candidate
-from tunefarm.compiler.reference import expected_outputs
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.reference import checks_of
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.address import Address
 from tunefarm.core.model import ModelSpec
-from tunefarm.core.runner import Expected, MeasureRequest, Runner, Timing
+from tunefarm.core.runner import Runner, Timing
 from tunefarm.core.tuning import Task
 from tunefarm.device.agent.settings import Settings
 from tunefarm.models import load_model
@@ -50,8 +50,7 @@ def own_agent(folder: Path) -> Iterator[Place]:
 def overheads_ms(runner: Runner, task: Task) -> list[float]:
     device = runner.board.device
     build = build_candidate(task, space_for(task, device).default(), device)
-    expected = tuple(Expected(output.tobytes()) for output in expected_outputs(task))
-    request = MeasureRequest(build.library, task.kernel, build.inputs, build.outputs, expected, Timing(1, 1), 60)
+    request = checks_of(task).varied.request(build, Timing(1, 1), 60)
     found = []
     for number in range(1 + TRIALS):
         started = time.perf_counter()

@@ -19,7 +19,9 @@ from tunefarm.store.jobs import find_job, set_state
 
 
 def submit(model: str | Path, *, results: str | Path | None = None, **options: Any) -> JobResults:
-    """Tunes a model, and returns when the job is done, paused or cancelled. A job that fails raises TunefarmError.
+    """Tunes a model, and returns when the job is done, paused or cancelled.
+
+    A job that fails, or that a fault of this machine pauses, raises TunefarmError.
 
     `model` is a built-in name, or a .cfg, .onnx or job .toml file. `options` are a job file's fields, such as
     `name`, `key`, `trials`, `time_limit` and `weights`. KeyboardInterrupt pauses the job.
@@ -53,18 +55,18 @@ def _drive_until_interrupted(database: Database, job: Job) -> None:
 def export(
     job: JobResults, folder: str | Path, *, weights: str | Path | None = None, random_weights: bool = False
 ) -> Path:
-    """Writes the job's bundle, from the best verified trials stored by now, and returns its folder.
+    """Writes the job's bundle, and returns its folder. An unfinished job gives its best verified trials so far.
 
     Whatever the bundle cannot vouch for is reported through `warnings`.
     """
     with Database(job.folder) as database:
-        done = export_job(
+        remarks = export_job(
             database,
             find_job(database, job.status.id),
             Path(folder),
             weights=None if weights is None else os.fspath(weights),
             random_weights=random_weights,
         )
-    for warning in done.warnings:
+    for warning in remarks:
         warnings.warn(warning, stacklevel=2)
     return Path(folder)

@@ -103,7 +103,7 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 @cache
-def _host_runtime() -> ctypes.CDLL:
+def host_runtime() -> ctypes.CDLL:
     """One for all bundles, so that they share a thread pool."""
     image = runtime_library(Cpu(f"{platform.machine()}-linux-gnu", "generic", 1, OLDEST_GLIBC))
     with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".so") as file:
@@ -122,7 +122,7 @@ class Bundle:
     def __init__(self, folder: Path | str) -> None:
         self.graph = read_graph(folder)
         with _our_errors():
-            self._loaded = executor.Bundle(folder, _host_runtime())
+            self._loaded = executor.Bundle(folder, host_runtime())
         self.folder = Path(folder)
         self.inputs: Mapping[str, Port] = self._loaded.inputs
         self.outputs: Mapping[str, Port] = self._loaded.outputs

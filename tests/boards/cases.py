@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from tunefarm.core.arrays import TOLERANCE, make, relative_error
+from tunefarm.core.arrays import TOLERANCES, make, relative_error
 from tunefarm.core.operands import Operand, TensorType
 from tunefarm.core.runner import Expected, MeasureRequest, Timing
 from tunefarm.target.cross_compiler import cached_shared
@@ -17,7 +17,9 @@ def row_sums(runner, kernel, **changes):
     headers = Path(find_spec("tvm_ffi").origin).with_name("include")
     library = cached_shared(runner.board.device.cpu, [Path(__file__).with_name("kernels.c")], ["-O1", f"-I{headers}"])
     expected = Expected(make(MATRIX).sum(axis=1, dtype="float64").astype("float32").tobytes())
-    request = MeasureRequest(library, kernel, (MATRIX,), (TensorType((32,)),), (expected,), QUICK, timeout_s=30.0)
+    request = MeasureRequest(
+        library, kernel, (MATRIX,), (TensorType((32,)),), (expected,), QUICK, 30.0, TOLERANCES["float32"]
+    )
     return runner.measure(replace(request, **changes))
 
 
@@ -36,5 +38,5 @@ def check_bundle(runner, bundles):
         inputs = {"input0": make(Operand(shape, seed))}
         ran = runner.run_bundle(folder, inputs, repeat)
         ((name, wanted),) = model_outputs(model, inputs).items()
-        assert relative_error(ran.outputs[name], wanted) < TOLERANCE
+        assert relative_error(ran.outputs[name], wanted) < TOLERANCES["float32"]
         assert len(ran.samples_ms) == repeat

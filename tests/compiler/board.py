@@ -6,19 +6,21 @@ import pickle
 import sys
 from pathlib import Path
 
+from tunefarm.core.runner import Timing
 from tunefarm.device.agent.native import POINTER, Runtime
 
 
 class Loaded:
-    def __init__(self, runtime, build):
+    def __init__(self, runtime, build, check):
         self.runtime, c = runtime, runtime.c
         self.library = runtime.new(c.tf_library_open, build.library, len(build.library))
         self.kernel = runtime.new(c.tf_library_kernel, self.library, build.code.name.encode())
-        recipes = [json.dumps(dataclasses.asdict(each)).encode() for each in (*build.inputs, *build.outputs)]
+        request = check.request(build, Timing(), 0)
+        recipes = [json.dumps(dataclasses.asdict(each)).encode() for each in (*request.inputs, *request.outputs)]
         self.tensors = [runtime.new(c.tf_tensor_new, recipe, build.code.device is not None) for recipe in recipes]
-        for tensor, recipe in zip(self.tensors[: len(build.inputs)], recipes, strict=False):
+        for tensor, recipe in zip(self.tensors[: len(request.inputs)], recipes, strict=False):
             runtime.check(c.tf_tensor_fill(tensor, recipe))
-        self.outputs = self.tensors[len(build.inputs) :]
+        self.outputs = self.tensors[len(request.inputs) :]
 
     def run_ms(self, runs=1):
         tensors = (POINTER * len(self.tensors))(*self.tensors)
@@ -30,7 +32,7 @@ class Loaded:
             runtime.check(runtime.c.tf_tensor_poison(tensor))
         self.run_ms()
         pairs = zip(self.outputs, expected, strict=True)
-        return max(runtime.number(runtime.c.tf_tensor_compare, got, want.tobytes(), want.nbytes) for got, want in pairs)
+        return max(runtime.number(runtime.c.tf_tensor_compare, got, want.data, len(want.data)) for got, want in pairs)
 
     def close(self):
         for tensor in self.tensors:
@@ -38,10 +40,10 @@ class Loaded:
         self.runtime.c.tf_library_close(self.library)
 
 
-def error_of(runtime, build, expected):
-    loaded = Loaded(runtime, build)
+def error_of(runtime, build, check):
+    loaded = Loaded(runtime, build, check)
     try:
-        return loaded.error(expected)
+        return loaded.error(check.expected)
     finally:
         loaded.close()
 

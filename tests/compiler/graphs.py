@@ -12,9 +12,9 @@ class Graph:
         self.random, self.opset = np.random.default_rng(seed), opset
         self.nodes, self.inputs, self.constants = [], [], []
 
-    def input(self, *shape):
+    def input(self, *shape, dtype="float32"):
         name = f"input{len(self.inputs)}"
-        self.inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
         return name
 
     def constant(self, values):
@@ -101,6 +101,7 @@ LAYERS = {
     "wide maxpool": lambda g: g.last(g.op("MaxPool", g.image(1, 8, 7, 7), kernel_shape=[13, 13], pads=[6] * 4)),
     "avgpool": lambda g: g.op("AveragePool", g.image(1, 9, 7, 8), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
     "global pool": lambda g: g.op("ReduceMean", g.image(2, 17, 5, 12), [2, 3]),
+    "large pool": lambda g: g.op("GlobalAveragePool", g.image(1, 5, 33, 40)),
     "route": _route,
     "scaled channels": lambda g: g.op("Mul", g.input(2, 5, 1, 1), g.input(2, 5, 3, 11)),
     "activations": _activations,

@@ -13,17 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
+
 from tunefarm.boards.session.connect import why_no_board
 from tunefarm.boards.tvm_rpc import tracker
 from tunefarm.boards.tvm_rpc.handshake import receive_int, receive_sized, sized
+from tunefarm.compiler.graph.known_answer import known_answer_task
 from tunefarm.core.device import Cpu, Device, tvm_version
 from tunefarm.core.errors import BoardLost, NoBoard
-from tunefarm.core.runner import Board, BundleRun, Measurement, Sensors
+from tunefarm.core.program import SelfTest
+from tunefarm.core.runner import Board, BundleRun, Check, Checks, Expected, Measurement, Sensors
 from tunefarm.core.tuning import Build, KernelCode, Outcome
-from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import Builders
-from tunefarm.farm.fleet.admission import reference_task
-from tunefarm.farm.jobs.driver import Parts
+from tunefarm.farm.tuning.loop import Parts
 
 DEVICE = Device(
     "synthetic board",
@@ -31,14 +33,20 @@ DEVICE = Device(
     simulated=True,
     tvm_version=tvm_version(),
 )
+FLAT = Expected(b"flat")
 
 
 def true_ms(task, schedule):
-    """Each decision costs a fixed factor of its own, so there is something to learn."""
+    """Each setting costs a fixed factor of its own, so there is something to learn."""
     factor = 1.0
-    for decision in (schedule.variant, *sorted(schedule.knobs.items())):
-        factor *= 1 + zlib.crc32(repr(decision).encode()) % 1000 / 2000
+    for setting in (schedule.variant, *sorted(schedule.knobs.items())):
+        factor *= 1 + zlib.crc32(repr(setting).encode()) % 1000 / 2000
     return (1 + task.flops / 1e8) * factor
+
+
+def _kernel(library):
+    """Real code, from a saved results folder, takes a millisecond."""
+    return json.loads(library) if library.startswith(b"{") else {"name": "real", "ms": 1.0}
 
 
 class SyntheticBuilders(Builders):
@@ -55,20 +63,24 @@ class SyntheticBuilders(Builders):
 
     def build_candidate(self, task, schedule, device):
         time.sleep(self._build_s)
-        if self._sabotage and task != reference_task():
+        if self._sabotage and task != known_answer_task():
             self._sabotage(task, schedule)
         name = f"{task.workload}-{schedule.hash}"
         library = json.dumps({"name": name, "ms": true_ms(task, schedule)}).encode()
-        return Build(KernelCode(task.kernel, library), library, (), (), "variant", "[]", name, {"build": self._build_s})
+        return Build(KernelCode(task.kernel, library), library, "variant", "[]", {"build": self._build_s})
 
-    def expected_outputs(self, task):
-        return ()
+    def link_kept(self, code, device):
+        return Build(code, code.host_object)
 
-    def still_applies(self, task, schedule, device, variant_hash):
-        return variant_hash == "variant"
+    def checks_of(self, task):
+        return Checks(Check({}, (), (), 0), Check({}, (), (FLAT,), 0))
 
-    def write_bundle(self, order, folder):
-        return calls.SelfTest({}, {})
+    def write_bundle(self, source, kernels, timing, folder):
+        """The bundle is a file that holds the sum of its kernels."""
+        folder.parent.mkdir(exist_ok=True)
+        total_ms = sum(task.calls * _kernel(one.code.host_object)["ms"] for task, one in kernels.items())
+        folder.write_text(str(total_ms))
+        return SelfTest({}, {"output": np.ones(1)}, 0)
 
 
 class SyntheticBoard:
@@ -78,11 +90,16 @@ class SyntheticBoard:
         self.board = Board(name, name, name, "agent", device, is_host=False)
         self.trial_s, self.slowdown, self.behave = trial_s, slowdown, behave
         self.requests, self.busy = [], []
-        self.register = None
+        self.register, self.wrong_when_flat = None, set()
+
+    def run_bundle(self, folder, inputs, repeat):
+        return BundleRun({"output": np.ones(1)}, (float(folder.read_text()) * self.slowdown,) * repeat)
 
     def measure(self, request):
-        kernel = json.loads(request.library)
-        if request.kernel != reference_task().kernel:
+        kernel = _kernel(request.library)
+        if FLAT in request.expected:
+            return Measurement(Outcome.WRONG_RESULT if kernel["name"] in self.wrong_when_flat else Outcome.OK, (1.0,))
+        if request.kernel != known_answer_task().kernel:
             started = time.monotonic()
             if self.behave and (result := self.behave(self, kernel["name"])):
                 return result
@@ -110,7 +127,7 @@ class _Lease:
         return self._source.measure(request)
 
     def run_bundle(self, folder, inputs, repeat):
-        return BundleRun({}, (1.0,) * repeat)
+        return self._source.run_bundle(folder, inputs, repeat)
 
     def close(self):
         if self._open.acquire(blocking=False):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.models.networks import CONV, DETECTOR, HEADER, check_form, load, noise, run, write_cfg, write_weights
-from tunefarm.core.arrays import TOLERANCE, relative_error
+from tunefarm.core.arrays import TOLERANCES, relative_error
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Head, ModelSpec
 from tunefarm.models import keep_model, load_model
@@ -25,7 +25,7 @@ def test_real_model_matches_darknet(darknet_case, name):
     check_form(model)
     results, wanted = run(model.onnx, {"input": image}), np.load(reference)
     assert list(results) == [head.output for head in model.heads] == wanted.files
-    assert all(relative_error(results[key], wanted[key]) < TOLERANCE for key in wanted)
+    assert all(relative_error(results[key], wanted[key]) < TOLERANCES["float32"] for key in wanted)
 
 
 @pytest.mark.parametrize("name", ["yolov3-tiny", "yolov4-tiny"])

@@ -11,9 +11,10 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import Trial, TrialKind
 from tunefarm.core.runner import Board
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import Outcome, Schedule, Task
-from tunefarm.store import jobs, schema
+from tunefarm.core.tuning import KernelCode, Outcome, Schedule, Task
+from tunefarm.store import jobs, schema, standings
 from tunefarm.store.devices import note_board
+from tunefarm.store.results import finish, task_results
 from tunefarm.store.trials import add_trial
 
 START = 1_700_000_000.0
@@ -55,11 +56,29 @@ class History:
         trial = Trial(
             self.job.id, task, kind, Schedule("direct", {"n": next(_knobs)}), outcome, board="board", **fields
         )
+        if kind == TrialKind.DEFAULT:
+            jobs.set_defaults(self.database, self.job.id, {task: trial.schedule})
         add_trial(self.database, replace(trial, latency_ms=latency_ms, measured_at=START + self.now_s), self.device)
 
     def defaults(self, a_ms=10.0, b_ms=4.0):
         self.trial("a", a_ms, TrialKind.DEFAULT)
         self.trial("b", b_ms, TrialKind.DEFAULT)
+        return self
+
+    def clock(self, elapsed_s):
+        jobs.heartbeat(self.database, self.job.id, elapsed_s, None)
+
+    def time_again(self, task, latencies_ms):
+        """By trial id."""
+        with self.database.reading() as connection:
+            chosen_at = standings.cutoff(connection)
+        results = [standings.Retiming(id_, [ms], ms, KernelCode("k", b"")) for id_, ms in latencies_ms.items()]
+        standings.record_finalists(self.database, self.job, task, chosen_at, results, board="board", drift=1)
+
+    def finish(self, timing):
+        with self.database.reading() as connection:
+            timed = task_results(connection, self.job)
+        finish(self.database, self.job.id, timed, timing)
         return self
 
     def retarget(self):

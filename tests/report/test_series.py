@@ -2,16 +2,14 @@ import numpy as np
 import pytest
 
 from tests.report.histories import History
+from tunefarm.core.model_timing import ModelTiming
 from tunefarm.core.records import TrialKind
 from tunefarm.core.runner import Sensors
-from tunefarm.core.tuning import KernelCode
 from tunefarm.report.data import quantities, series, timeline
 from tunefarm.report.data.sparkline import sparkline
-from tunefarm.report.data.verdicts import improvement
+from tunefarm.report.data.verdicts import improvement, speed_up
 from tunefarm.report.pages import findings
-from tunefarm.store.jobs import set_model_ms
 from tunefarm.store.ownership import owning
-from tunefarm.store.standings import Retiming, record_playoff
 
 
 def curve(job):
@@ -50,10 +48,9 @@ def test_timings_from_before_a_retarget_stay_out_of_the_curve(history):
 
 def test_a_lucky_first_timing_is_pointed_out(history, database):
     history.defaults().trial("a", 2)
-    again = Retiming(int(history.read().trials["id"].iloc[-1]), [7], 7, KernelCode("k", b""))
-    record_playoff(database, history.job, "a", "board", 1, [again])
+    history.time_again("a", {int(history.read().trials["id"].iloc[-1]): 7})
     job = history.read()
-    assert (curve(job)[-1], job.status.latency_ms) == ([1, 10], 15)
+    assert (curve(job)[-1], job.status.latency_ms) == ([1, 15], 15)
     assert any("+50.0%" in sentence and "noisy" in sentence for sentence in findings.on_trust(job))
 
 
@@ -67,7 +64,7 @@ def test_slow_builds_are_pointed_out(history, build_s, said):
 
 @pytest.mark.parametrize(("model_ms", "explained"), [(18.5, False), (27, True)])
 def test_a_whole_model_slower_than_its_kernels_is_explained(history, database, model_ms, explained):
-    set_model_ms(database, history.defaults().job.id, model_ms)
+    history.defaults().finish(ModelTiming(model_ms))
     assert ("Go by the whole model" in " ".join(findings.on_trust(history.read()))) == explained
 
 
@@ -95,6 +92,7 @@ def test_spans_follow_the_states_and_find_a_killed_process(history):
         history.trial("a", 5, at_s=at_s)
     for at_s, state in ((5002, "paused"), (5010, "queued"), (5020, "running"), (5021, "done")):
         history.state(at_s, state)
+    history.clock(9)
     job = history.read()
     assert (timeline.SILENT, 1002, 5000) in spans(job)
     expected = {timeline.TUNING: 9, timeline.WAITING: 996, timeline.SILENT: 3998, timeline.STOPPED: 18}
@@ -103,6 +101,45 @@ def test_spans_follow_the_states_and_find_a_killed_process(history):
         ("trials", 4),
         ("starting and finishing", 5),
     ]
+
+
+def test_a_long_last_phase_is_tuning_and_the_tuning_time_is_that_of_status(history):
+    history.state(0, "running")
+    for at_s in range(1, 20):
+        history.trial("a", 5, at_s=at_s)
+    history.state(900, "done")
+    history.clock(897)
+    job = history.read()
+    assert spans(job) == [(timeline.TUNING, 0, 900)]
+    assert timeline.wall_totals(job) == {timeline.TUNING: job.status.elapsed_s}
+
+
+def test_every_figure_means_the_same_by_default(history):
+    history.defaults(a_ms=40).trial("a", 5)
+    history.time_again("a", {1: 4, 3: 5})
+    job = history.read()
+    task = job.tasks.to_dict("records")[0]
+    assert curve(job)[0][1] == job.status.baseline_ms == 12
+    assert (
+        series.task_curve(job, task)[["latency_ms", "best_ms"]].iloc[0].tolist() == [task["baseline_ms"]] * 2 == [4, 4]
+    )
+
+
+@pytest.mark.parametrize(
+    ("figures", "short", "words"),
+    [
+        ((), "–", "no speed-up is known"),
+        ((10, 1.0, (1.0, 1.0)), "none measured", "No gain was measured: its kernels are the default ones"),
+        ((11, 1.1, (0.98, 1.23)), "none measured", "No gain was measured: 1.10× (95% interval 0.98 to 1.23)"),
+        ((11, 1.1, (1.05, 1.15)), "1.10×", "Tuning gained 1.10× (95% interval 1.05 to 1.15), against 11.0 ms"),
+        ((9, 0.9, (0.85, 0.95)), "0.90×", "Tuning made it slower"),
+    ],
+)
+def test_only_the_whole_models_interval_makes_a_speed_up(history, figures, short, words):
+    history.defaults().trial("a", 1)
+    job = history.finish(ModelTiming(10, (9.5, 10.5), *figures)).read()
+    assert speed_up(job.status) == short
+    assert words in " ".join(findings.on_trust(job))
 
 
 def test_a_wait_lasts_until_now_only_while_the_job_has_a_process(history):
@@ -140,9 +177,12 @@ def test_a_boards_lane_keeps_its_hottest_reading(history):
     ("latencies_ms", "words"),
     [
         ([9, 9, 9], "too few results"),
-        ([10, 10, 10, 5.5], "(1) gained 25.0%, so more are likely to help. Still moving: a (45%)."),
-        ([5, 9, 9, 9], "gained 0.0%, but with so few trials a task, more may well help. No task"),
-        ([5] + [9] * 19, "(5) gained 0.0%, so more are unlikely to help much. No task"),
+        (
+            [10, 10, 10, 5.5],
+            "(1) took 25.0% off the sum of kernels, so more are likely to help. Still moving: a (45%).",
+        ),
+        ([5, 9, 9, 9], "took 0.0% off the sum of kernels, but with so few trials a task, more may well help. No task"),
+        ([5] + [9] * 19, "(5) took 0.0% off the sum of kernels, so more are unlikely to help much. No task"),
     ],
 )
 def test_whether_more_tuning_is_worth_it(database, latencies_ms, words):

@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -29,6 +30,10 @@ class Grid:
     def neighbours(self, schedule):
         moves = [(knob, value + step) for knob, value in schedule.knobs.items() for step in (-1, 1)]
         return [Schedule("v", {**schedule.knobs, knob: value}) for knob, value in moves if 0 <= value < self.size]
+
+    def everything(self):
+        settings = itertools.product(range(self.size), repeat=len(self.knobs))
+        return (Schedule("v", dict(zip(self.knobs, values, strict=True))) for values in settings)
 
     def adapt(self, schedule):
         return schedule

@@ -8,9 +8,11 @@ from tests.device.runtime.bundles import call
 SKETCHES = """
 import sys
 import tvm
-from benchmarks import stock, stock_space
-from benchmarks.layers import LAYERS
+from benchmarks import stock
+from tvm import te, topi
 
+image, weights = te.placeholder((1, 26, 26, 128)), te.placeholder((3, 3, 128, 256))
+layer = te.create_prim_func([image, weights, topi.nn.relu(topi.nn.conv2d_nhwc(image, weights, 1, 1, 1))])
 stock.load_cpu_intrinsics()
 for cpu in (
     {"mtriple": "x86_64-linux-gnu", "mcpu": "haswell"},
@@ -19,7 +21,7 @@ for cpu in (
     {"mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a57", "mattr": ["+neon"]},
 ):
     target = tvm.target.Target({"kind": "llvm", "num-cores": 2, **cpu})
-    context = stock.ms.TuneContext(stock_space.function(LAYERS[0]), target=target, space_generator="post-order-apply")
+    context = stock.ms.TuneContext(layer, target=target, space_generator="post-order-apply")
     print(len(context.generate_design_space()))
 print("tvm.s_tir.tensor_intrin.cuda" in sys.modules)
 """

@@ -11,6 +11,7 @@ from alembic.migration import MigrationContext
 from tunefarm.core.device import Cpu, Device, Gpu
 from tunefarm.core.errors import InputError, StoreUnavailable, UnknownJob
 from tunefarm.core.model import ModelSpec
+from tunefarm.core.operands import PackedAxis, Packing
 from tunefarm.core.records import JobState, Trial, TrialKind
 from tunefarm.core.runner import Board, Sensors
 from tunefarm.core.settings import JobSettings
@@ -19,6 +20,7 @@ from tunefarm.farm.tuning.restore import restore
 from tunefarm.store import events, jobs, schema, standings, trials
 from tunefarm.store.database import Database
 from tunefarm.store.devices import note_board
+from tunefarm.store.kernels import kept_code
 from tunefarm.store.status import job_status
 
 DEVICE = Device("board", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",)), Gpu("sm_53", 1, "10.2", "ptx"))
@@ -38,6 +40,8 @@ def add_job(database, name="job"):
 
 def add_trial(database, job, number, latency_ms, kind=TrialKind.SEARCH, **more):
     trial = Trial(job.id, "w", kind, Schedule("v", {"n": number}), Outcome.OK, latency_ms=latency_ms, **more)
+    if kind == TrialKind.DEFAULT:
+        jobs.set_defaults(database, job.id, {"w": trial.schedule})
     return trials.add_trial(database, trial, DEVICE)
 
 
@@ -58,13 +62,14 @@ def test_what_is_stored_comes_back_whole(database):
         "sensors": Sensors(temp_c=40.5),
         "resources": Resources(32, 0, 1024, 128, 0.5),
     }
-    code = KernelCode("k", b"\0host", DeviceCode("ptx", b"ptx", "source", b"table"))
-    stored = Trial(job.id, "w", TrialKind.SEARCH, Schedule("v", {"n": 1}), Outcome.OK, features=[0.5], **details)
+    packing = Packing((2, 3), (PackedAxis(4, 1, 1),), ((0.5, 1.0, 0.0),))
+    code = KernelCode("k", b"\0host", DeviceCode("ptx", b"ptx", "source", b"table"), packings={"x1": packing})
+    stored = Trial(job.id, "w", TrialKind.SEARCH, Schedule("v", {"n": 1}, 3), Outcome.OK, **details)
     trial_id = trials.add_trial(database, stored, DEVICE, code)
     with database.reading() as connection:
         found = trials.decode_trial(connection.execute(schema.trials.select()).one())
     assert {name: getattr(found, name) for name in details} == details
-    assert (list(found.features), trials.kept_code(database, trial_id)) == ([0.5], code)
+    assert (found.schedule, kept_code(database, trial_id)) == (stored.schedule, code)
 
 
 def test_status_weighs_tasks_and_reports_the_last_quarter(database):
@@ -83,10 +88,16 @@ def add_job_with(database, name, default_ms, latencies_ms):
     return job, ids + [add_trial(database, job, ids[0] + place, ms) for place, ms in enumerate(latencies_ms)]
 
 
-def play_off(database, job, latencies_ms):
+def now(database):
+    with database.reading() as connection:
+        return standings.cutoff(connection)
+
+
+def time_again(database, job, latencies_ms, chosen_at=None, absent=()):
     results = [standings.Retiming(id_, [ms], ms, KernelCode("k", b"", None)) for id_, ms in latencies_ms.items()]
     note_board(database, job.id, "key", Board("board", "left", "127.0.0.1:9090", "agent", DEVICE, False), "idle")
-    standings.record_playoff(database, job, "w", "board", 1.0, results)
+    chosen_at = chosen_at or now(database)
+    standings.record_finalists(database, job, "w", chosen_at, results, board="board", drift=1.0, absent=absent)
 
 
 def test_another_jobs_later_finds_are_not_this_ones_recent_gain(database):
@@ -99,23 +110,47 @@ def test_another_jobs_later_finds_are_not_this_ones_recent_gain(database):
 
 def test_a_gain_must_show_in_first_timings_and_in_the_standings(database):
     job, (default, leader, *_) = add_job_with(database, "job", 10.0, [6, 9, 9])
-    play_off(database, job, {default: 10.0, leader: 8.0})
+    time_again(database, job, {default: 10.0, leader: 8.0})
     add_trial(database, job, 100, 7.0)
     assert job_status(database, job).recent_gain == 0
     lucky = add_trial(database, job, 101, 3.0)
     assert job_status(database, job).recent_gain == 0.5
-    play_off(database, job, {default: 10.0, leader: 8.0, lucky: 8.5})
+    time_again(database, job, {default: 10.0, leader: 8.0, lucky: 8.5})
     assert job_status(database, job).recent_gain == 0
 
 
-def test_the_default_is_taken_from_the_playoff_that_timed_the_best(database):
+def test_the_default_is_taken_from_the_round_that_timed_the_best(database):
     first, (default, leader) = add_job_with(database, "first", 10.0, [8])
-    play_off(database, first, {default: 11.0, leader: 9.0})
+    time_again(database, first, {default: 11.0, leader: 9.0})
     second, _ = add_job_with(database, "on a busy board", 30.0, [])
     status = job_status(database, second)
     assert (status.baseline_ms, status.latency_ms) == (22, 18)
     alone = replace(second, settings=JobSettings(trials=8, history=False))
     assert job_status(database, alone).baseline_ms == 60
+
+
+def test_only_those_that_took_part_can_lose(database):
+    job, (default, leader, unbuilt) = add_job_with(database, "job", 3.0, [1.9, 1.95])
+    chosen_at = now(database)
+    _, (_, meanwhile) = add_job_with(database, "other", 3.0, [1.0])
+    time_again(database, job, {default: 3.0, leader: 2.0}, chosen_at, absent=[unbuilt])
+    with database.reading() as connection:
+        assert [one.trial_id for one in standings.leaders(connection, job, "w", 3)] == [meanwhile, unbuilt, leader]
+
+
+def test_the_winner_of_another_jobs_round_does_not_lose_one_that_it_was_not_in(database):
+    job, (default, leader, outsider) = add_job_with(database, "job", 3.0, [1.9, 2.5])
+    chosen_at = now(database)
+    time_again(database, add_job(database, "other"), {default: 3.0, outsider: 1.0})
+    time_again(database, job, {default: 3.0, leader: 2.0}, chosen_at)
+    assert job_status(database, job).tasks[0].best_ms == 1.0
+
+
+def test_the_least_of_several_timings_of_one_code_is_no_gain(database):
+    job, _ = add_job_with(database, "slow", 10.0, [])
+    add_job_with(database, "lucky", 5.6, [])
+    status = job_status(database, job)
+    assert status.baseline_ms == status.latency_ms
 
 
 def test_a_task_that_stops_again_after_a_resume_is_logged_once(database):

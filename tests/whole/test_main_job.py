@@ -5,20 +5,17 @@ import re
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from sqlalchemy import update
 
 from tests.farm.conftest import network
 from tests.rig.farm import Rig
 from tests.rig.processes import alive, eventually
-from tunefarm.core.arrays import TOLERANCE, relative_error
-from tunefarm.farm.jobs.export import export_job
-from tunefarm.store import jobs, schema, trials
+from tunefarm.core.arrays import TOLERANCES, relative_error
+from tunefarm.store import jobs, trials
 from tunefarm.store.database import Database
 from tunefarm.store.status import job_status
 
@@ -45,7 +42,7 @@ def assert_matches(outputs, reference_path):
     reference = np.load(reference_path)
     assert len(outputs) == len(reference.files) == 2
     for output, name in zip(outputs, sorted(reference.files), strict=True):
-        assert relative_error(output, reference[name]) <= TOLERANCE
+        assert relative_error(output, reference[name]) <= TOLERANCES["float32"]
 
 
 def test_the_bundle_gives_darknets_outputs_on_the_board(tuned, cli, darknet_case):
@@ -59,7 +56,10 @@ def test_the_job_kept_its_budget_and_made_nothing_slower(tuned, cli):
     status = json.loads(cli("status", "y3", "--json").stdout)
     assert (status["state"], status["trials_done"], status["simulated"]) == ("done", 12, False)
     assert all(task["best_ms"] <= task["baseline_ms"] for task in status["tasks"])
-    assert status["model_ms"] > 0
+    low, high = status["speedup_range"]
+    assert low <= status["speedup"] == pytest.approx(status["default_model_ms"] / status["model_ms"])
+    assert status["speedup"] <= high
+    assert json.loads((tuned / "bundle" / "graph.json").read_text())["timing"]["speedup_range"] == [low, high]
     assert [one["outcome"] for one in json.loads(cli("trials", "y3", "--format", "json").stdout)] == ["ok"] * 12
 
 
@@ -82,20 +82,6 @@ def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, dark
         rechecks = list(trials.all_trials(database, job.id, ["recheck"]))
         assert rechecks and all(one["board"] and one["samples_ms"] for one in rechecks)
         assert job_status(database, job).trials_done == 0
-
-
-def test_export_names_a_record_that_no_longer_applies(tuned):
-    with Database(tuned / "results") as database:
-        job = jobs.find_job(database, "y3")
-        job = replace(job, settings=job.settings.model_copy(update={"history": False}))
-        best = export_job(database, job, tuned / "before", random_weights=True).kernels
-        stale = max(best, key=lambda kernel: kernel.latency_ms)
-        with database.writing() as connection:
-            connection.execute(
-                update(schema.trials).where(schema.trials.c.id == stale.trial_id).values(variant_hash="")
-            )
-        warning, *_ = export_job(database, job, tuned / "after", random_weights=True).warnings
-    assert warning.startswith(f"{stale.task}: its best record, trial {stale.trial_id}, does not apply")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.rig.farm import Rig
-from tunefarm.core.arrays import TOLERANCE, relative_error
+from tunefarm.core.arrays import TOLERANCES, relative_error
 
 
 @pytest.mark.parametrize("proxied", [False, True], ids=["direct", "proxy"])
@@ -28,4 +28,4 @@ def test_a_job_gives_a_bundle_that_matches_darknet(tmp_path, cli, darknet_case, 
         assert "simulated" in cli("export", status["name"], "-o", "bundle").stdout
         cli("run", "bundle", "--key", "jetbot", "--inputs", "in.npz", "--outputs", "out.npz")
     assert json.loads((tmp_path / "bundle" / "graph.json").read_text())["target"]["gpu"]["arch"] == "sm_53"
-    assert relative_error(np.load("out.npz")["output0"], np.load(reference)["output0"]) <= TOLERANCE
+    assert relative_error(np.load("out.npz")["output0"], np.load(reference)["output0"]) <= TOLERANCES["float32"]

@@ -41,7 +41,7 @@ def detect(
     as_json: Json = False,
 ) -> None:
     """Find objects in an image, a folder, a video or a camera's frames. With --key, a board infers."""
-    from tunefarm.bundle import Bundle, read_graph
+    from tunefarm.bundle import Bundle, host_runtime, read_graph
 
     try:
         from tunefarm.device.onboard.detector import Detector
@@ -51,7 +51,7 @@ def detect(
     place = _place(key, tracker, server_address)
     options = Options(source, names, output, min_score, max_overlap, max_boxes, letterbox, frames, as_json)
     try:
-        detector = Detector(read_graph(bundle), options)
+        detector = Detector(read_graph(bundle), options, host_runtime())
         if place:
             with closing(_BoardInference(place, bundle)) as board:
                 detector.run(board.infer, lambda: board.simulated)

@@ -11,7 +11,7 @@ import typer
 from tunefarm.cli.farms import Server, server_url
 from tunefarm.cli.models import download_progress
 from tunefarm.cli.options import JobName, Json, Results
-from tunefarm.cli.text import milliseconds, plain, print_json, print_table, say, speed_up
+from tunefarm.cli.text import milliseconds, plain, print_json, print_table, ratio, say
 from tunefarm.core.errors import InputError
 
 commands = typer.Typer()
@@ -41,28 +41,36 @@ def _export(
 
     with Database(results_folder(results), "read") as database, download_progress() as progress:
         found = find_job(database, job)
-        return export_job(
-            database, found, folder, weights=weights, random_weights=random_weights, progress=progress
-        ).warnings
+        return export_job(database, found, folder, weights=weights, random_weights=random_weights, progress=progress)
 
 
 def _print_kernels(graph: Mapping[str, Any]) -> None:
+    from tunefarm.core.model_timing import ModelTiming
+    from tunefarm.report.data.verdicts import speed_up_in_full, whole_model
+
     kernels = graph["kernels"]
 
     def total_ms(field: str) -> float | None:
         known = all(kernel[field] for kernel in kernels)
         return sum(kernel["calls"] * kernel[field] for kernel in kernels) if known else None
 
-    def times(default_ms: float | None, tuned_ms: float | None) -> tuple[str, str, str]:
-        return milliseconds(default_ms), milliseconds(tuned_ms), speed_up(default_ms, tuned_ms)
-
     rows = [
-        (each["task"], each["variant"], each["trial_id"], each["calls"], *times(each["default_ms"], each["latency_ms"]))
+        (
+            *(each[name] for name in ("task", "variant", "trial_id", "calls")),
+            milliseconds(each["default_ms"]),
+            milliseconds(each["latency_ms"]),
+            ratio(each["default_ms"], each["latency_ms"]),
+        )
         for each in kernels
     ]
-    rows.append(("all kernels", "", "", len(graph["calls"]), *times(total_ms("default_ms"), total_ms("latency_ms"))))
-    numbers = ("trial", "calls", "default ms", "tuned ms", "speed-up")
+    sums = milliseconds(total_ms("default_ms")), milliseconds(total_ms("latency_ms"))
+    rows.append(("sum of all kernels", "", "", len(graph["calls"]), *sums, ""))
+    numbers = ("trial", "calls", "default ms", "tuned ms", "ratio")
     print_table(("kernel (simulated)" if graph["simulated"] else "kernel", "variant", *numbers), rows, numbers)
+    if graph.get("timing"):
+        timing = ModelTiming(**graph["timing"])
+        simulated = ", simulated" if graph["simulated"] else ""
+        print(f"The whole model took {whole_model(timing)}{simulated}. {speed_up_in_full(timing)}")
 
 
 @commands.command()
@@ -80,7 +88,7 @@ def export(
     results: Results = None,
     server: Server = None,
 ) -> None:
-    """Write a job's bundle, from the best verified trials so far. Works while the job runs."""
+    """Write a job's bundle. While the job runs, it takes the best verified trials so far."""
     from tunefarm.bundle import read_graph
     from tunefarm.compiler.bundle import archive
 
@@ -102,7 +110,7 @@ def export(
     if as_json:
         marks = {name: graph[name] for name in ("simulated", "verified", "random_weights", "kernels")}
         places = {"folder": None if only_packed else str(output), "archive": packed and str(packed)}
-        print_json({**places, **marks, "warnings": list(warnings)})
+        print_json({**places, **marks, "timing": graph.get("timing"), "warnings": list(warnings)})
         return
     _print_kernels(graph)
     print(plain(f"Wrote {output}{f' and {packed}' if packed and not only_packed else ''}."))

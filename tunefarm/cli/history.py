@@ -68,4 +68,6 @@ def import_(
     if status.state == "failed":
         raise TunefarmError(status.reason)
     simulated = " (simulated)" if status.simulated else ""
-    print(plain(f"{status.name} is {status.state}; its kernels take {milliseconds(status.latency_ms)} ms{simulated}."))
+    print(
+        plain(f"{status.name} is {status.state}; its kernels sum to {milliseconds(status.latency_ms)} ms{simulated}.")
+    )

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
-from tunefarm.cli.text import console, duration, milliseconds, one_line, speed_up
+from tunefarm.cli.text import console, duration, milliseconds, one_line
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -18,9 +18,9 @@ _LINE_EVERY_S = 10.0
 def progress_line(status: "JobStatus") -> str:
     parts = [f"{status.trials_done}/{status.trials_budget} trials"]
     if status.latency_ms:
-        parts.append(f"best {milliseconds(status.latency_ms)} ms{' (simulated)' if status.simulated else ''}")
+        parts.append(f"kernels {milliseconds(status.latency_ms)} ms in sum{' (simulated)' if status.simulated else ''}")
         if status.baseline_ms:
-            parts.append(f"{speed_up(status.baseline_ms, status.latency_ms)} the default's speed")
+            parts.append(f"defaults {milliseconds(status.baseline_ms)} ms")
     elif status.state == "running":
         measured = sum(task.baseline_ms is not None for task in status.tasks)
         parts.append(f"{measured}/{len(status.tasks)} default schedules measured")

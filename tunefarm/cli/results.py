@@ -13,7 +13,7 @@ import typer
 
 from tunefarm.cli.farms import Server, open_farm
 from tunefarm.cli.options import JobName, Json, Results
-from tunefarm.cli.text import duration, milliseconds, one_line, plain, print_json, print_table, say, speed_up
+from tunefarm.cli.text import duration, milliseconds, one_line, plain, print_json, print_table, ratio, say
 
 if TYPE_CHECKING:
     from tunefarm.core.records import JobStatus
@@ -35,7 +35,7 @@ class TrialFormat(StrEnum):
 
 
 def _facts(job: "JobStatus") -> dict[str, str | None]:
-    from tunefarm.report.data.verdicts import improvement
+    from tunefarm.report.data.verdicts import improvement, speed_up_in_full, whole_model
 
     unit = "ms (simulated)" if job.simulated else "ms"
     left = f", about {duration(job.remaining_s)} left" if job.remaining_s else ""
@@ -48,12 +48,11 @@ def _facts(job: "JobStatus") -> dict[str, str | None]:
         "trials": f"{job.trials_done} of {job.trials_budget} in {duration(job.elapsed_s)}{left}",
     }
     if job.latency_ms:
-        facts["kernels"] = f"{milliseconds(job.latency_ms)} {unit} in sum"
-    if job.latency_ms and job.baseline_ms:
-        gain = speed_up(job.baseline_ms, job.latency_ms)
-        facts["defaults"] = f"{milliseconds(job.baseline_ms)} {unit} in sum, so tuning gained {gain}"
+        defaults = f"; the defaults, {milliseconds(job.baseline_ms)}" if job.baseline_ms else ""
+        facts["kernels"] = f"{milliseconds(job.latency_ms)} {unit} in sum, each timed alone{defaults}"
     if job.model_ms:
-        facts["whole model"] = f"{milliseconds(job.model_ms)} {unit}, its outputs checked"
+        facts["whole model"] = f"{whole_model(job)}{', simulated' if job.simulated else ''}, its outputs checked"
+        facts["speed-up"] = speed_up_in_full(job)
     if job.rank_correlation is not None:
         facts["cost model"] = f"rank correlation {job.rank_correlation:.2f} on trials that it had not seen"
     if job.trials_done:
@@ -69,7 +68,7 @@ def print_summary(job: "JobStatus") -> None:
 
 
 def _print_tasks(job: "JobStatus") -> None:
-    numbers = ("calls", "trials", "default ms", "best ms", "speed-up", "recent gain")
+    numbers = ("calls", "trials", "default ms", "best ms", "ratio", "recent gain")
     rows = [
         (
             task.name,
@@ -77,7 +76,7 @@ def _print_tasks(job: "JobStatus") -> None:
             task.trials,
             milliseconds(task.baseline_ms),
             milliseconds(task.best_ms),
-            speed_up(task.baseline_ms, task.best_ms),
+            ratio(task.baseline_ms, task.best_ms),
             f"{task.recent_gain:.1%}" if task.recent_gain else None,
         )
         for task in job.tasks
@@ -89,7 +88,9 @@ def _print_tasks(job: "JobStatus") -> None:
 
 
 def _print_jobs(jobs: Sequence["JobStatus"]) -> None:
-    headers = ("id", "job", "state", "model", "key", "trials", "best ms", "speed-up", "note")
+    from tunefarm.report.data.verdicts import speed_up
+
+    numbers = ("trials", "kernel sum ms", "model ms", "speed-up")
     rows = [
         (
             job.id,
@@ -99,12 +100,13 @@ def _print_jobs(jobs: Sequence["JobStatus"]) -> None:
             job.key,
             f"{job.trials_done}/{job.trials_budget}",
             milliseconds(job.latency_ms),
-            speed_up(job.baseline_ms, job.latency_ms),
+            milliseconds(job.model_ms),
+            speed_up(job) if job.speedup else None,
             f"{'(simulated) ' if job.simulated else ''}{job.reason}",
         )
         for job in jobs
     ]
-    print_table(headers, rows, ("id", "trials", "best ms", "speed-up"))
+    print_table(("id", "job", "state", "model", "key", *numbers, "note"), rows, ("id", *numbers))
 
 
 @commands.command()
@@ -179,4 +181,9 @@ def events(
     if len(found) == last:
         say(f"These are the newest {last}; --last shows more.")
     for event in found:
-        print(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at)), one_line(event.line(with_job=not job)))
+        text = event.line(with_job=not job)
+        # Only a pause has lines of its own, a traceback's. Other messages may hold a board's text.
+        first, *details = text.split("\n") if event.kind == "paused" else [text]
+        print(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at)), one_line(first))
+        for line in details:
+            print(f"    {plain(line)}")

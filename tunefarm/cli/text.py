@@ -65,7 +65,7 @@ def milliseconds(value_ms: float | None) -> str:
     return f"{value_ms:.{1 if value_ms >= 100 else 2 if value_ms >= 1 else 4}f}"
 
 
-def speed_up(before_ms: float | None, after_ms: float | None) -> str:
+def ratio(before_ms: float | None, after_ms: float | None) -> str:
     return f"{before_ms / after_ms:.2f}×" if before_ms and after_ms else "-"
 
 

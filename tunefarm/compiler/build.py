@@ -1,43 +1,41 @@
-"""A candidate, from its decisions to a library that a board can load."""
+"""A candidate, from its knobs to a library that a board can load."""
 
-import hashlib
 import json
-import math
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+import tvm
 from tvm import tirx
 
 from tunefarm.compiler.binary.codegen import compile_kernel
 from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.graph.definition import definition_of
-from tunefarm.compiler.graph.onnx_form import kernel_shape, plain_operands
-from tunefarm.compiler.kernels.generic import generic_function
-from tunefarm.compiler.kernels.variants import Kernel, kernel_for
-from tunefarm.compiler.reference import expected_outputs
+from tunefarm.compiler.loops.generic import generic_function
+from tunefarm.compiler.reference import checks_of
+from tunefarm.compiler.variants.registry import kernel_for
+from tunefarm.compiler.verdict import compiler_verdicts
+from tunefarm.core.arrays import make, relative_error
 from tunefarm.core.device import Device
-from tunefarm.core.operands import Operand, TensorType
+from tunefarm.core.runner import Check
 from tunefarm.core.tuning import Build, Schedule, Task
 
 
 def build_candidate(task: Task, schedule: Schedule, device: Device) -> Build:
-    """Raises Rejected for a candidate that the device could not launch."""
-    definition, started = definition_of(task), time.perf_counter()
-    kernel = kernel_for(task, schedule, device)
-    scheduled = kernel.scheduled()
+    """Raises Rejected if the device could not launch it, and CompileError if a compiler refuses it."""
+    started = time.perf_counter()
+    with compiler_verdicts():
+        kernel = kernel_for(task, schedule, device)
+        scheduled = kernel.scheduled()
     scheduled_at = time.perf_counter()
-    code = compile_kernel(scheduled.mod["main"], task.kernel, device)
+    code = replace(compile_kernel(scheduled.mod["main"], task.kernel, device), packings=kernel.packings)
     compiled_at = time.perf_counter()
     library = link_library([code], device.cpu)
     return Build(
         code,
         library,
-        _operands(task, kernel),
-        tuple(TensorType(kernel_shape(definition, output), output.dtype) for output in definition.outputs),
         kernel.hash,
         json.dumps(scheduled.trace.as_json(), separators=(",", ":"), default=lambda literal: literal.value),
-        hashlib.sha256(code.host_object + (code.device.code if code.device else b"")).hexdigest(),
         {
             "schedule": scheduled_at - started,
             "codegen": compiled_at - scheduled_at,
@@ -46,29 +44,31 @@ def build_candidate(task: Task, schedule: Schedule, device: Device) -> Build:
     )
 
 
-def variant_hash(task: Task, schedule: Schedule, device: Device) -> str:
-    """`Build.variant_hash` without the build. It changes with the unscheduled function and the weights' layout."""
-    return kernel_for(task, schedule, device).hash
+def check_generic(task: Task) -> None:
+    """Runs TVM's definition of a generic task on this machine. Raises InputError unless it matches the reference."""
+    definition = definition_of(task)
+    assert definition.origin is not None
+    try:
+        module, checks = tirx.build(generic_function(definition), "llvm"), checks_of(task)
+        errors = [_error(module, check) for check in checks]
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # TVM's importer and ONNX Runtime raise every kind.
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        raise definition.origin.refusal(lines[0][:300]) from error
+    for kind, check, off in zip(("varied", "bright, flat"), checks, errors, strict=True):
+        if off > check.tolerance:
+            raise definition.origin.refusal(
+                f"on {kind} inputs, TVM's kernel for it differs from the reference by {off:.2g} of the largest value"
+            )
 
 
-def check_tasks(tasks: Iterable[Task]) -> None:
-    """Raises InputError for the first node that TVM cannot compile, or that ONNX Runtime cannot check."""
-    for task in tasks:
-        origin = definition_of(task).origin
-        if origin is None:
-            continue
-        try:
-            tirx.build(generic_function(definition_of(task)), {"kind": "llvm", "opt-level": 0})
-            expected_outputs(task)
-        except Exception as error:  # TVM's importer and ONNX Runtime raise every kind.
-            lines = str(error).strip().splitlines() or [type(error).__name__]
-            raise origin.refusal(lines[0][:300]) from error
-
-
-def _operands(task: Task, kernel: Kernel) -> tuple[Operand, ...]:
-    definition, operands = definition_of(task), []
-    for argument, operand in zip(definition.inputs, plain_operands(definition), strict=True):
-        if packing := kernel.packings.get(argument.name):
-            operand = replace(operand, shape=(math.prod(axis.size for axis in packing.axes),), packing=packing)
-        operands.append(operand)
-    return tuple(operands)
+def _error(module: tvm.runtime.Module, check: Check) -> float:
+    inputs = [tvm.runtime.tensor(make(operand)) for operand in check.inputs.values()]
+    outputs = [tvm.runtime.tensor(np.ones(output.shape, output.dtype)) for output in check.outputs]
+    module["main"](*inputs, *outputs)
+    results = [output.numpy() for output in outputs]
+    return max(
+        relative_error(result, np.frombuffer(expected.data, result.dtype))
+        for result, expected in zip(results, check.expected, strict=True)
+    )

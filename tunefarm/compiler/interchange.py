@@ -13,7 +13,8 @@ from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
 from tunefarm.compiler.binary.codegen import target_for
 from tunefarm.compiler.bundle.relax_main import relax_module
-from tunefarm.compiler.kernels.variants import Kernel, kernel_for
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
 from tunefarm.core.program import Program, View
@@ -29,6 +30,7 @@ _FAILED_S = 1e9
 def _labelled(task: Task, schedule: Schedule, kernel: Kernel) -> Any:
     """The label is how a record is known again when it is imported."""
     label = {"format": _FORMAT, "workload": task.workload, "variant": schedule.variant, "knobs": dict(schedule.knobs)}
+    label["revision"] = schedule.revision
     return kernel.function.with_attr(_LABEL, json.dumps(label, sort_keys=True)).with_attr("global_symbol", task.kernel)
 
 
@@ -86,7 +88,7 @@ def _label(workload: Any) -> tuple[str, Schedule] | None:
     if label["format"] != _FORMAT:
         raise ValueError("a newer tunefarm wrote it")
     knobs = {str(name): int(value) for name, value in label["knobs"].items()}
-    return label["workload"], Schedule(label["variant"], knobs)
+    return label["workload"], Schedule(label["variant"], knobs, int(label.get("revision", 1)))
 
 
 def read_database(folder: Path) -> tuple[list[tuple[str, Schedule, float]], int]:

@@ -1,15 +1,27 @@
 """Right answers from ONNX Runtime, which shares no code with our kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 
-from tunefarm.compiler.graph.definition import definition_of
-from tunefarm.compiler.graph.onnx_form import kernel_shape, plain_operands, to_onnx
-from tunefarm.core.arrays import Array, make
+from tunefarm.compiler.graph.check_inputs import model_inputs, task_inputs
+from tunefarm.compiler.graph.definition import Definition, definition_of
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.onnx_form import kernel_shape, to_onnx
+from tunefarm.core.arrays import Array, make, tolerance_of
 from tunefarm.core.model import Model
+from tunefarm.core.operands import TensorType
+from tunefarm.core.program import SelfTest
+from tunefarm.core.runner import Check, Checks, Expected
 from tunefarm.core.tuning import Task
+
+_LONG_SUMS = frozenset({"GlobalAveragePool", "GroupNormalization", "InstanceNormalization", "ReduceMean", "ReduceSum"})
+"""On a large, flat input, ONNX Runtime's own float32 sums drift far beyond the tolerance."""
+
+_Evaluate = Callable[[Definition, Mapping[str, Array]], Mapping[str, Array]]
 
 
 def _run(serialised: bytes, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -23,22 +35,66 @@ def _run(serialised: bytes, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return dict(zip(names, session.run(names, dict(inputs)), strict=True))
 
 
-def expected_outputs(task: Task) -> tuple[Array, ...]:
-    """What every candidate of the task must write, given its `Build.inputs`."""
-    definition = definition_of(task)
-    inputs = {}
-    for argument, operand in zip(definition.inputs, plain_operands(definition), strict=True):
-        values, shape = make(operand), argument.shape
+def _in_onnx_runtime(definition: Definition, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    return _run(to_onnx(definition).SerializeToString(), inputs)
+
+
+def _in_float64(definition: Definition, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """By ONNX's own evaluator, which is numpy."""
+    from onnx.reference import ReferenceEvaluator
+
+    def wide(dtype: str) -> str:
+        return "float64" if dtype.startswith("float") else dtype
+
+    first, *rest = definition.nodes
+    if first.op == "GroupNormalization":
+        first = replace(first, attributes={**first.attributes, "stash_type": onnx.TensorProto.DOUBLE})
+    widened = replace(
+        definition,
+        inputs=tuple(replace(each, dtype=wide(each.dtype)) for each in definition.inputs),
+        constants=tuple(replace(each, dtype=wide(each.dtype)) for each in definition.constants),
+        nodes=(first, *rest),
+    )
+    feeds = {name: values.astype(wide(values.dtype.name)) for name, values in inputs.items()}
+    results = ReferenceEvaluator(to_onnx(widened)).run(None, feeds)
+    return {each.name: np.asarray(result, each.dtype) for each, result in zip(definition.outputs, results, strict=True)}
+
+
+def _task_outputs(definition: Definition, inputs: Mapping[str, Array], evaluate: _Evaluate) -> list[Array]:
+    """Both in the kernel's layout."""
+    feeds = {}
+    for argument in definition.inputs:
+        values, shape = inputs[argument.name], argument.shape
         if argument.channels_last:
             values = values.reshape(shape[0], *shape[2:], shape[1]).transpose(0, 3, 1, 2)
-        inputs[argument.name] = np.array(values.reshape(shape), order="C")
-    results = _run(to_onnx(definition).SerializeToString(), inputs)
+        feeds[argument.name] = np.array(values.reshape(shape), order="C")
+    results = evaluate(definition, feeds)
     outputs = []
     for argument in definition.outputs:
         values = results[argument.name].transpose(0, 2, 3, 1) if argument.channels_last else results[argument.name]
         outputs.append(np.array(values, order="C").reshape(kernel_shape(definition, argument)))
-    return tuple(outputs)
+    return outputs
+
+
+def _check(definition: Definition, flat: bool) -> Check:
+    operands = task_inputs(definition, flat)
+    inputs = {name: make(operand) for name, operand in operands.items()}
+    drifts = flat and definition.nodes[0].op in _LONG_SUMS
+    outputs = _task_outputs(definition, inputs, _in_float64 if drifts else _in_onnx_runtime)
+    types = tuple(TensorType(output.shape, output.dtype.name) for output in outputs)
+    tolerance = tolerance_of(argument.dtype for argument in (*definition.inputs, *definition.outputs))
+    return Check(operands, types, tuple(Expected(output.tobytes()) for output in outputs), tolerance)
+
+
+def checks_of(task: Task) -> Checks:
+    return Checks(*(_check(definition_of(task), flat) for flat in (False, True)))
 
 
 def model_outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return _run(model.onnx, inputs)
+
+
+def selftest_of(model: Model, network: Network) -> SelfTest:
+    inputs = model_inputs(network)
+    outputs = model_outputs(model, {name: make(operand) for name, operand in inputs.items()})
+    return SelfTest(inputs, outputs, tolerance_of(kind.dtype for kind in network.types.values()))

@@ -1,6 +1,7 @@
 """The numpy side of operands: making them, packing them, and comparing results."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,13 @@ from tunefarm.core.operands import Operand, Packing
 
 Array = NDArray[Any]
 
-TOLERANCE = 1e-3
+TOLERANCES = {"float16": 1e-2, "float32": 1e-3, "float64": 1e-6}
 """A result matches when its largest error is at most this share of the reference's largest magnitude."""
+
+
+def tolerance_of(dtypes: Iterable[str]) -> float:
+    """That of the coarsest type in a computation. Integers and booleans alone must be exact."""
+    return max((TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
 
 
 def unit_values(seed: int, count: int) -> Array:
@@ -39,10 +45,12 @@ def pack(weight: Array, packing: Packing) -> Array:
 
 def make(operand: Operand) -> Array:
     shape = operand.packing.source_shape if operand.packing else operand.shape
+    units = unit_values(operand.seed, math.prod(shape))
     if operand.dtype == "float32":
-        values = (unit_values(operand.seed, math.prod(shape)) + np.float32(operand.offset)) * np.float32(operand.scale)
+        values = (units + np.float32(operand.offset)) * np.float32(operand.scale)
     else:
-        values = np.full(shape, operand.offset).astype(operand.dtype)
+        above = units.astype(np.float64) * operand.spread
+        values = (operand.offset + (above if operand.dtype in TOLERANCES else np.floor(above))).astype(operand.dtype)
     return (pack(values, operand.packing) if operand.packing else values).reshape(operand.shape)
 
 

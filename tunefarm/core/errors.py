@@ -17,7 +17,11 @@ class JobConflict(InputError):
     """The job's name is taken, or its state does not allow the request."""
 
 
-class StoreUnavailable(TunefarmError):
+class HostFault(TunefarmError):
+    """The host lacks something, such as memory or a compiler. It pauses a job, and blames no kernel."""
+
+
+class StoreUnavailable(HostFault):
     """The database is locked, or its disk is full. What it already holds is whole."""
 
 
@@ -39,3 +43,7 @@ class BoardRefused(TunefarmError):
 
 class Rejected(TunefarmError):
     """A candidate cannot launch on the device, or spills so badly that it is not worth a board's time."""
+
+
+class CompileError(TunefarmError):
+    """A compiler's own verdict on a candidate."""

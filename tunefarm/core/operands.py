@@ -36,7 +36,7 @@ class Operand:
     """A test input. `tunefarm.core.arrays` is the definition; the board's runtime makes the same values.
 
     A float32 element is `(unit(seed, flat index) + offset) * scale`, with `unit` in [0, 1), made before any packing.
-    Every element of another type is `offset`, cast.
+    One of another type is `offset + unit * spread`, cast, with the product rounded down unless the type is a float.
     """
 
     shape: tuple[int, ...]
@@ -45,3 +45,4 @@ class Operand:
     scale: float = 2.0
     dtype: str = "float32"
     packing: Packing | None = None
+    spread: float = 0.0

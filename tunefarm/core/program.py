@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tunefarm.core.model import Head
+from tunefarm.core.operands import Operand
 from tunefarm.core.tuning import KernelCode
 
 if TYPE_CHECKING:
@@ -41,6 +42,15 @@ class Program:
 
 
 @dataclass(frozen=True)
+class SelfTest:
+    """Inputs for the whole model, and ONNX Runtime's outputs for them."""
+
+    inputs: Mapping[str, Operand]
+    outputs: Mapping[str, "Array"]
+    tolerance: float
+
+
+@dataclass(frozen=True)
 class ChosenKernel:
     """The code that a bundle takes for one task, and where it came from."""
 
@@ -48,6 +58,6 @@ class ChosenKernel:
     task: str
     variant: str
     trial_id: int | None
-    """None for a default schedule that no board has checked."""
+    """None for code that no board has checked."""
     default_ms: float | None
     latency_ms: float | None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tunefarm.core.device import Device
 from tunefarm.core.model import ModelSpec
+from tunefarm.core.model_timing import ModelTiming
 from tunefarm.core.runner import Sensors
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Outcome, Resources, Schedule
@@ -52,8 +53,12 @@ class Job:
     heartbeat_at: float | None
     elapsed_s: float
     """Time spent tuning, without pauses and waits."""
-    model_ms: float | None
-    """The checked run of the whole model that ends the job."""
+    revisions: Mapping[str, int]
+    """Of each variant when the job last ran; 1 where none is named. Trials of other revisions do not count for it."""
+    timing: ModelTiming | None
+    """From the checked runs of the whole model that end the job."""
+    wrong_output: str | None
+    """How the whole model failed that check, until it passes one."""
     rank_correlation: float | None
     crashes: int
     """Its processes that have died since the last stored trial."""
@@ -78,8 +83,6 @@ class Trial:
     variant_hash: str | None = None
     code_hash: str | None = None
     trace: str | None = None
-    features: Sequence[float] = ()
-    feature_version: int = 0
     predicted_ms: float | None = None
     phases_s: Mapping[str, float] = field(default_factory=dict)
     sensors: Sensors = field(default_factory=Sensors)
@@ -94,7 +97,17 @@ class Standing:
     schedule: Schedule
     latency_ms: float
     """From the latest time that it was timed."""
-    variant_hash: str | None
+    code_hash: str | None
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """Where a task stands. Status, export, figures and pages all take their numbers from this."""
+
+    best: Standing | None
+    default: Standing | None
+    """It is `best` itself when the two are the same code."""
+    recent_gain: float | None
 
 
 @dataclass(frozen=True)
@@ -137,6 +150,7 @@ class TaskStatus:
     name: str
     workload: str
     weight: int
+    """How many times the model runs it."""
     flops: int
     trials: int
     baseline_ms: float | None
@@ -162,7 +176,7 @@ class JobStatus:
     trials_budget: int
     baseline_ms: float | None
     latency_ms: float | None
-    """The sum of the best kernels, each as often as the model runs it."""
+    """The sums of the default kernels and of the best, each as often as the model runs it."""
     model_ms: float | None
     recent_gain: float | None
     rank_correlation: float | None
@@ -170,3 +184,8 @@ class JobStatus:
     remaining_s: float | None
     boards: tuple[str, ...]
     tasks: tuple[TaskStatus, ...]
+    model_range_ms: tuple[float, float] | None = None
+    default_model_ms: float | None = None
+    speedup: float | None = None
+    speedup_range: tuple[float, float] | None = None
+    """These four and `model_ms` are ModelTiming's. A daemon of the first release sends none of the four."""

@@ -1,15 +1,16 @@
 """What the farm asks of a leased board."""
 
 import hashlib
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from tunefarm.core.device import Device
 from tunefarm.core.operands import Operand, TensorType
-from tunefarm.core.tuning import Outcome
+from tunefarm.core.tuning import Build, Outcome
 
 if TYPE_CHECKING:
     from tunefarm.core.arrays import Array
@@ -74,6 +75,33 @@ class MeasureRequest:
     timing: Timing
     timeout_s: float
     """For running the kernel. Transfers, making inputs, compiling and cooling down do not count against it."""
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Check:
+    """Test inputs for a task, by argument and before any packing, and what each of its kernels must make of them."""
+
+    inputs: Mapping[str, Operand]
+    outputs: tuple[TensorType, ...]
+    expected: tuple[Expected, ...]
+    tolerance: float
+
+    def request(self, build: Build, timing: Timing, timeout_s: float) -> MeasureRequest:
+        inputs = []
+        for name, operand in self.inputs.items():
+            if packing := build.code.packings.get(name):
+                operand = replace(operand, shape=(math.prod(axis.size for axis in packing.axes),), packing=packing)
+            inputs.append(operand)
+        work = build.library, build.code.name, tuple(inputs), self.outputs, self.expected
+        return MeasureRequest(*work, timing, timeout_s, self.tolerance)
+
+
+class Checks(NamedTuple):
+    varied: Check
+    """Every trial is checked and timed on this."""
+    flat: Check
+    """A bright picture with almost no contrast, on which long sums drift and differences cancel."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +114,8 @@ class Measurement:
     """What the board made of PTX or source."""
     phases_s: Mapping[str, float] = field(default_factory=dict)
     """`run` is the time spent in the kernel; the others, such as `prepare`, `compile` and `cool`, are overhead."""
+    killed: bool = False
+    """Something else on the board ended the kernel's process, so the outcome says nothing about the kernel."""
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Literal, Protocol
 
-from tunefarm.core.operands import Operand, TensorType
+from tunefarm.core.operands import Packing
 
 
 class Outcome(StrEnum):
@@ -31,7 +31,7 @@ class Task:
     """A hash of the definition. The same layer has the same one in every model and on every device."""
     name: str
     """As a person knows it: `conv 3×3 512→1024 @13×13`. Unique within a model."""
-    weight: int
+    calls: int
     """How many times the model runs it."""
     flops: int
     definition: str
@@ -45,20 +45,24 @@ class Task:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One way to compute a task, as the decisions that lead to it."""
+    """One way to compute a task: a variant, and the setting of its knobs."""
 
     variant: str
     """The algorithm and its layouts, such as `direct` or `winograd4`."""
     knobs: Mapping[str, int]
+    """Without those at their neutral value."""
+    revision: int = 1
+    """Of the variant's loops."""
 
     @cached_property
     def hash(self) -> str:
-        text = json.dumps([self.variant, sorted(self.knobs.items())])
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        # The first revision is left out, as a neutral knob is: format 1 stored these hashes without it.
+        parts = [self.variant, sorted(self.knobs.items()), *([self.revision] if self.revision > 1 else [])]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 class Space(Protocol):
-    """The schedules of one task on one device. No method touches TVM, and each costs microseconds."""
+    """The schedules of one task on one device. No method touches TVM."""
 
     def default(self) -> Schedule:
         """Valid and sensible without any measurement."""
@@ -66,13 +70,20 @@ class Space(Protocol):
     def starters(self) -> Sequence[Schedule]:
         """A few that suit the hardware, covering every variant, the most promising first."""
 
-    def sample(self, rng: random.Random) -> Schedule: ...
+    def sample(self, rng: random.Random) -> Schedule:
+        """One of the promising members."""
 
     def neighbours(self, schedule: Schedule) -> Sequence[Schedule]:
-        """Those one decision away."""
+        """The promising members that are one knob away."""
+
+    def everything(self) -> Iterable[Schedule]:
+        """Every member, the most promising first."""
+
+    def applies(self, schedule: Schedule) -> bool:
+        """Whether today's loops compute this task rightly with it, be it a member or not."""
 
     def adapt(self, schedule: Schedule) -> Schedule | None:
-        """The nearest member to a schedule of any task; a member comes back unchanged. None for a foreign variant."""
+        """The nearest promising member to a schedule of any task or revision. None for a foreign variant."""
 
     def features(self, schedule: Schedule) -> Sequence[float]:
         """Of one length and meaning for all tasks and variants, so that one model can learn from all of them."""
@@ -106,20 +117,22 @@ class KernelCode:
     host_object: bytes
     device: DeviceCode | None = None
     resources: Resources | None = None
+    packings: Mapping[str, Packing] = field(default_factory=dict)
+    """How it wants its weights laid out, by argument. With these, it runs whatever has become of its variant."""
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(self.host_object + (self.device.code if self.device else b"")).hexdigest()
 
 
 @dataclass(frozen=True)
 class Build:
-    """A candidate that is ready for a board. Its kernel takes the inputs, then the outputs."""
+    """A kernel that is ready for a board. It takes the task's inputs, then its outputs."""
 
     code: KernelCode
     library: bytes
-    inputs: tuple[Operand, ...]
-    outputs: tuple[TensorType, ...]
-    variant_hash: str
-    """A hash of the variant's unscheduled function."""
-    trace: str
+    variant_hash: str | None = None
+    """A hash of the variant's unscheduled function. Kept code that was only linked again has none, and no trace."""
+    trace: str | None = None
     """TVM's schedule trace as JSON."""
-    code_hash: str
-    """Equal for two candidates that compile to the same code."""
     phases_s: Mapping[str, float] = field(default_factory=dict)

@@ -7,12 +7,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from tunefarm.core.errors import JobConflict, StoreUnavailable, TunefarmError
+from tunefarm.core.errors import HostFault, JobConflict, TunefarmError
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
 
 # Any other status but 0 is a crash, which is worth another try.
-STORE_UNAVAILABLE = 75
+HOST_FAULT = 75
 CANNOT_GO_ON = 76
 
 
@@ -30,7 +30,7 @@ def main(results: str, job_id: str) -> int:
         # The log shares the full disk. Unbuffered, since a flush that fails at exit would replace the status.
         with suppress(OSError):
             os.write(sys.stderr.fileno(), f"{' '.join(str(error).split())}\n".encode(errors="replace"))
-        return STORE_UNAVAILABLE if isinstance(error, StoreUnavailable) else CANNOT_GO_ON
+        return HOST_FAULT if isinstance(error, HostFault) else CANNOT_GO_ON
     return 0
 
 

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from tunefarm.store.database import Database
-from tunefarm.store.events import list_events, log_event
 from tunefarm.store.jobs import find_job
-
-_EVENTS_READ = 5000
+from tunefarm.store.receipts import add_receipt, receipted_job
 
 
 class Once:
-    """The event log remembers the keys, so they outlast the daemon."""
+    """The database remembers the keys, so they outlast the daemon."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -23,13 +21,11 @@ class Once:
         """`action` gives the id of the job that it worked on. The result is that job's name."""
         if key is None:
             return find_job(self._database, action()).name
-        note = f"The {verb} came through the API, as request {key}."
         with self._lock:
             turn = self._in_flight.setdefault(key, threading.Lock())
         with turn:
-            for event in list_events(self._database, last=_EVENTS_READ):
-                if event.message == note and event.job:
-                    return event.job
-            job = find_job(self._database, action())
-            log_event(self._database, job.id, "note", note)
-            return job.name
+            job_id = receipted_job(self._database, verb, key)
+            if job_id is None:
+                job_id = action()
+                add_receipt(self._database, verb, key, job_id, f"The {verb} came through the API, as request {key}.")
+            return find_job(self._database, job_id).name

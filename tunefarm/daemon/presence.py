@@ -1,33 +1,19 @@
 """One daemon a results folder."""
 
-import fcntl
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.store.ownership import try_lock
+from tunefarm.core.locks import holding, is_held
 
 _LOCK = "daemon.lock"
-_GLANCE_S = 0.5
+_PATIENCE_S = 0.5
 
 
 def daemon_runs(results: Path) -> bool:
-    try:
-        with (results / _LOCK).open("rb") as file:
-            return not try_lock(file, fcntl.LOCK_SH)
-    except FileNotFoundError:
-        return False
+    return is_held(results / _LOCK)
 
 
-@contextmanager
-def sole_daemon(results: Path) -> Iterator[None]:
-    with (results / _LOCK).open("ab") as file:
-        # Waits out a glance by `daemon_runs`.
-        deadline = time.monotonic() + _GLANCE_S
-        while not try_lock(file):
-            if time.monotonic() > deadline:
-                raise TunefarmError(f"A daemon is already running on {results}. Use it, or choose another --results.")
-            time.sleep(0.02)
-        yield
+def sole_daemon(results: Path) -> AbstractContextManager[None]:
+    taken = TunefarmError(f"A daemon is already running on {results}. Use it, or choose another --results.")
+    return holding([results / _LOCK], lambda waited_s: taken if waited_s > _PATIENCE_S else None)

@@ -125,7 +125,7 @@ class Supervisor:
     def _judge(self, job: Job, run: _Run, status: int) -> None:
         if status == 0 or job.state not in ACTIVE_STATES or is_owned(job.folder):
             return
-        if status == job_process.STORE_UNAVAILABLE:
+        if status == job_process.HOST_FAULT:
             set_state(self._database, job.id, JobState.PAUSED, run.last_words() or _NO_STORE)
             return
         if status == job_process.CANNOT_GO_ON:

@@ -16,7 +16,7 @@ from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
 from tunefarm.core.records import Job
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm.builders.local import BuilderCrashed, BuildTimeout, LocalBuilders
+from tunefarm.farm.builders.local import BuilderCrashed, BuilderStarved, BuildTimeout, LocalBuilders
 from tunefarm.farm.jobs.job_file import JobFile, Submission, job_defaults, settle
 from tunefarm.models.darknet.catalog import BUILT_INS
 from tunefarm.store.database import Database
@@ -96,9 +96,9 @@ def _export(results: Path, job_id: int, path: Path, weights: str | None, random_
 
     with Database(results) as database:
         job, bundle = find_job(database, job_id), path.parent / "bundle"
-        export = export_job(database, job, bundle, weights=weights, random_weights=random_weights)
+        warnings = export_job(database, job, bundle, weights=weights, random_weights=random_weights)
     archive(bundle, path)
-    return list(export.warnings)
+    return warnings
 
 
 class Transfers:
@@ -141,5 +141,5 @@ class Transfers:
         with self._turns, LocalBuilders(1, _TIMEOUT_S, prepare=tuple) as process:
             try:
                 return process.submit(work, self._results, *arguments).result()
-            except (BuilderCrashed, BuildTimeout) as error:
+            except (BuilderCrashed, BuilderStarved, BuildTimeout) as error:
                 raise TunefarmError(f"The daemon could not work through this model. {error}") from error

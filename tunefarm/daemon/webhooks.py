@@ -13,8 +13,9 @@ import requests
 from tunefarm.core.config import WebhookConfig
 from tunefarm.core.records import Event, JobState
 from tunefarm.store.database import Database
-from tunefarm.store.events import list_events, log_event
+from tunefarm.store.events import list_events
 from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.receipts import add_receipt, receipted_job
 from tunefarm.store.status import job_status
 
 FORMAT = 1
@@ -49,7 +50,7 @@ def wait_began(events: Sequence[Event]) -> Event | None:
 
 
 class Webhooks:
-    """Delivers at least once. The event log records each delivery, so a new daemon sends only what is still owed."""
+    """Delivers at least once. Each delivery leaves a receipt, so a new daemon sends only what is still owed."""
 
     def __init__(
         self, database: Database, hooks: Sequence[WebhookConfig], clock: Callable[[], float] = time.time
@@ -62,7 +63,7 @@ class Webhooks:
 
     def deliver(self) -> None:
         for delivery in (*self._endings(), *self._long_waits()):
-            if delivery.id not in self._seen and not self._recorded(delivery):
+            if delivery.id not in self._seen and not receipted_job(self._database, "webhook", delivery.id):
                 self._owed.append(delivery)
             self._seen.add(delivery.id)
         for delivery in [each for each in self._owed if each.due_at <= self._clock()]:
@@ -86,15 +87,11 @@ class Webhooks:
                     if "long_wait" in hook.on and waited_s >= hook.long_wait:
                         yield _Delivery(hook, "long_wait", event)
 
-    def _recorded(self, delivery: _Delivery) -> bool:
-        later = list_events(self._database, after_id=delivery.event.id)
-        return any(event.kind == "note" and delivery.id in event.message for event in later)
-
     def _attempt(self, delivery: _Delivery) -> None:
         job = find_job(self._database, str(delivery.event.job))
         status = job_status(self._database, job)
         news = {
-            "done": "is done." + (f" Its model takes {job.model_ms:.4g} ms." if job.model_ms else ""),
+            "done": "is done." + (f" Its model takes {status.model_ms:.4g} ms." if status.model_ms else ""),
             "failed": f"has failed. {delivery.event.message}",
             "long_wait": f"has long been waiting. {job.reason}",
         }[delivery.kind]
@@ -117,7 +114,7 @@ class Webhooks:
         # The rest of a webhook's URL is often its secret.
         name = f"Webhook {delivery.id} ({delivery.kind}) to {urlsplit(delivery.hook.url).hostname}"
         outcome = f"was given up after {delivery.tries + 1} tries: {problem}" if problem else "was delivered"
-        log_event(self._database, job.id, "note", f"{name} {outcome}.")
+        add_receipt(self._database, "webhook", delivery.id, job.id, f"{name} {outcome}.")
 
 
 def _post(url: str, body: object) -> str | None:

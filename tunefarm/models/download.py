@@ -1,6 +1,5 @@
 """Weights by URL: cached, resumed after a break, and checked before they count."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -12,6 +11,7 @@ import requests
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.folders import cache_folder
+from tunefarm.core.locks import holding
 
 Progress = Callable[[int, int | None], None]
 """Takes the bytes so far, and the total if the server gave one."""
@@ -41,8 +41,7 @@ def download(link: str, check_size: SizeCheck, limit_bytes: int, progress: Progr
     transfer = _Transfer(url, shown, path, check_size, limit_bytes, progress)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with holding([path.with_suffix(".lock")]):
             transfer.complete(fragment.removeprefix("sha256=").lower())
     except OSError as error:
         raise TunefarmError(f"{shown} cannot be saved in {folder}: {error.strerror}.") from error

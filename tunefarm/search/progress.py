@@ -56,9 +56,9 @@ class TaskProgress:
     def stop_reason(self, limits: Limits) -> str | None:
         if self.pending:
             return None
-        if not self._any_success and self.spent >= FAILURE_LIMIT:
+        if not self._any_success and self._failures.total() >= FAILURE_LIMIT:
             grouped = "; ".join(f"{count} × {cause}" for cause, count in self._failures.most_common(4))
-            return f"all of its {self.spent} candidates failed: {grouped}"
+            return f"all of its {self._failures.total()} candidates failed: {grouped}"
         if limits.early_stopping and self._since_gain >= limits.early_stopping:
             return f"its last {self._since_gain} trials brought no gain"
         return "every schedule in its space has been measured" if self.exhausted else None
@@ -71,7 +71,7 @@ class TaskProgress:
         if limits.early_stopping:
             room.append(limits.early_stopping - self._since_gain - self.pending)
         if not self._any_success:
-            room.append(FAILURE_LIMIT - self.spent - self.pending)
+            room.append(FAILURE_LIMIT - self._failures.total() - self.pending)
         return max(0, min(room))
 
     def promise_ms(self) -> float:
@@ -84,4 +84,4 @@ class TaskProgress:
         earlier_ms = next((ms for ms in self._bests_ms if ms < math.inf), self.best_ms)
         lately = max(0.0, 1 - self.best_ms / earlier_ms) / _WINDOW / (1 + self.pending)
         by_age = 0.5 / math.pow(self.spent + self.pending + 4, 1.5)
-        return self.task.weight * self.best_ms * (by_age + 0.25 * lately)
+        return self.task.calls * self.best_ms * (by_age + 0.25 * lately)

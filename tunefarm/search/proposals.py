@@ -1,4 +1,4 @@
-"""Choosing a task's next candidates. Hundreds are drafted from their decisions alone, and only a few are built."""
+"""Choosing a task's next candidates. Hundreds are drafted from their knobs alone, and only a few are built."""
 
 import itertools
 import random
@@ -111,12 +111,5 @@ class Proposer:
         yield from (schedule for _, schedule in pool)
 
     def _rest(self) -> Iterator[Schedule]:
-        """A walk of the whole space, for when sampling finds nothing new."""
-        frontier = [self._space.default(), *self._space.starters(), *self._samples()]
-        visited: set[str] = set()
-        while frontier:
-            schedule = frontier.pop()
-            if schedule.hash not in visited:
-                visited.add(schedule.hash)
-                yield schedule
-                frontier.extend(self._space.neighbours(schedule))
+        """For when sampling finds nothing new."""
+        yield from self._space.everything()

@@ -1,5 +1,6 @@
 """Opening a results folder's database, and the one place that owns transactions and their errors."""
 
+import logging
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +10,7 @@ from typing import Literal, Self
 from sqlalchemy import Connection, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
-from tunefarm.core.errors import InputError, StoreUnavailable
+from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
 from tunefarm.store.schema import APPLICATION_ID, REVISION
 
 BUSY_TIMEOUT_S = 15.0
@@ -114,7 +115,17 @@ class Database:
 
         with self._transaction("PRAGMA journal_mode = WAL"):
             pass
-        with self.writing() as connection:
-            if self._revision(connection) != REVISION:
-                connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
-                upgrade(connection)
+        try:
+            with self.writing() as connection:
+                if self._revision(connection) != REVISION:
+                    connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
+                    upgrade(connection)
+        except InputError:
+            raise
+        except KeyboardInterrupt:
+            logging.getLogger(__name__).warning("The upgrade of %s was interrupted; the file is as it was.", self.path)
+            raise
+        except Exception as error:
+            kind = StoreUnavailable if isinstance(error, StoreUnavailable) else TunefarmError
+            cause = str(error).partition("\n")[0]
+            raise kind(f"{self.path} could not be upgraded to format {REVISION}, and is as it was: {cause}") from error

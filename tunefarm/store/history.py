@@ -1,13 +1,12 @@
 """What a search is rebuilt from: its own trials, and those of other jobs and devices."""
 
-from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import func, insert, select
 
 from tunefarm.core.records import Job
-from tunefarm.core.tuning import Resources, Schedule
+from tunefarm.core.tuning import Resources, Schedule, Task
 from tunefarm.store.database import Database
 from tunefarm.store.schema import devices, suggestions, tasks, trials
 from tunefarm.store.standings import rivals
@@ -26,46 +25,39 @@ class PastTrial(NamedTuple):
 
 
 class Lesson(NamedTuple):
-    workload: str
-    flops: int
-    features: Sequence[float]
+    schedule: Schedule
     latency_ms: float | None
     resources: Resources | None
 
 
 def past_trials(database: Database, job: Job, workload: str) -> Iterator[PastTrial]:
     """Every trial that counts for this job's task, oldest first."""
-    query = select(*trials.c[PastTrial._fields]).where(*rivals(job, workload)).order_by(trials.c.id)
+    query = (
+        select(*trials.c[PastTrial._fields]).where(*rivals(job, workload), ~trials.c.retriable).order_by(trials.c.id)
+    )
     with database.reading() as connection:
         yield from (PastTrial(*row) for row in connection.execute(query))
 
 
-def lessons(database: Database, job: Job, workload: str, feature_version: int, limit: int) -> list[Lesson]:
+def lessons(database: Database, job: Job, workload: str, limit: int) -> list[Lesson]:
     """A sample to train on: the fastest quarter of `limit`, and the newest."""
-    ids = select(trials.c.id).where(*rivals(job, workload))
+    ids = select(trials.c.id).where(*rivals(job, workload), ~trials.c.retriable)
     fastest = ids.where(trials.c.standing_ms.is_not(None)).order_by(trials.c.standing_ms).limit(limit // 4)
     newest = ids.order_by(trials.c.id.desc()).limit(limit - limit // 4)
-    query = (
-        select(tasks.c.flops, trials.c.features, trials.c.latency_ms, trials.c.resources)
-        .join(tasks, (tasks.c.job_id == trials.c.job_id) & (tasks.c.workload == trials.c.workload))
-        .where(trials.c.id.in_(fastest) | trials.c.id.in_(newest), trials.c.feature_version == feature_version)
-    )
+    query = select(*trials.c["variant", "knobs", "revision", "latency_ms", "resources"])
     with database.reading() as connection:
-        return [
-            Lesson(workload, flops, array("f", data), ms, used and Resources(**used))
-            for flops, data, ms, used in connection.execute(query)
-        ]
+        rows = connection.execute(query.where(trials.c.id.in_(fastest) | trials.c.id.in_(newest)))
+        return [Lesson(Schedule(*schedule), ms, used and Resources(**used)) for *schedule, ms, used in rows]
 
 
 class Champion(NamedTuple):
-    workload: str
-    flops: int
+    task: Task
     same_device: bool
     schedule: Schedule
 
 
 def champions(database: Database, job: Job) -> list[Champion]:
-    """The fastest schedule of each workload on each device, newest first, from other jobs.
+    """The fastest schedule of each workload on each device, of any revision, newest first, from other jobs.
 
     Simulated timings mean nothing, so they guide only their own device.
     """
@@ -75,7 +67,9 @@ def champions(database: Database, job: Job) -> list[Champion]:
     best = select(trials.c.id, func.min(trials.c.standing_ms)).where(~trials.c.beaten, trials.c.job_id != job.id)
     winners = best.where(trials.c.standing_ms.is_not(None)).group_by(trials.c.workload, trials.c.device).subquery()
     query = (
-        select(trials.c.workload, tasks.c.flops, same_device, trials.c.variant, trials.c.knobs)
+        select(
+            same_device, trials.c.variant, trials.c.knobs, *tasks.c["workload", "name", "weight", "flops", "definition"]
+        )
         .select_from(trials)
         .join(winners, winners.c.id == trials.c.id)
         .join(tasks, (tasks.c.job_id == trials.c.job_id) & (tasks.c.workload == trials.c.workload))
@@ -86,7 +80,7 @@ def champions(database: Database, job: Job) -> list[Champion]:
     )
     with database.reading() as connection:
         rows = connection.execute(query).all()
-    return [Champion(workload, flops, same, Schedule(variant, knobs)) for workload, flops, same, variant, knobs in rows]
+    return [Champion(Task(*task), same, Schedule(variant, knobs)) for same, variant, knobs, *task in rows]
 
 
 def suggest(database: Database, job_id: int, schedules: Sequence[tuple[str, Schedule]]) -> None:

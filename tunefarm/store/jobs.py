@@ -1,22 +1,23 @@
 """Jobs and their tasks."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Row, insert, select, update
+from sqlalchemy import Row, delete, insert, select, update
 
 from tunefarm.core.device import Device
 from tunefarm.core.errors import JobConflict, UnknownJob
 from tunefarm.core.model import ModelSpec
+from tunefarm.core.model_timing import ModelTiming
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import Task
+from tunefarm.core.tuning import Schedule, Task
 from tunefarm.store.database import Database
 from tunefarm.store.devices import add_device, decode_device
 from tunefarm.store.events import append_event
-from tunefarm.store.schema import events, jobs, tasks
+from tunefarm.store.schema import events, jobs, plans, results, tasks
 
 
 def _job(database: Database, row: Row[Any]) -> Job:
@@ -38,10 +39,18 @@ def _job(database: Database, row: Row[Any]) -> Job:
         created_at=row.created_at,
         heartbeat_at=row.heartbeat_at,
         elapsed_s=row.elapsed_s,
-        model_ms=row.model_ms,
+        revisions=row.revisions,
+        timing=_timing(row),
+        wrong_output=row.wrong_output,
         rank_correlation=row.rank_correlation,
         crashes=row.crashes,
     )
+
+
+def _timing(row: Row[Any]) -> ModelTiming | None:
+    stored: dict[str, Any] = row.timing or {}
+    details: dict[str, Any] = {name: tuple(one) if isinstance(one, list) else one for name, one in stored.items()}
+    return ModelTiming(row.model_ms, **details) if row.model_ms else None
 
 
 def name_taken(name: str) -> JobConflict:
@@ -58,6 +67,9 @@ def add_job(
     state: JobState = JobState.QUEUED,
     device: Device | None = None,
     heartbeat_at: float | None = None,
+    *,
+    plan: str | None = None,
+    revisions: Mapping[str, int] | None = None,
 ) -> Job:
     with database.writing() as connection:
         if connection.execute(select(jobs.c.id).where(jobs.c.name == name)).first():
@@ -75,10 +87,14 @@ def add_job(
             "target": device and asdict(device),
             "created_at": time.time(),
             "heartbeat_at": heartbeat_at,
+            "revisions": dict(revisions or {}),
         }
         row = connection.execute(insert(jobs).values(values).returning(jobs)).one()
         for position, task in enumerate(job_tasks):
-            connection.execute(insert(tasks).values(job_id=row.id, position=position, **asdict(task)))
+            stated = {"workload": task.workload, "name": task.name, "flops": task.flops, "definition": task.definition}
+            connection.execute(insert(tasks).values(job_id=row.id, position=position, weight=task.calls, **stated))
+        if plan:
+            connection.execute(insert(plans).values(job_id=row.id, plan=plan))
         append_event(connection, row.id, state, "Submitted.")
         return _job(database, row)
 
@@ -112,17 +128,31 @@ def job_tasks(database: Database, job_id: int) -> list[Task]:
         return [Task(*row) for row in rows]
 
 
+def job_plan(database: Database, job_id: int) -> str | None:
+    """Only the compiler reads it. A job of format 1 has none."""
+    with database.reading() as connection:
+        return connection.execute(select(plans.c.plan).where(plans.c.job_id == job_id)).scalar()
+
+
 def set_state(
-    database: Database, job_id: int, state: JobState, reason: str = "", only_from: Collection[JobState] = ACTIVE_STATES
+    database: Database,
+    job_id: int,
+    state: JobState,
+    reason: str = "",
+    only_from: Collection[JobState] = ACTIVE_STATES,
+    details: str = "",
 ) -> bool:
-    """False, with nothing changed, when the job is in none of `only_from`: so a user's pause outlasts any race."""
+    """False, with nothing changed, when the job is in none of `only_from`: so a user's pause outlasts any race.
+
+    `details` follow the reason in the event.
+    """
     with database.writing() as connection:
         row = connection.execute(select(jobs.c.state, jobs.c.reason).where(jobs.c.id == job_id)).one()
         if row.state not in only_from:
             return False
         if (row.state, row.reason) != (state, reason):
             connection.execute(update(jobs).where(jobs.c.id == job_id).values(state=state, reason=reason))
-            append_event(connection, job_id, state, reason or f"{state.capitalize()}.")
+            append_event(connection, job_id, state, f"{reason}\n{details}".strip() or f"{state.capitalize()}.")
         return True
 
 
@@ -141,9 +171,11 @@ def set_device(database: Database, job_id: int, device: Device | None) -> None:
 
 def reopen(database: Database, job_id: int, settings: JobSettings, trials_budget: int) -> None:
     """Readies a job for more work under these settings. Its state is the caller's to change."""
-    values = {"settings": settings.model_dump(mode="json"), "trials_budget": trials_budget}
+    values: dict[str, Any] = {"settings": settings.model_dump(mode="json"), "trials_budget": trials_budget}
+    values |= {"model_ms": None, "timing": None, "crashes": 0}
     with database.writing() as connection:
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(model_ms=None, crashes=0, **values))
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+        connection.execute(delete(results).where(results.c.job_id == job_id))
         connection.execute(update(tasks).where(tasks.c.job_id == job_id).values(stopped=None))
 
 
@@ -152,8 +184,20 @@ def heartbeat(database: Database, job_id: int, elapsed_s: float, rank_correlatio
     _update(database, job_id, heartbeat_at=time.time(), elapsed_s=elapsed_s, **known)
 
 
-def set_model_ms(database: Database, job_id: int, model_ms: float) -> None:
-    _update(database, job_id, model_ms=model_ms)
+def set_revisions(database: Database, job_id: int, revisions: Mapping[str, int]) -> None:
+    _update(database, job_id, revisions=dict(revisions))
+
+
+def set_defaults(database: Database, job_id: int, defaults: Mapping[str, Schedule]) -> None:
+    """By workload: the schedules that the job's results are compared with, whichever job measured them."""
+    with database.writing() as connection:
+        for workload, schedule in defaults.items():
+            this = (tasks.c.job_id == job_id, tasks.c.workload == workload)
+            connection.execute(update(tasks).where(*this).values(default_hash=schedule.hash))
+
+
+def set_wrong_output(database: Database, job_id: int, message: str) -> None:
+    _update(database, job_id, wrong_output=message)
 
 
 def count_crash(database: Database, job_id: int) -> int:

@@ -1,8 +1,23 @@
 """The tables as they are today. A change here needs a migration, and a new REVISION."""
 
-from sqlalchemy import JSON, Boolean, Column, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Table, Text
+from typing import Any
 
-REVISION = "1"
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+REVISION = "2"
 APPLICATION_ID = int.from_bytes(b"tfrm")
 
 metadata = MetaData()
@@ -51,6 +66,16 @@ jobs = Table(
     Column("model_ms", Double),
     Column("rank_correlation", Double),
     Column("crashes", Integer, nullable=False, default=0),
+    Column("revisions", JSON, nullable=False, server_default="{}"),
+    Column("timing", JSON(none_as_null=True)),
+    Column("wrong_output", Text),
+)
+
+plans = Table(
+    "plans",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id"), primary_key=True),
+    Column("plan", Text, nullable=False),
 )
 
 tasks = Table(
@@ -64,6 +89,19 @@ tasks = Table(
     Column("flops", Integer, nullable=False),
     Column("definition", Text, nullable=False),
     Column("stopped", Text),
+    Column("default_hash", Text),
+)
+
+results = Table(
+    "results",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id"), primary_key=True),
+    Column("workload", Text, primary_key=True),
+    Column("best_id", ForeignKey("trials.id"), nullable=False),
+    Column("best_ms", Double, nullable=False),
+    Column("default_id", ForeignKey("trials.id")),
+    Column("default_ms", Double),
+    Column("recent_gain", Double),
 )
 
 trials = Table(
@@ -94,13 +132,19 @@ trials = Table(
     Column("phases_s", JSON, nullable=False),
     Column("sensors", JSON, nullable=False),
     Column("resources", JSON(none_as_null=True)),
-    Column("feature_version", Integer, nullable=False),
-    Column("features", LargeBinary, nullable=False),
+    # Only format 1 filled these two. Dropping them would rewrite every trial.
+    Column("feature_version", Integer, nullable=False, default=0),
+    Column("features", LargeBinary, nullable=False, default=b""),
     Column("trace", LargeBinary),
-    Index("trials_once", "job_id", "workload", "device", "schedule_hash", unique=True),
+    Column("revision", Integer, nullable=False, server_default="1"),
+    Column("retriable", Boolean, nullable=False, server_default="0"),
+    Index(
+        "trials_once", "job_id", "workload", "device", "schedule_hash", unique=True, sqlite_where=text("NOT retriable")
+    ),
     Index("trials_in_order", "job_id", "kind", "id"),
-    Index("trials_by_task", "job_id", "workload", "kind", "device", "latency_ms"),
+    Index("trials_by_task", "job_id", "workload", "kind", "device", "latency_ms", "variant", "revision"),
     Index("trials_by_standing", "workload", "device", "beaten", "standing_ms", "job_id"),
+    Index("trials_by_schedule", "workload", "schedule_hash"),
     Index("trials_by_board", "board", "measured_at"),
 )
 
@@ -108,7 +152,7 @@ retimings = Table(
     "retimings",
     metadata,
     Column("id", Integer, primary_key=True),
-    Column("trial_id", ForeignKey("trials.id"), nullable=False),
+    Column("trial_id", ForeignKey("trials.id"), nullable=False, index=True),
     Column("job_id", ForeignKey("jobs.id"), nullable=False),
     Column("board", ForeignKey("boards.identity"), nullable=False),
     Column("measured_at", Double, nullable=False),
@@ -116,16 +160,31 @@ retimings = Table(
     Column("drift", Double, nullable=False),
 )
 
-kernels = Table(
-    "kernels",
+
+def _code_columns() -> list[Column[Any]]:
+    return [
+        Column("name", Text, nullable=False),
+        Column("host_object", LargeBinary, nullable=False),
+        Column("format", Text),
+        Column("code", LargeBinary),
+        Column("source", Text),
+        Column("functions", LargeBinary),
+        Column("packings", JSON, nullable=False, server_default="{}"),
+    ]
+
+
+kernels = Table("kernels", metadata, Column("trial_id", ForeignKey("trials.id"), primary_key=True), *_code_columns())
+
+reference_kernels = Table(
+    "reference_kernels", metadata, Column("device", ForeignKey("devices.key"), primary_key=True), *_code_columns()
+)
+
+receipts = Table(
+    "receipts",
     metadata,
-    Column("trial_id", ForeignKey("trials.id"), primary_key=True),
-    Column("name", Text, nullable=False),
-    Column("host_object", LargeBinary, nullable=False),
-    Column("format", Text),
-    Column("code", LargeBinary),
-    Column("source", Text),
-    Column("functions", LargeBinary),
+    Column("kind", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("job_id", ForeignKey("jobs.id"), nullable=False),
 )
 
 suggestions = Table(

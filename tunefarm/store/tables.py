@@ -1,4 +1,4 @@
-"""A job's trials in bulk, as columns for data frames. No query here reads a trace or a feature vector."""
+"""A job's trials in bulk, as columns for data frames. No query here reads a trace."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from sqlalchemy import Select, func, select, true
 from tunefarm.core.records import Job
 from tunefarm.store.database import Database
 from tunefarm.store.schema import boards, devices, trials
+from tunefarm.store.standings import is_current
 
 Columns = dict[str, list[Any]]
 
@@ -19,7 +20,7 @@ def _columns(database: Database, query: Select[*tuple[Any, ...]]) -> Columns:
 
 
 def _timings(job: Job) -> Select[*tuple[Any, ...]]:
-    current = (trials.c.device == (job.device.key if job.device else "")).label("current_device")
+    current = is_current(job).label("current_device")
     query = select(*trials.c["id", "workload", "kind", "latency_ms"], current)
     return query.where(trials.c.job_id == job.id).order_by(trials.c.id)
 

@@ -2,20 +2,20 @@
 
 import time
 import zlib
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, Row, select, update
+from sqlalchemy import Row, select, update
 from sqlalchemy.dialects.sqlite import insert
 
 from tunefarm.core.device import Device
 from tunefarm.core.records import Trial, TrialKind
 from tunefarm.core.runner import Sensors
-from tunefarm.core.tuning import DeviceCode, KernelCode, Outcome, Resources, Schedule
+from tunefarm.core.tuning import KernelCode, Outcome, Resources, Schedule
 from tunefarm.store.database import Database
-from tunefarm.store.schema import boards, devices, jobs, kernels, tasks, trials
+from tunefarm.store.kernels import keep_code
+from tunefarm.store.schema import boards, devices, jobs, tasks, trials
 
 _PAGE = 2000
 
@@ -36,6 +36,7 @@ def trial_row(trial: Trial, device: Device) -> dict[str, Any]:
         "schedule_hash": trial.schedule.hash,
         "code_hash": trial.code_hash,
         "variant": trial.schedule.variant,
+        "revision": trial.schedule.revision,
         "variant_hash": trial.variant_hash,
         "knobs": dict(trial.schedule.knobs),
         "error": trial.error,
@@ -44,8 +45,6 @@ def trial_row(trial: Trial, device: Device) -> dict[str, Any]:
         "phases_s": dict(trial.phases_s),
         "sensors": {name: value for name, value in asdict(trial.sensors).items() if value is not None},
         "resources": trial.resources and asdict(trial.resources),
-        "feature_version": trial.feature_version,
-        "features": array("f", trial.features).tobytes(),
         "trace": trial.trace and zlib.compress(trial.trace.encode()),
     }
 
@@ -56,7 +55,7 @@ def decode_trial(row: Row[Any]) -> Trial:
         job_id=row.job_id,
         workload=row.workload,
         kind=TrialKind(row.kind),
-        schedule=Schedule(row.variant, row.knobs),
+        schedule=Schedule(row.variant, row.knobs, row.revision),
         outcome=Outcome(row.outcome),
         measured_at=row.measured_at,
         error=row.error,
@@ -67,19 +66,11 @@ def decode_trial(row: Row[Any]) -> Trial:
         variant_hash=row.variant_hash,
         code_hash=row.code_hash,
         trace=zlib.decompress(row.trace).decode() if row.trace else None,
-        features=array("f", row.features),
-        feature_version=row.feature_version,
         predicted_ms=row.predicted_ms,
         phases_s=row.phases_s,
         sensors=Sensors(**row.sensors),
         resources=row.resources and Resources(**row.resources),
     )
-
-
-def keep_code(connection: Connection, trial_id: int, code: KernelCode) -> None:
-    values = {"name": code.name, "host_object": code.host_object, **(asdict(code.device) if code.device else {})}
-    statement = insert(kernels).values(trial_id=trial_id, **values)
-    connection.execute(statement.on_conflict_do_update(index_elements=["trial_id"], set_=values))
 
 
 def add_trial(database: Database, trial: Trial, device: Device, code: KernelCode | None = None) -> int:
@@ -95,13 +86,11 @@ def add_trial(database: Database, trial: Trial, device: Device, code: KernelCode
         return trial_id
 
 
-def kept_code(database: Database, trial_id: int) -> KernelCode | None:
-    with database.reading() as connection:
-        row = connection.execute(select(kernels).where(kernels.c.trial_id == trial_id)).first()
-    if row is None:
-        return None
-    device = DeviceCode(row.format, row.code, row.source, row.functions) if row.format else None
-    return KernelCode(row.name, row.host_object, device)
+def allow_retry(database: Database, job_id: int, workload: str, schedule: Schedule) -> None:
+    """The job's failures with this schedule stay on record, but no longer count."""
+    same = (trials.c.job_id == job_id, trials.c.workload == workload, trials.c.schedule_hash == schedule.hash)
+    with database.writing() as connection:
+        connection.execute(update(trials).where(*same, trials.c.standing_ms.is_(None)).values(retriable=True))
 
 
 def trial_page(

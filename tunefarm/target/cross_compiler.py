@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tunefarm.core.device import Cpu
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import HostFault
 from tunefarm.core.folders import cache_folder
 
 OLDEST_GLIBC = "2.27"
@@ -19,7 +19,7 @@ OLDEST_GLIBC = "2.27"
 def zig() -> str:
     spec = find_spec("ziglang")
     if spec is None or spec.origin is None:
-        raise TunefarmError("The ziglang package is missing. Install tunefarm again, with its dependencies.")
+        raise HostFault("The ziglang package is missing. Install tunefarm again, with its dependencies.")
     return str(Path(spec.origin).with_name("zig"))
 
 
@@ -41,9 +41,9 @@ def link_shared(cpu: Cpu, files: Sequence[Path], flags: Sequence[str] = ()) -> b
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=env, check=False)
         except OSError as error:
-            raise TunefarmError(f"The compiler {command[0]} cannot be run: {error.strerror}.") from error
+            raise HostFault(f"The compiler {command[0]} cannot be run: {error.strerror}.") from error
         if done.returncode:
-            raise TunefarmError(f"{Path(command[0]).name} failed for {cpu.triple}: {done.stderr.strip()[-2000:]}")
+            raise HostFault(f"{Path(command[0]).name} failed for {cpu.triple}: {done.stderr.strip()[-2000:]}")
         return output.read_bytes()
 
 

@@ -17,7 +17,7 @@ from tunefarm.compiler.bundle import write_bundle
 from tunefarm.core.arrays import make
 from tunefarm.core.errors import InputError
 from tunefarm.core.operands import Operand
-from tunefarm.core.program import Call, ChosenKernel, Program, View
+from tunefarm.core.program import Call, ChosenKernel, Program, SelfTest, View
 from tunefarm.target.cross_compiler import link_shared
 
 
@@ -25,7 +25,7 @@ def export(folder, device):
     data, out, operand = View("data", SHAPE), View("out", SHAPE), Operand(SHAPE, seed=1)
     program = Program("soft\x1b[2Jmax", {"data": data}, {"out": out}, {}, (Call("k", (data,), (out,)),))
     code = compile_kernel(softmax(on_gpu=bool(device.gpu)), "k", device)
-    selftest = {"selftest_inputs": {"data": operand}, "selftest_outputs": {"out": softmax_of(make(operand))}}
+    selftest = {"selftest": SelfTest({"data": operand}, {"out": softmax_of(make(operand))}, 1e-3)}
     kernels = {"k": ChosenKernel(code, "softmax", "plain", None, None, None)}
     write_bundle(folder, program, kernels, device, job="job", random_weights=False, **selftest)
     return folder

@@ -6,16 +6,11 @@ import pytest
 
 from tests.compiler.devices import HOST
 from tests.compiler.graphs import Graph
+from tests.device.runtime.bundles import bundle_of_model
 from tunefarm.bundle import Bundle
-from tunefarm.compiler.build import build_candidate
-from tunefarm.compiler.bundle import write_bundle
-from tunefarm.compiler.bundle.assemble import assemble
 from tunefarm.compiler.reference import model_outputs
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
 from tunefarm.core.arrays import make, relative_error
 from tunefarm.core.operands import Operand
-from tunefarm.core.program import ChosenKernel
 
 
 def detector(g):
@@ -61,27 +56,9 @@ def sharing(g):
 def test_a_graph_with_random_schedules_matches(tmp_path, network):
     g, rng = Graph(), random.Random(0)
     model = g.model(*network(g))
-    schedules, kernels = {}, {}
-    for task in find_tasks(model):
-        schedule = schedules[task.workload] = space_for(task, HOST).sample(rng)
-        code = build_candidate(task, schedule, HOST).code
-        kernels[task.kernel] = ChosenKernel(code, task.name, schedule.variant, None, None, None)
-    program = assemble(model, HOST, schedules)
-    operands = {name: Operand(view.shape, seed) for seed, (name, view) in enumerate(program.inputs.items())}
-    inputs = {name: make(operand) for name, operand in operands.items()}
-    wanted = model_outputs(model, inputs)
-    folder = tmp_path / "bundle"
-    write_bundle(
-        folder,
-        program,
-        kernels,
-        HOST,
-        job="case",
-        random_weights=False,
-        selftest_inputs=operands,
-        selftest_outputs=wanted,
-    )
+    folder = bundle_of_model(tmp_path / "bundle", model, HOST, choose=lambda space: space.sample(rng))
     with Bundle(folder) as bundle:
-        got = bundle.run(inputs)
+        inputs = {name: make(Operand(port.shape, seed)) for seed, (name, port) in enumerate(bundle.inputs.items())}
+        got, wanted = bundle.run(inputs), model_outputs(model, inputs)
     assert {name: array.shape for name, array in got.items()} == {name: array.shape for name, array in wanted.items()}
     assert max(relative_error(got[name], wanted[name]) for name in wanted) < 2e-5

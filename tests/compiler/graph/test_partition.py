@@ -10,7 +10,7 @@ import pytest
 
 from tests.compiler.graphs import Graph, layer
 from tunefarm.compiler.graph.definition import definition_of
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model, ModelSpec
 from tunefarm.models import load_model
@@ -22,7 +22,7 @@ def ops(model):
 
 def test_yolov3_tiny_has_no_task_that_only_converts_or_activates():
     tasks = find_tasks(load_model(ModelSpec("yolov3-tiny")))
-    assert [(task.name, task.weight) for task in tasks[:7]] == [
+    assert [(task.name, task.calls) for task in tasks[:7]] == [
         ("conv 3×3 3→16 @416×416 +pool", 1),
         ("conv 3×3 16→32 @208×208 +pool", 1),
         ("conv 3×3 32→64 @104×104 +pool", 1),
@@ -32,7 +32,7 @@ def test_yolov3_tiny_has_no_task_that_only_converts_or_activates():
         ("conv 3×3 256→512 @13×13", 2),
     ]
     assert len(tasks) == 15
-    assert sum(task.flops * task.weight for task in tasks) == pytest.approx(5.565e9, rel=1e-3)
+    assert sum(task.flops * task.calls for task in tasks) == pytest.approx(5.565e9, rel=1e-3)
 
 
 def test_a_workload_depends_on_neither_names_nor_weights_nor_spelling():
@@ -94,5 +94,5 @@ def test_a_task_of_another_format_is_refused():
 
 
 def test_tasks_spaces_and_references_need_no_tvm():
-    modules = ", ".join(f"tunefarm.compiler.{name}" for name in ("tasks", "spaces", "reference"))
+    modules = ", ".join(f"tunefarm.compiler.{name}" for name in ("graph.partition", "variants.space", "reference"))
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('tvm' in sys.modules)"], check=True)

@@ -1,5 +1,6 @@
 """Every variant against ONNX Runtime, on the board's runtime."""
 
+import itertools
 import json
 import os
 import pickle
@@ -8,7 +9,6 @@ import subprocess
 import sys
 import sysconfig
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import tvm_ffi
@@ -18,11 +18,12 @@ from tests.compiler import board
 from tests.compiler.devices import CPUS, HOST, SIMULATED_NANO, SIMULATED_ORIN
 from tests.compiler.graphs import LAYERS, Graph, layer, random_layer
 from tunefarm.compiler import build
-from tunefarm.compiler.build import build_candidate, check_tasks, variant_hash
-from tunefarm.compiler.kernels.variants import kernel_for
-from tunefarm.compiler.reference import expected_outputs
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.build import build_candidate, check_generic
+from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.reference import checks_of
+from tunefarm.compiler.variants.registry import kernel_for, variants_for
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import InputError
 from tunefarm.device.agent.native import Runtime
 from tunefarm.sim import environment
@@ -58,7 +59,8 @@ def one_of_each_variant(task, device, rng):
 def test_each_cpu_variant_is_right(runtime, name):
     (task,) = find_tasks(layer(name))
     for schedule in one_of_each_variant(task, HOST, random.Random(name)):
-        assert board.error_of(runtime, build_candidate(task, schedule, HOST), expected_outputs(task)) < CLOSE, schedule
+        built = build_candidate(task, schedule, HOST)
+        assert max(board.error_of(runtime, built, check) for check in checks_of(task)) < CLOSE, schedule
 
 
 @pytest.mark.parametrize("cpu", CPUS)
@@ -69,16 +71,38 @@ def test_tiles_for_any_vector_unit_are_right_on_random_layers(runtime, monkeypat
     task = find_tasks(random_layer(rng))[0]
     schedule = space_for(task, CPUS[cpu]).sample(rng)
     monkeypatch.setattr(build, "kernel_for", lambda task, schedule, _: kernel_for(task, schedule, CPUS[cpu]))
-    assert board.error_of(runtime, build_candidate(task, schedule, HOST), expected_outputs(task)) < CLOSE, schedule
+    assert board.error_of(runtime, build_candidate(task, schedule, HOST), checks_of(task).varied) < CLOSE, schedule
+
+
+def legal_strangers(task, device, rng):
+    """For each variant, a schedule that applies although the space never proposes it."""
+    space = space_for(task, device)
+    members = {schedule.hash for schedule in space.everything()}
+    for variant in variants_for(definition_of(task), device):
+        drawn = (
+            variant.schedule({name: rng.randint(one.least, min(one.most, 12)) for name, one in variant.knobs.items()})
+            for _ in range(5000)
+        )
+        yield from itertools.islice((one for one in drawn if one.hash not in members and space.applies(one)), 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_is_legal_on_a_cpu_is_right(runtime, seed):
+    rng = random.Random(seed)
+    task = find_tasks(random_layer(rng))[0]
+    schedules = list(legal_strangers(task, HOST, rng))
+    errors = [board.error_of(runtime, build_candidate(task, one, HOST), checks_of(task).varied) for one in schedules]
+    assert max(errors) < CLOSE, schedules
 
 
 def test_each_gpu_variant_is_right_on_the_simulated_nano(runtime_path, no_toolkit, tmp_path):
     rng, labels, cases = random.Random(0), [], []
     for name in LAYERS:
         (task,) = find_tasks(layer(name))
-        for schedule in one_of_each_variant(task, rng.choice([SIMULATED_NANO, SIMULATED_ORIN]), rng):
+        strangers = legal_strangers(task, SIMULATED_NANO, rng) if name in ("pooled", "strided", "depthwise") else ()
+        for schedule in (*one_of_each_variant(task, rng.choice([SIMULATED_NANO, SIMULATED_ORIN]), rng), *strangers):
             labels.append((name, schedule))
-            cases.append((build_candidate(task, schedule, SIMULATED_NANO), expected_outputs(task)))
+            cases.append((build_candidate(task, schedule, SIMULATED_NANO), checks_of(task).varied))
     (tmp_path / "cases").write_bytes(pickle.dumps(cases))
     env = {**os.environ, **environment(SIMULATED_NANO, tmp_path)}
     errors = json.loads(
@@ -108,29 +132,17 @@ def test_the_stored_trace_leads_from_the_function_to_the_compiled_one(no_toolkit
     s_tir.Trace.apply_json_to_schedule(json.loads(built.trace), replayed)
     assert tvm_ffi.structural_equal(replayed.mod, kernel.scheduled().mod)
     assert tvm_ffi.structural_equal(function, kernel.function), "MetaSchedule's database would lose this workload"
-    assert built.variant_hash == variant_hash(task, schedule, device) == kernel.hash
+    assert built.variant_hash == kernel.hash
 
 
 @pytest.mark.parametrize("device", [HOST, SIMULATED_NANO], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", ["pooled", "head", "depthwise"])
-def test_every_decision_changes_the_program(device, name):
+def test_every_knob_changes_the_program(device, name):
     (task,) = find_tasks(layer(name))
     space = space_for(task, device)
     schedules = [space.default(), *space.neighbours(space.default())]
     programs = {tvm_ffi.structural_hash(kernel_for(task, each, device).scheduled().mod) for each in schedules}
     assert len(programs) == len(schedules) > 2
-
-
-def test_the_variant_hash_is_the_same_in_another_process():
-    program = (
-        "from tests.compiler.variants.test_kernels import *\n"
-        "for name in ('pooled', 'softmax'):\n"
-        "    (task,) = find_tasks(layer(name))\n"
-        "    print(variant_hash(task, space_for(task, HOST).default(), HOST))"
-    )
-    there = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[3], text=True)
-    tasks = [find_tasks(layer(name))[0] for name in ("pooled", "softmax")]
-    assert there.split() == [variant_hash(task, space_for(task, HOST).default(), HOST) for task in tasks]
 
 
 @pytest.mark.parametrize("op", ["Celu", "CumSum"])
@@ -139,4 +151,4 @@ def test_a_node_that_tvm_cannot_compile_is_named_with_the_place_to_cut(op):
     y = g.conv(g.input(1, 3, 8, 8), 3, 4)
     tasks = find_tasks(g.model(g.op(op, y, *[1] * (op == "CumSum"))))
     with pytest.raises(InputError, match=rf"{op.lower()}1 \({op}\) cannot be compiled: .*--output-names conv0\.0 "):
-        check_tasks(tasks)
+        check_generic(tasks[-1])

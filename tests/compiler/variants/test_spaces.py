@@ -8,8 +8,8 @@ import pytest
 from tests.compiler.devices import CPUS
 from tests.compiler.graphs import LAYERS, Graph, layer, random_layer
 from tunefarm.boards.catalog.profiles import profile
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.tuning import Schedule
 
 DEVICES = {**CPUS, **{name: profile(name) for name in ("jetson-nano", "jetson-xavier-nx", "jetson-thor")}}
@@ -39,12 +39,14 @@ def test_every_space_keeps_the_contract(tasks, device):
         assert len({each.hash for each in starters}) == len(starters)
         assert {each.variant for each in samples} <= {each.variant for each in starters}
         for schedule in (*starters, *samples, *space.neighbours(samples[0])):
-            assert space.adapt(schedule) == schedule
+            assert space.adapt(schedule) == schedule and space.applies(schedule)
             features = space.features(schedule)
             assert len(features) == length
             assert all(map(math.isfinite, features))
+        assert all(map(space.applies, space.everything()))
         for other in space.neighbours(samples[0]):
-            assert other.variant != samples[0].variant or len(other.knobs.items() - samples[0].knobs.items()) == 1
+            changed = {name for name, _ in other.knobs.items() ^ samples[0].knobs.items()}
+            assert other.variant != samples[0].variant or len(changed) == 1
 
 
 def test_another_layers_schedule_is_adapted_and_a_foreign_variant_is_not():

@@ -12,7 +12,7 @@ import psutil
 from tunefarm.boards.session.agent_transport import AgentTransport
 from tunefarm.boards.session.client import BoardClient
 from tunefarm.boards.tvm_rpc.handshake import greet
-from tunefarm.core.arrays import make
+from tunefarm.core.arrays import TOLERANCES, make
 from tunefarm.core.operands import Operand, TensorType
 from tunefarm.core.runner import Expected, MeasureRequest, Timing
 
@@ -31,7 +31,9 @@ def until(condition, limit_s=30):
 def request(library, kernel, *, size=1000, seed=1, timing=QUICK, timeout_s=20):
     operand = Operand((size,), seed)
     expected = Expected((2 * make(operand)).tobytes())
-    return MeasureRequest(library, kernel, (operand,), (TensorType((size,)),), (expected,), timing, timeout_s)
+    return MeasureRequest(
+        library, kernel, (operand,), (TensorType((size,)),), (expected,), timing, timeout_s, TOLERANCES["float32"]
+    )
 
 
 class Counting:

@@ -6,17 +6,12 @@ import pytest
 
 from tests.compiler.graphs import Graph
 from tests.device.agent.rig import Counting, request
+from tests.device.runtime.bundles import bundle_of_model
 from tunefarm.boards.catalog.profiles import profile
-from tunefarm.compiler.build import build_candidate
-from tunefarm.compiler.bundle import write_bundle
-from tunefarm.compiler.bundle.assemble import assemble
 from tunefarm.compiler.reference import model_outputs
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
-from tunefarm.core.arrays import TOLERANCE, make, relative_error
+from tunefarm.core.arrays import TOLERANCES, make, relative_error
 from tunefarm.core.errors import InputError
 from tunefarm.core.operands import Operand
-from tunefarm.core.program import ChosenKernel
 from tunefarm.sim import environment
 
 INPUT = Operand((1, 300), seed=3)
@@ -26,19 +21,7 @@ def export(folder, device, seed=0):
     """A dense layer whose weights need more than one frame. Returns the model."""
     graph = Graph(seed)
     model = graph.model(graph.op("Gemm", graph.input(*INPUT.shape), graph.weight(512, 300), transB=1))
-    (task,) = find_tasks(model)
-    schedule = space_for(task, device).default()
-    kernel = ChosenKernel(build_candidate(task, schedule, device).code, task.name, schedule.variant, None, None, None)
-    write_bundle(
-        folder,
-        assemble(model, device, {task.workload: schedule}),
-        {task.kernel: kernel},
-        device,
-        job="test",
-        random_weights=False,
-        selftest_inputs={"input0": INPUT},
-        selftest_outputs=model_outputs(model, {"input0": make(INPUT)}),
-    )
+    bundle_of_model(folder, model, device)
     return model
 
 
@@ -46,7 +29,7 @@ def check_run(client, folder, model, repeat, seed=3):
     inputs = {"input0": make(replace(INPUT, seed=seed))}
     ran = client.run_bundle(folder, inputs, repeat)
     ((name, wanted),) = model_outputs(model, inputs).items()
-    assert ran.outputs[name].shape == wanted.shape and relative_error(ran.outputs[name], wanted) < TOLERANCE
+    assert ran.outputs[name].shape == wanted.shape and relative_error(ran.outputs[name], wanted) < TOLERANCES["float32"]
     assert len(ran.samples_ms) == repeat and all(sample > 0 for sample in ran.samples_ms)
 
 

@@ -1,7 +1,9 @@
 """The agent's guards, tried on agents that these tests start."""
 
+import os
 import struct
 import time
+import uuid
 from contextlib import closing, suppress
 
 import pytest
@@ -158,3 +160,19 @@ def test_the_lease_ends_on_time_even_in_mid_trial(agent, library):
             client.measure(request(library, "hangs", timeout_s=300))
     until(lambda: "its time ran out" in agent.log)
     assert not agent.children
+
+
+def test_two_agents_on_one_machine_differ_and_each_survives_a_restart(start):
+    key = uuid.uuid4().hex
+
+    def board(agent):
+        with closing(agent.client()) as client:
+            return client.board
+
+    first = start("--key", key)
+    one = board(first)
+    two = board(start("--key", key, preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])))
+    first.stop()
+    assert board(start("--key", key)).identity == one.identity != two.identity
+    assert one.is_host and not one.device.simulated
+    assert (one.device.cpu.cores, two.device.cpu.cores) == (len(os.sched_getaffinity(0)), 1)

@@ -1,6 +1,7 @@
 import dataclasses
 
 from tests.models.networks import session
+from tunefarm.bundle import host_runtime
 from tunefarm.device.onboard.detect_options import Options
 from tunefarm.device.onboard.detector import Detector
 
@@ -23,4 +24,4 @@ class ReferenceBundle:
         return dict(zip(names, self._session.run(None, inputs), strict=True))
 
     def detect(self, source, **options):
-        Detector(self.graph, Options(str(source), **options)).run(self.run)
+        Detector(self.graph, Options(str(source), **options), host_runtime()).run(self.run)

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tunefarm.bundle import host_runtime
 from tunefarm.core.model import Head
-from tunefarm.device.onboard.boxes import Boxes, decode, suppress
+from tunefarm.device.onboard.boxes import Decoder
 from tunefarm.device.onboard.pictures import Fit
 
 ANCHORS = ((1, 1), (2, 0.5))
@@ -19,7 +20,9 @@ def decode_cell(head, values, background=-20):
     """The values go to the second anchor at row 1 and column 2, in a grid of 2 by 4 for an input of 20 by 40."""
     raw = np.full((2, 7, 2, 4), background, np.float32)
     raw[1, :, 1, 2] = values
-    return decode({"out": raw.reshape(1, 14, 2, 4)}, [dataclasses.asdict(head)], 40, 20, 0.25)
+    return Decoder(host_runtime(), [dataclasses.asdict(head)], 40, 20).boxes(
+        {"out": raw.reshape(1, 14, 2, 4)}, 0.25, 0.45, 100
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,7 +54,7 @@ def test_decoding(kind, options, values, centre, size, score):
 @pytest.mark.parametrize("kind", ["yolo", "region"])
 @pytest.mark.parametrize("value", [-20, np.nan, np.inf, -np.inf, 1e30])
 def test_empty_or_wild_outputs_give_only_finite_boxes(kind, value):
-    boxes = suppress(decode_cell(Head("out", kind, 2, ANCHORS, softmax=True), value, value), 0.45, 100)
+    boxes = decode_cell(Head("out", kind, 2, ANCHORS, softmax=True), value, value)
     assert np.isfinite(boxes.corners).all()
     assert np.isfinite(boxes.scores).all()
     assert value > 0 or not len(boxes.scores)
@@ -63,16 +66,18 @@ def overlap(a, b):
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 999), st.integers(0, 400), st.sampled_from([0.0, 0.2, 0.45]), st.sampled_from([3, 150, 999]))
-def test_suppression_equals_the_plain_greedy_one(seed, count, max_overlap, max_boxes):
-    random = np.random.default_rng(seed)
-    corners = random.random((count, 4))
-    corners[:, 2:] = corners[:, :2] + 0.1 + corners[:, 2:] / 4
-    boxes, kept, rows = Boxes(corners, random.random(count), random.integers(0, 3, count)), [], corners.tolist()
+@given(st.integers(0, 999), st.integers(1, 10), st.sampled_from([0.0, 0.2, 0.45]), st.sampled_from([3, 150, 999]))
+def test_suppression_equals_the_plain_greedy_one(seed, side, max_overlap, max_boxes):
+    outputs = {"out": np.random.default_rng(seed).standard_normal((1, 16, side, side), np.float32)}
+    decoder = Decoder(host_runtime(), [dataclasses.asdict(Head("out", "yolo", 3, ((9, 9), (12, 6))))], 40, 40)
+    boxes, kept = decoder.boxes(outputs, 0.1, max_overlap=1, max_boxes=10**12), []
+    rows = boxes.corners.tolist()
     for i in np.argsort(-boxes.scores):
         if all(boxes.classes[i] != boxes.classes[j] or overlap(rows[i], rows[j]) <= max_overlap for j in kept):
             kept.append(i)
-    assert suppress(boxes, max_overlap, max_boxes).scores.tolist() == boxes.scores[kept[:max_boxes]].tolist()
+    assert (
+        decoder.boxes(outputs, 0.1, max_overlap, max_boxes).scores.tolist() == boxes.scores[kept[:max_boxes]].tolist()
+    )
 
 
 def test_stretching_puts_corner_on_corner_in_rgb():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.device.onboard.answers import assert_finds
+from tunefarm.bundle import host_runtime
 from tunefarm.device.onboard.detect_options import DetectError, Options
 from tunefarm.device.onboard.detector import Detector
 from tunefarm.device.onboard.labels import read_labels
@@ -83,7 +84,7 @@ def test_ctrl_c_leaves_whole_json_and_a_playable_video(untrained, write_video, c
 
     video, output = write_video(tmp_path / "in.mkv", [PICTURE] * 9), tmp_path / "out.mp4"
     with pytest.raises(KeyboardInterrupt):
-        Detector(untrained.graph, Options(str(video), output=str(output), as_json=True)).run(infer)
+        Detector(untrained.graph, Options(str(video), output=str(output), as_json=True), host_runtime()).run(infer)
     assert len(json.loads(capsys.readouterr().out)) == count_frames(output)[0] == 3
 
 
@@ -162,4 +163,4 @@ def test_bad_input(untrained, tmp_path, monkeypatch, files, options, message):
 )
 def test_bundle_that_is_not_a_detector(untrained, changes, message):
     with pytest.raises(DetectError, match=message):
-        Detector(untrained.graph | changes, Options("in.jpg"))
+        Detector(untrained.graph | changes, Options("in.jpg"), host_runtime())

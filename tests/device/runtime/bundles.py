@@ -10,32 +10,33 @@ from dataclasses import replace
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.bundle import write_bundle
 from tunefarm.compiler.bundle.assemble import assemble
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.reference import model_outputs
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
-from tunefarm.core.arrays import make
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.arrays import TOLERANCES, make
 from tunefarm.core.device import Cpu, Device
 from tunefarm.core.operands import Operand
-from tunefarm.core.program import ChosenKernel, Program, View
+from tunefarm.core.program import ChosenKernel, Program, SelfTest, View
 from tunefarm.sim.kernels import THIS_CPU
 
 HOST = Device("test host", replace(THIS_CPU, cores=2))
 ARM = Device("test board", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",)))
 
 
-def bundle_of_model(folder, model, device, *, trial_id=1, random_weights=False):
-    tasks = find_tasks(model)
-    schedules = {task.workload: space_for(task, device).default() for task in tasks}
+def bundle_of_model(folder, model, device, *, trial_id=1, random_weights=False, choose=lambda space: space.default()):
+    network = Network(model.onnx)
+    tasks, plan = partition(network)
     kernels = {}
     for task in tasks:
-        schedule = schedules[task.workload]
+        schedule = choose(space_for(task, device))
         code = build_candidate(task, schedule, device).code
         kernels[task.kernel] = ChosenKernel(code, task.name, schedule.variant, trial_id, 2.0, 1.0)
-    program = assemble(model, device, schedules)
+    program = assemble(model, network, plan, {task: kernels[task.kernel].code.packings for task in tasks})
     operands = {name: Operand(view.shape, seed=7) for name, view in program.inputs.items()}
     references = model_outputs(model, {name: make(operand) for name, operand in operands.items()})
-    marks = {"job": "test", "random_weights": random_weights}
-    write_bundle(folder, program, kernels, device, **marks, selftest_inputs=operands, selftest_outputs=references)
+    selftest = SelfTest(operands, references, TOLERANCES["float32"])
+    write_bundle(folder, program, kernels, device, job="test", random_weights=random_weights, selftest=selftest)
     return folder
 
 
@@ -45,8 +46,8 @@ def passing_bundle(folder, arrays, heads=()):
     operands = {name: Operand(view.shape, seed=1, offset=1, dtype=view.dtype) for name, view in views.items()}
     references = {name: make(operand) for name, operand in operands.items()}
     program = Program("passing", views, views, {}, (), tuple(heads))
-    marks = {"job": "test", "random_weights": False}
-    write_bundle(folder, program, {}, HOST, **marks, selftest_inputs=operands, selftest_outputs=references)
+    selftest = SelfTest(operands, references, TOLERANCES["float32"])
+    write_bundle(folder, program, {}, HOST, job="test", random_weights=False, selftest=selftest)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""The C decoding and NMS, against Darknet's own detections and against `detect`'s."""
+"""The C API's boxes, against Darknet's own detections and against `detect`'s."""
 
 import json
 from dataclasses import asdict
@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tests.device.runtime.bundles import passing_bundle
-from tunefarm.bundle import Bundle
+from tunefarm.bundle import Bundle, host_runtime
 from tunefarm.compiler.reference import model_outputs
 from tunefarm.core.model import Head, ModelSpec
-from tunefarm.device.onboard.boxes import decode, suppress
+from tunefarm.device.onboard.boxes import Decoder
 from tunefarm.models import load_model
 
 PIXELS, CELLS = ((20.0, 30.0), (45.0, 25.0)), ((3.0, 4.0), (6.0, 2.5))
@@ -35,8 +35,8 @@ def test_agrees_with_detect(head, tmp_path):
     with Bundle(passing_bundle(tmp_path / "bundle", arrays, [head])) as bundle:
         bundle.run(arrays)
         ours = np.array(bundle.boxes(0.3, 0.4))
-    candidates = decode(arrays, [asdict(head)], 112, 80, 0.3)
-    theirs = suppress(candidates, 0.4, 1000)
+    decoder = Decoder(host_runtime(), [asdict(head)], 112, 80)
+    candidates, theirs = (decoder.boxes(arrays, 0.3, max_overlap, 1000) for max_overlap in (1, 0.4))
     assert 10 < len(ours) < len(candidates.scores)
     np.testing.assert_allclose(ours, np.column_stack(theirs), atol=1e-5)
 

@@ -18,7 +18,7 @@ from tunefarm.boards.catalog.profiles import profile, profile_names
 from tunefarm.bundle import Bundle
 from tunefarm.compiler.binary.library import read_library
 from tunefarm.compiler.cuda.toolchains import routes_for
-from tunefarm.core.arrays import TOLERANCE, relative_error
+from tunefarm.core.arrays import TOLERANCES, relative_error
 from tunefarm.core.errors import InputError
 
 CONFIG = """
@@ -71,7 +71,10 @@ def test_an_aarch64_bundle_matches_darknet_under_qemu(arm_bundle, qemu_aarch64, 
     example = build_example(arm_bundle, tmp_path, "aarch64-linux-gnu-g++")
     call(*qemu_aarch64, example, "bundle", "input.bin", "outputs.bin", cwd=tmp_path, env={"TUNEFARM_THREADS": "4"})
     with np.load(reference) as darknet:
-        assert relative_error(np.fromfile(tmp_path / "outputs.bin", np.float32), darknet["output0"]) < TOLERANCE
+        assert (
+            relative_error(np.fromfile(tmp_path / "outputs.bin", np.float32), darknet["output0"])
+            < TOLERANCES["float32"]
+        )
     assert graph_of(arm_bundle)["verified"] is False
     check_needs_only_jetpack_4(arm_bundle / "lib.so")
 

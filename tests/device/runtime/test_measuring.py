@@ -71,9 +71,10 @@ def test_packed_operands_match(runtime, operand):
 
 
 @pytest.mark.parametrize("dtype", sorted(set(STRUCT_CODES) - {"float32"}))
-def test_other_types_are_their_offset(runtime, dtype):
+@pytest.mark.parametrize("spread", [0, 2, 20.5])
+def test_other_types_have_the_very_same_values(runtime, dtype, spread):
     for offset in (0, 1e-6, 0.3, 1, 100.7, -0.5 if dtype[0] == "u" else -3.5):
-        operand = Operand((2, 3), seed=1, offset=offset, dtype=dtype)
+        operand = Operand((20, 3), seed=1, offset=offset, dtype=dtype, spread=spread)
         assert np.array_equal(runtime.make(operand), make(operand))
 
 

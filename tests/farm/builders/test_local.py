@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from tests.rig.processes import alive
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import HostFault
 from tunefarm.farm.builders import local
 from tunefarm.farm.builders.cores import HostCores
-from tunefarm.farm.builders.local import BuilderCrashed, BuildTimeout, LocalBuilders
+from tunefarm.farm.builders.local import BuilderCrashed, BuilderStarved, BuildTimeout, LocalBuilders
 
 
 @pytest.fixture
@@ -27,9 +27,11 @@ def test_a_process_serves_many_calls_and_is_then_recycled(builders, monkeypatch)
 
 
 def test_errors_time_outs_and_crashes_are_named_and_leave_the_pool_working(builders):
-    with pytest.raises(TunefarmError, match="ValueError: invalid literal"):
+    with pytest.raises(HostFault, match="ValueError: invalid literal"):
         builders.submit(int, "x").result()
     with pytest.raises(BuildTimeout, match="more than 2 s"):
+        builders.submit(pow, 3, 10**9).result()
+    with pytest.raises(BuilderStarved, match="overloaded"):
         builders.submit(time.sleep, 60).result()
     with pytest.raises(BuilderCrashed, match="status -6"):
         builders.submit(os.abort).result()

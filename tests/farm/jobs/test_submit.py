@@ -2,6 +2,7 @@ from datetime import time
 
 import pytest
 
+from tests.compiler.graphs import Graph
 from tests.farm.conftest import network
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import ModelSpec
@@ -39,6 +40,15 @@ def test_bad_input_leaves_nothing_behind(submit, arguments, message):
         submit(**arguments)
     assert not list_jobs(submit.database)
     assert not list(submit.database.folder.glob("jobs/*"))
+
+
+def test_a_wrong_generic_kernel_is_refused_even_with_no_board(submit, tmp_path):
+    g = Graph()
+    resized = g.op("Resize", g.input(1, 2, 7, 9), "", [1.0, 1.0, 0.5, 0.5], mode="linear", antialias=1)
+    (tmp_path / "resize.onnx").write_bytes(g.model(resized).onnx)
+    with pytest.raises(InputError, match=r"resize0 \(Resize\).*differs from the reference"):
+        submit(source=tmp_path / "resize.onnx", trials=0, board="jetson-nano")
+    assert not list_jobs(submit.database)
 
 
 def test_names_are_made_up_apart_and_never_taken_twice(submit):

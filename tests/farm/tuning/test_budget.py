@@ -28,7 +28,7 @@ def test_the_budget_is_met_exactly_and_goes_to_the_heavy_tasks(lab):
     assert len(lab.trials(job, ["default"])) == len(status.tasks) == 4
     assert max(status.tasks, key=lambda task: task.trials).weight == 2
     assert status.latency_ms < status.baseline_ms
-    assert status.model_ms == 1.0
+    assert status.model_ms == pytest.approx(status.latency_ms)
     assert -1 <= status.rank_correlation <= 1
 
 
@@ -76,7 +76,7 @@ def test_a_task_whose_candidates_all_fail_stops_with_the_reasons_grouped(lab):
 
     def sabotage(task, schedule):
         built[task.name] += 1
-        if task.weight == 2 and built[task.name] > 1:
+        if task.calls == 2 and built[task.name] > 1:
             raise Rejected(f"It needs {built[task.name]} registers.")
 
     job = lab.submit(trials=120)

@@ -22,8 +22,8 @@ class BundleFiles:
         self.on_gpu = graph["target"]["gpu"] is not None
         self.digests = {name: hashlib.sha256(self._read(name)).hexdigest() for name in _NAMES}
 
-    def is_current(self, folder: Path) -> bool:
-        return folder == self._folder and _stamps(folder) == self._stamps
+    def is_current(self) -> bool:
+        return _stamps(self._folder) == self._stamps
 
     def read(self, digest: str) -> bytes:
         data = self._read(next(name for name, known in self.digests.items() if known == digest))

@@ -14,7 +14,7 @@ import numpy as np
 from tunefarm.boards.catalog.description import Facts, Probed, describe_board, describe_cpu
 from tunefarm.boards.session.bundle_files import BundleFiles
 from tunefarm.boards.session.conversation import Conversation
-from tunefarm.core.arrays import TOLERANCE, Array
+from tunefarm.core.arrays import Array
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError, TunefarmError
 from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport
 from tunefarm.core.tuning import Outcome
@@ -35,7 +35,7 @@ class BoardClient:
         self._ends_at = time.monotonic() + lease_s
         self._conversation = Conversation(transport, self._address)
         self._libraries: deque[str] = deque(maxlen=_REMEMBERED_LIBRARIES)
-        self._bundle: BundleFiles | None = None
+        self._bundles: dict[Path, BundleFiles] = {}
         try:
             self._board = self._open(kind)
         except BaseException:
@@ -65,7 +65,7 @@ class BoardClient:
             "inputs": [asdict(operand) for operand in request.inputs],
             "outputs": [asdict(output) for output in request.outputs],
             "expected": [expected.digest for expected in request.expected],
-            "tolerance": TOLERANCE,
+            "tolerance": request.tolerance,
             "timing": asdict(request.timing),
             "timeout_s": request.timeout_s,
         }
@@ -83,12 +83,13 @@ class BoardClient:
                 Sensors(**found["sensors"]),
                 bytes(answer.blobs[0]) if answer.blobs else None,
                 dict(found["phases_s"]),
+                bool(found.get("killed")),
             )
 
     def run_bundle(self, folder: Path, inputs: Mapping[str, Array], repeat: int) -> BundleRun:
-        if self._bundle is None or not self._bundle.is_current(folder):
-            self._bundle = BundleFiles(folder)
-        bundle = self._bundle
+        if folder not in self._bundles or not self._bundles[folder].is_current():
+            self._bundles[folder] = BundleFiles(folder)
+        bundle = self._bundles[folder]
         tensors = bundle.input_bytes(inputs)
         fields = {
             "request": "run_bundle",
@@ -99,6 +100,8 @@ class BoardClient:
         }
         answer = self._ask_supplying(fields, list(tensors.values()), list(bundle.digests.values()), bundle.read)
         with self._understanding():
+            if answer.fields.get("killed"):
+                raise BoardLost(f"{folder} was stopped on {self._board.name}: {answer.fields['error']}")
             if "error" in answer.fields:
                 kind = InputError if answer.fields.get("status") in _USER_ERRORS else TunefarmError
                 raise kind(f"{folder} does not run on {self._board.name}: {answer.fields['error']}")

@@ -12,6 +12,7 @@ from tvm import relax, tirx
 from tunefarm.compiler.binary.library import unpack_cuda, unpack_modules
 from tunefarm.compiler.cuda.routes import compile_source
 from tunefarm.compiler.cuda.source import portable_source
+from tunefarm.compiler.verdict import compiler_verdicts
 from tunefarm.core.device import Cpu, Device
 from tunefarm.core.tuning import DeviceCode, KernelCode
 from tunefarm.target.limits import MAX_SHARED_BYTES, MAX_THREADS, multiprocessor
@@ -47,7 +48,8 @@ def target_for(device: Device) -> tvm.target.Target:
 
 def compile_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode:
     """A scheduled function as an object that exports `__tvm_ffi_<name>`, with its device code. Raises Rejected."""
-    module = tirx.build(tvm.IRModule({name: func.with_attr("global_symbol", name)}), target_for(device))
+    with compiler_verdicts():
+        module = tirx.build(tvm.IRModule({name: func.with_attr("global_symbol", name)}), target_for(device))
     host_object = _saved(module, "o")
     if device.gpu is None or not module.imports:
         return KernelCode(name, host_object)

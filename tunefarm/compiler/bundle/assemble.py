@@ -1,31 +1,30 @@
-"""A whole model as kernel calls, with its weights laid out for the chosen schedules."""
+"""A whole model as kernel calls, with its weights laid out for the chosen code."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape
-from tunefarm.compiler.graph.partition import Plan, partition
-from tunefarm.compiler.kernels.variants import kernel_for
+from tunefarm.compiler.graph.plan import Plan
 from tunefarm.core.arrays import Array, pack
-from tunefarm.core.device import Device
 from tunefarm.core.model import Model
 from tunefarm.core.operands import Packing
 from tunefarm.core.program import Call, Program, View
-from tunefarm.core.tuning import Schedule
+from tunefarm.core.tuning import Task
 
 
 class _Parameters:
     """Each weight once for each layout in which a kernel wants it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, network: Network, plan: Plan) -> None:
+        self._network, self._plan = network, plan
         self._names: dict[tuple[str, Packing | None], str] = {}
         self.arrays: dict[str, Array] = {}
 
     def view(self, name: str, shape: tuple[int, ...], packing: Packing | None = None) -> View:
-        network, tensor = self._plan.network, self._plan.tensor(name)
+        network, tensor = self._network, self._plan.tensor(name)
         dtype = network.types[name].dtype
         if tensor not in network.constants:
             return View(tensor, shape, dtype)
@@ -40,22 +39,17 @@ class _Parameters:
         return View(label, (self.arrays[label].size,) if packing else shape, dtype)
 
 
-def assemble(model: Model, device: Device, schedules: Mapping[str, Schedule]) -> Program:
-    """`schedules` has one for each task, by its workload."""
-    plan = partition(model.onnx)
-    network, parameters, calls = plan.network, _Parameters(plan), []
-    packings = {
-        workload: kernel_for(task, schedules[workload], device).packings if definition_of(task).operator else {}
-        for workload, task in plan.tasks.items()
-    }
-    for step in plan.steps:
-        task = plan.tasks[step.workload]
+def assemble(model: Model, network: Network, plan: Plan, packings: Mapping[Task, Mapping[str, Packing]]) -> Program:
+    """`packings` says how each task's code wants its weights, so this needs neither TVM nor the variants."""
+    parameters, tasks, calls = _Parameters(network, plan), {task.workload: task for task in packings}, []
+    for call in plan.calls:
+        task = tasks[call.workload]
         definition = definition_of(task)
         views = [
-            parameters.view(name, kernel_shape(definition, argument), packings[step.workload].get(argument.name))
-            for name, argument in zip(step.inputs + step.outputs, definition.inputs + definition.outputs, strict=True)
+            parameters.view(name, kernel_shape(definition, argument), packings[task].get(argument.name))
+            for name, argument in zip(call.inputs + call.outputs, definition.inputs + definition.outputs, strict=True)
         ]
-        calls.append(Call(task.kernel, tuple(views[: len(step.inputs)]), tuple(views[len(step.inputs) :])))
+        calls.append(Call(task.kernel, tuple(views[: len(call.inputs)]), tuple(views[len(call.inputs) :])))
     inputs, outputs = (
         {name: parameters.view(name, network.shape(name)) for name in side}
         for side in (network.inputs, network.outputs)

@@ -14,10 +14,10 @@ import safetensors.numpy
 from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.bundle.folder import PACKAGE, check_destination, replace_bundle
 from tunefarm.compiler.bundle.memory import plan_memory
-from tunefarm.core.arrays import TOLERANCE, Array
+from tunefarm.core.arrays import Array
 from tunefarm.core.device import Device
-from tunefarm.core.operands import Operand
-from tunefarm.core.program import ChosenKernel, Program, View
+from tunefarm.core.model_timing import ModelTiming
+from tunefarm.core.program import ChosenKernel, Program, SelfTest, View
 from tunefarm.device import onboard
 from tunefarm.device.onboard import members
 from tunefarm.target import runtime
@@ -43,8 +43,8 @@ def write_bundle(
     *,
     job: str,
     random_weights: bool,
-    selftest_inputs: Mapping[str, Operand],
-    selftest_outputs: Mapping[str, Array],
+    selftest: SelfTest,
+    timing: ModelTiming | None = None,
 ) -> None:
     """Takes the place of an earlier bundle in `folder`, but of nothing else. No half-written bundle is ever there."""
     from tunefarm.compiler.bundle.relax_main import vm_executable
@@ -52,6 +52,7 @@ def write_bundle(
     check_destination(folder)
     used = {call.kernel: kernels[call.kernel] for call in program.calls}
     params = [View(name, array.shape, array.dtype.name) for name, array in program.params.items()]
+    recipes = {name: asdict(each) for name, each in selftest.inputs.items()}
     graph = {
         "format": members.FORMAT,
         "tunefarm": metadata.version("tunefarm"),
@@ -63,10 +64,11 @@ def write_bundle(
         "verified": all(kernel.trial_id is not None for kernel in used.values()),
         **_execution(program, params),
         "kernels": _provenance(program, used),
-        "selftest": {"inputs": {name: asdict(each) for name, each in selftest_inputs.items()}, "tolerance": TOLERANCE},
+        "timing": timing and asdict(timing),
+        "selftest": {"inputs": recipes, "tolerance": selftest.tolerance},
     }
     codes = [kernel.code for kernel in used.values()]
-    references = {name: selftest_outputs[name].astype(view.dtype) for name, view in program.outputs.items()}
+    references = {name: selftest.outputs[name].astype(view.dtype) for name, view in program.outputs.items()}
     files = {
         members.GRAPH: _json_lines(graph).encode(),
         members.LIBRARY: link_library(codes, device.cpu, vm_executable(program, params, device)),

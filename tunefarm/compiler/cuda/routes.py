@@ -11,8 +11,9 @@ from typing import Literal
 
 from tunefarm.compiler.cuda.screen import resources_of, screen_source, screen_spills
 from tunefarm.compiler.cuda.toolchains import Tool, find_tools, toolchain_for
+from tunefarm.compiler.verdict import verdict
 from tunefarm.core.device import Gpu
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import HostFault
 from tunefarm.core.tuning import Resources
 from tunefarm.target.gpu_code import with_source
 
@@ -31,7 +32,7 @@ def compile_source(source: str, gpu: Gpu) -> Compiled:
     if chain is None:
         if gpu.route == "source":
             return Compiled("cuda", source.encode(), None)
-        raise TunefarmError(
+        raise HostFault(
             f"No CUDA toolkit on this host makes {gpu.route} code for {gpu.arch} with CUDA {gpu.cuda_version}. "
             f"Run `tunefarm toolchain install {gpu.cuda_version}`."
         )
@@ -80,5 +81,6 @@ def _run(
     )
     if done.returncode:
         said = (done.stderr or done.stdout).decode(errors="replace").strip()[:2000]
-        raise TunefarmError(f"{tool} failed: {said or f'exit status {done.returncode}'}")
+        message = f"{tool} failed: {said or f'exit status {done.returncode}'}"
+        raise verdict(message) if said and done.returncode > 0 else HostFault(message)
     return done

@@ -1,9 +1,10 @@
 """What a task computes: a small ONNX graph, the layout of its arguments, and the operator recognised in it."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -184,18 +185,58 @@ class Definition:
         return next(argument for argument in (*self.inputs, *self.outputs) if argument.name == name)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), sort_keys=True, separators=(",", ":"))
+        return json.dumps(_canonical(self), sort_keys=True, separators=(",", ":"))
+
+    @property
+    def workload(self) -> str:
+        """The same for the same layer in every model, on every device and in every release."""
+        return hashlib.sha256(replace(self, origin=None).to_json().encode()).hexdigest()[:16]
+
+
+_ALWAYS_STATED = {
+    "Node": "attributes",
+    "Argument": "dtype channels_last weight",
+    "Window": "kernel stride dilation pad",
+    "Conv": "pooled matrix filters_last kind",
+    "Pool": "kind",
+    "Piece": "scale",
+    "Join": "kind",
+    "Definition": "operator result steps origin version",
+}
+"""The first release hashed these defaults too, and its hashes are compiled into stored kernels. Never add to it."""
+
+
+def _canonical(value: Any) -> Any:
+    """Leaves out a field that is at its default, so that adding one changes no layer that does not use it."""
+    if isinstance(value, tuple):
+        return list(map(_canonical, value))
+    if not is_dataclass(value):
+        return value
+    always = _ALWAYS_STATED.get(type(value).__name__, "").split()
+    return {
+        each.name: _canonical(getattr(value, each.name))
+        for each in fields(value)
+        if each.name in always or getattr(value, each.name) != _default(each)
+    }
+
+
+def _default(each: Field[Any]) -> Any:
+    return each.default if each.default_factory is MISSING else each.default_factory()
 
 
 _READER = TypeAdapter(Definition)
 
 
 @lru_cache(maxsize=1024)
-def definition_of(task: Task) -> Definition:
-    fields = json.loads(task.definition)
-    if fields.get("version") != FORMAT_VERSION:
+def read_definition(stored: str) -> Definition:
+    values = json.loads(stored)
+    if values.get("version") != FORMAT_VERSION:
         raise InputError(
-            f"The task {task.name} is stored in format {fields.get('version')}, and this tunefarm reads format "
+            f"A task of this job is stored in format {values.get('version')}, and this tunefarm reads format "
             f"{FORMAT_VERSION}. Use the release that made the job, or submit the model again."
         )
-    return _READER.validate_python(fields)
+    return _READER.validate_python(values)
+
+
+def definition_of(task: Task) -> Definition:
+    return read_definition(task.definition)

@@ -1,4 +1,4 @@
-"""A task as an ONNX model of its own, and the test values that it is run on."""
+"""A task as an ONNX model of its own."""
 
 from typing import Any
 
@@ -6,12 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tunefarm.compiler.graph.definition import Argument, Conv, Definition, Node
-from tunefarm.core.operands import Operand
-
-_NEED_POSITIVE = frozenset(
-    {"Acosh", "BatchNormalization", "Div", "Log", "Mod", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt"}
-)
+from tunefarm.compiler.graph.definition import Argument, Definition, Node
 
 
 def to_onnx(definition: Definition) -> onnx.ModelProto:
@@ -46,23 +41,3 @@ def _attribute(name: str, value: Any) -> onnx.AttributeProto:
 def kernel_shape(definition: Definition, argument: Argument) -> tuple[int, ...]:
     """Our own kernels index flat arrays; TVM's keep ONNX's shapes."""
     return (argument.size,) if definition.operator else argument.shape
-
-
-def plain_operands(definition: Definition) -> list[Operand]:
-    """The kernel's test inputs before any packing, in ranges that keep every result finite and of a size near one."""
-    ops, operator = {node.op for node in definition.nodes}, definition.operator
-    divisors = {node.inputs[1] for node in definition.nodes if node.op in ("Div", "Mod")}
-    operands = []
-    for seed, argument in enumerate(definition.inputs, 1):
-        shape = kernel_shape(definition, argument)
-        if argument.dtype != "float32":
-            # Zero is a valid index into anything.
-            fill = not (argument.dtype.startswith("int") and any(op.startswith(("Gather", "Scatter")) for op in ops))
-            operands.append(Operand(shape, seed, offset=float(fill), dtype=argument.dtype))
-        elif isinstance(operator, Conv) and argument.name == operator.weights:
-            operands.append(Operand(shape, seed, scale=4 / operator.depth**0.5))
-        elif argument.name in divisors or (operator is None and ops & _NEED_POSITIVE):
-            operands.append(Operand(shape, seed, offset=1.0, scale=1.0))
-        else:
-            operands.append(Operand(shape, seed))
-    return operands

@@ -1,15 +1,16 @@
 """A model as tasks in order, with one layout chosen for every tensor."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tunefarm.compiler.graph.definition import Argument, Constant, Definition, Join, Node, Operator
 from tunefarm.compiler.graph.describe import count_flops, describe
 from tunefarm.compiler.graph.fusion import RESHAPES, TO_FIRST, TO_LAST, Group, fuse, turns_image
 from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.plan import Plan, PlannedCall
+from tunefarm.core.model import Model
 from tunefarm.core.tuning import Task
 
 _NATIVE_OPSET = 20
@@ -17,46 +18,28 @@ _NATIVE_OPSET = 20
 _LARGEST_INTEGER_CONSTANT = 64
 
 
-@dataclass(frozen=True)
-class PlannedCall:
-    workload: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    """The model's own names for the task's arguments."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    network: Network
-    tasks: Mapping[str, Task]
-    steps: tuple[PlannedCall, ...]
-    aliases: Mapping[str, str]
-    """Values that are another value's bytes."""
-
-    def tensor(self, name: str) -> str:
-        while name in self.aliases:
-            name = self.aliases[name]
-        return name
-
-
-def partition(serialised: bytes) -> Plan:
-    network = Network(serialised)
+def partition(network: Network) -> tuple[list[Task], Plan]:
+    """Each distinct fused operator once, in the order in which the model first runs it. The same for every device."""
     groups = fuse(network)
     channels_last, aliases = _choose_layouts(network, groups)
-    steps: list[PlannedCall] = []
+    calls: list[PlannedCall] = []
     definitions: dict[str, Definition] = {}
     for group in groups:
         if network.nodes[group.members[-1]].outputs[0] not in aliases:
-            definition, step = _define(network, group, channels_last)
-            definitions.setdefault(step.workload, definition)
-            steps.append(step)
-    weights, seen, tasks = Counter(step.workload for step in steps), Counter[str](), {}
+            definition, call = _define(network, group, channels_last)
+            definitions.setdefault(call.workload, definition)
+            calls.append(call)
+    counts, seen, tasks = Counter(call.workload for call in calls), Counter[str](), []
     for workload, definition in definitions.items():
         name = describe(definition)
         seen[name] += 1
         name += f" #{seen[name]}" if seen[name] > 1 else ""
-        tasks[workload] = Task(workload, name, weights[workload], count_flops(definition), definition.to_json())
-    return Plan(network, tasks, tuple(steps), aliases)
+        tasks.append(Task(workload, name, counts[workload], count_flops(definition), definition.to_json()))
+    return tasks, Plan(tuple(calls), aliases)
+
+
+def find_tasks(model: Model) -> list[Task]:
+    return partition(Network(model.onnx))[0]
 
 
 def _choose_layouts(network: Network, groups: list[Group]) -> tuple[set[str], dict[str, str]]:
@@ -131,10 +114,9 @@ def _define(network: Network, group: Group, channels_last: set[str]) -> tuple[De
         names[group.result],
         tuple(map(renamed, group.steps)),
     )
-    workload = hashlib.sha256(definition.to_json().encode()).hexdigest()[:16]
     if group.operator is None:
         definition = replace(definition, origin=network.origin(nodes[0]))
-    return definition, PlannedCall(workload, tuple(inputs), tuple(outputs))
+    return definition, PlannedCall(definition.workload, tuple(inputs), tuple(outputs))
 
 
 def _tensors_of(operator: Operator | None) -> list[str]:

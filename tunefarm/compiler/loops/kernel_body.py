@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tunefarm.compiler.graph.definition import Argument, Conv, Definition
 from tunefarm.compiler.loops.elementwise import Elementwise, is_costly, number
+from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, declare
 from tunefarm.core.device import Device
 from tunefarm.core.operands import PackedAxis, Packing
@@ -39,6 +40,9 @@ class KernelBody:
         self.finishing = "serial" if device.gpu is None and is_costly(definition.steps) else "unroll"
         """How a loop around `write` should run."""
         self._elementwise = Elementwise(self.nest, device.gpu is not None)
+
+    def kernel(self) -> Kernel:
+        return Kernel(self.nest.function(list(self.buffers.values())), self.packings, self.nest.apply)
 
     def image(self, name: str) -> Image:
         return self._view(self.definition.argument(name))

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.sizes import winograd_grid
 from tunefarm.compiler.loops.elementwise import number
 from tunefarm.compiler.loops.kernel_body import KernelBody, digits, inside
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, load_if
-from tunefarm.target.limits import ceil_div
 
 _WEIGHT_ROWS = {
     2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
@@ -66,7 +66,7 @@ class Winograd:
     def __init__(self, body: KernelBody, conv: Conv, size: int) -> None:
         self.body, self.conv, self.size, self.span = body, conv, size, size + 2
         self.points = self.span**2
-        self.grid = (conv.batch, *(ceil_div(extent, size) for extent in conv.window.output))
+        self.grid = winograd_grid(conv, size)
         self.tiles = self.grid[0] * self.grid[1] * self.grid[2]
         rows = _WEIGHT_ROWS[size]
         self.mix = tuple(tuple(float(a * b) for a in upper for b in lower) for upper in rows for lower in rows)

@@ -97,7 +97,7 @@ class TrialRun:
             )
             return {"outcome": outcome, "error": f"{doing} was stopped: {error}."}, False
         except WorkerDied as error:
-            return {"outcome": "run_error", "error": f"The kernel's process {error}."}, True
+            return {"outcome": "run_error", "error": f"The kernel's process {error}.", "killed": error.killed}, True
         except NativeError as error:
             if error.status == NO_GPU and steps.on_gpu:
                 raise BoardFault(f"The GPU no longer opens: {error}") from error
@@ -149,7 +149,7 @@ def run_bundle_steps(steps: Steps, folder: Path, request: Message) -> Tuple[Fiel
     except WorkerTimeout as error:
         return {"error": f"The bundle was stopped: {error}."}, ()
     except WorkerDied as error:
-        return {"error": f"The bundle's process {error}."}, ()
+        return {"error": f"The bundle's process {error}.", "killed": error.killed}, ()
     except NativeError as error:
         return {"error": str(error).replace(f"{folder}: ", "").replace(f"{folder}/", ""), "status": error.status}, ()
     return dict(outputs.fields, samples_ms=samples_ms), outputs.blobs

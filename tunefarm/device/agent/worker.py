@@ -28,6 +28,7 @@ from tunefarm.device.agent.wire import (
 PR_SET_PDEATHSIG = 1
 PIPE_SILENCE_S = 5.0
 REAP_LIMIT_S = 3.0
+OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 
 class WorkerTimeout(Exception):
@@ -35,7 +36,10 @@ class WorkerTimeout(Exception):
 
 
 class WorkerDied(Exception):
-    pass
+    def __init__(self, status: Optional[int]) -> None:
+        super().__init__(describe_end(status))
+        # No fault in a kernel raises these signals: a person, a service manager or the lack of memory sent them.
+        self.killed = status is not None and os.WIFSIGNALED(status) and os.WTERMSIG(status) in OUTSIDE_SIGNALS
 
 
 class BoardFault(Exception):
@@ -75,7 +79,9 @@ def serve_steps(channel_fd: int, runtime_path: str) -> None:
         stream.write(frame_bytes(answer))
 
 
-def describe_end(status: int) -> str:
+def describe_end(status: Optional[int]) -> str:
+    if status is None:
+        return "had ended, or is stuck in a driver"
     if not os.WIFSIGNALED(status):
         return f"exited with status {os.WEXITSTATUS(status)}"
     number = os.WTERMSIG(status)
@@ -136,10 +142,10 @@ class Worker:
         except Hangup as error:
             raise WorkerDied(self.end()) from error
 
-    def end(self) -> str:
-        """Kills the process, and says how it ended."""
+    def end(self) -> Optional[int]:
+        """Kills the process, and gives its wait status if it had not been ended before and does end."""
         if not self.alive:
-            return "had ended"
+            return None
         os.kill(self._pid, signal.SIGKILL)
         self._socket.close()
         # A process inside the GPU's driver may take long to die, and the agent must keep answering.
@@ -147,6 +153,6 @@ class Worker:
         while time.monotonic() < give_up_at:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == self._pid:
-                return describe_end(status)
+                return status
             time.sleep(0.001)
-        return "is stuck in a driver"
+        return None

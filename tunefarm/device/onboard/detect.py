@@ -35,7 +35,7 @@ def main(argv: Sequence[str], load_bundle: Callable[[], "Bundle"]) -> int:
         return 1
     try:
         with load_bundle() as bundle:
-            Detector(bundle.graph, options).run(bundle.run)
+            Detector(bundle.graph, options, bundle.runtime).run(bundle.run)
     except DetectError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

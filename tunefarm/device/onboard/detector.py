@@ -1,5 +1,6 @@
 """The loop of `detect`: read, prepare, infer, decode, report. Who infers is the caller's business."""
 
+import ctypes
 import itertools
 import json
 import statistics
@@ -9,7 +10,7 @@ from collections import deque
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Sequence
 
-from .boxes import decode, suppress
+from .boxes import Decoder
 from .detect_options import DetectError, Options
 from .drawing import Detection, Writer, draw
 from .executor import cautions
@@ -31,10 +32,11 @@ _TIMED_FRAMES = 10000
 class Detector:
     """Checks all that the user gave when it is made, so that a mistake shows before any bundle or board is loaded."""
 
-    def __init__(self, graph: Mapping[str, Any], options: Options) -> None:
+    def __init__(self, graph: Mapping[str, Any], options: Options, runtime: ctypes.CDLL) -> None:
         options.check()
         self._graph, self._options = graph, options
         self._input, self._shape = _image_input(graph)
+        self._decoder = Decoder(runtime, graph["heads"], self._shape[3], self._shape[2])
         self._letterbox = graph["letterbox"] if options.letterbox is None else options.letterbox
         self._labels = read_labels(options.names, max(head["classes"] for head in graph["heads"]))
         self._source = open_source(options.source)
@@ -82,8 +84,7 @@ class Detector:
 
     def _detections(self, outputs: Mapping[str, "Array"], fit: Fit) -> List[Detection]:
         options = self._options
-        candidates = decode(outputs, self._graph["heads"], self._shape[3], self._shape[2], options.min_score)
-        boxes = suppress(candidates, options.max_overlap, options.max_boxes)
+        boxes = self._decoder.boxes(outputs, options.min_score, options.max_overlap, options.max_boxes)
         rows = zip(boxes.classes.tolist(), boxes.scores.tolist(), fit.to_pixels(boxes.corners).tolist())
         return [Detection(self._labels[class_id], class_id, score, box) for class_id, score, box in rows]
 

@@ -41,10 +41,10 @@ class Bundle:
         self._handle = ctypes.c_void_p()
         self.folder = os.fspath(folder)
         self.graph = read_graph(self.folder)
-        self._runtime = runtime or runtime_of_bundle(self.folder, self.graph["target"]["model"])
-        self._runtime.tunefarm_load(os.fsencode(self.folder), ctypes.byref(self._handle))
-        self.inputs = self._ports(self._runtime.tunefarm_input)
-        self.outputs = self._ports(self._runtime.tunefarm_output)
+        self.runtime = runtime or runtime_of_bundle(self.folder, self.graph["target"]["model"])
+        self.runtime.tunefarm_load(os.fsencode(self.folder), ctypes.byref(self._handle))
+        self.inputs = self._ports(self.runtime.tunefarm_input)
+        self.outputs = self._ports(self.runtime.tunefarm_output)
 
     def _ports(self, nth_port: Any) -> Dict[str, Port]:
         pointers = itertools.takewhile(bool, (nth_port(self._handle, index) for index in itertools.count()))
@@ -61,13 +61,13 @@ class Bundle:
         check_ports(ports_of(inputs), self.inputs)
         for name, value in inputs.items():
             data = bytes(value.data) if isinstance(value, Tensor) else value.tobytes()
-            self._runtime.tunefarm_set_input(self._loaded(), name.encode(), data, len(data))
-        self._runtime.tunefarm_run(self._loaded(), None)
+            self.runtime.tunefarm_set_input(self._loaded(), name.encode(), data, len(data))
+        self.runtime.tunefarm_run(self._loaded(), None)
         outputs = {}
         for name, port in self.outputs.items():
             values = bytearray(port.nbytes)
             place = (ctypes.c_char * len(values)).from_buffer(values)
-            self._runtime.tunefarm_get_output(self._handle, name.encode(), place, len(values))
+            self.runtime.tunefarm_get_output(self._handle, name.encode(), place, len(values))
             outputs[name] = Tensor(port.shape, port.dtype, values)
         return outputs
 
@@ -82,20 +82,20 @@ class Bundle:
         """Runs the last inputs again, and gives each run's milliseconds. Copying tensors is not counted."""
         elapsed_ms, samples_ms = ctypes.c_double(), []
         for _ in range(repeat):
-            self._runtime.tunefarm_run(self._loaded(), ctypes.byref(elapsed_ms))
+            self.runtime.tunefarm_run(self._loaded(), ctypes.byref(elapsed_ms))
             samples_ms.append(elapsed_ms.value)
         return samples_ms
 
     def boxes(self, min_score: float = 0.25, max_overlap: float = 0.45) -> List[Box]:
         """A detector's boxes from the last run, after NMS within each class, best first."""
         found, count = ctypes.POINTER(CBox)(), ctypes.c_size_t()
-        self._runtime.tunefarm_boxes(self._loaded(), min_score, max_overlap, ctypes.byref(found), ctypes.byref(count))
+        self.runtime.tunefarm_boxes(self._loaded(), min_score, max_overlap, ctypes.byref(found), ctypes.byref(count))
         return [Box(box.x1, box.y1, box.x2, box.y2, box.score, box.class_id) for box in found[: count.value]]
 
     def seeded_inputs(self) -> Dict[str, Tensor]:
         """The inputs of the self-test."""
         operands = self.graph["selftest"]["inputs"]
-        return {name: seeded_tensor(self._runtime, operand) for name, operand in operands.items()}
+        return {name: seeded_tensor(self.runtime, operand) for name, operand in operands.items()}
 
     def selftest(self) -> Dict[str, float]:
         """Each output's error against the reference stored at export, as a share of that one's largest magnitude."""
@@ -105,12 +105,12 @@ class Bundle:
         errors = {}
         for name, result in self.run_tensors(self.seeded_inputs()).items():
             begin, end = header[name]["data_offsets"]
-            errors[name] = relative_error(self._runtime, result, stored[start + begin : start + end])
+            errors[name] = relative_error(self.runtime, result, stored[start + begin : start + end])
         return errors
 
     def close(self) -> None:
         if self._handle:
-            self._runtime.tunefarm_free(self._handle)
+            self.runtime.tunefarm_free(self._handle)
             self._handle.value = None
 
     __del__ = close

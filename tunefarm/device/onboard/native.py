@@ -26,6 +26,10 @@ class CPort(ctypes.Structure):
     )
 
 
+class CPlanes(ctypes.Structure):
+    _fields_ = (("values", c_void_p), ("channels", c_size_t), ("rows", c_size_t), ("columns", c_size_t))
+
+
 class CBox(ctypes.Structure):
     _fields_ = (*((name, c_float) for name in ("x1", "y1", "x2", "y2", "score")), ("class_id", c_int32))
 
@@ -41,6 +45,10 @@ _SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
     "tunefarm_run": (_STATUS, [c_void_p, POINTER(c_double)]),
     "tunefarm_get_output": (_STATUS, [c_void_p, c_char_p, c_void_p, c_size_t]),
     "tunefarm_boxes": (_STATUS, [c_void_p, c_float, c_float, POINTER(POINTER(CBox)), POINTER(c_size_t)]),
+    "tf_find_boxes": (
+        _STATUS,
+        [c_char_p, POINTER(CPlanes), c_size_t, c_size_t, c_float, c_float, POINTER(CBox), POINTER(c_size_t)],
+    ),
     "tf_tensor_new": (_STATUS, [c_char_p, c_int32, POINTER(c_void_p)]),
     "tf_tensor_free": (None, [c_void_p]),
     "tf_tensor_fill": (_STATUS, [c_void_p, c_char_p]),

@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "boxes.h"
 #include "bundle.h"
 
 /* For each anchor an output has these planes, and then one for each class. */
 enum { X, Y, WIDTH, HEIGHT, OBJECTNESS, FIRST_CLASS };
 
 typedef struct {
-    const tf_tensor *output;
     const json *anchors;
     size_t classes, rows, columns;
     bool is_region, new_coords, softmax;
@@ -30,20 +30,20 @@ static float extent(const head *h, float raw, const json *anchor, float units) {
     return (h->new_coords ? 4 * raw * raw : expf(raw)) * (float)anchor->number / units;
 }
 
-static tunefarm_status add_box(tunefarm_bundle *bundle, tunefarm_box box) {
-    if (bundle->box_count == bundle->box_capacity) {
-        size_t capacity = 2 * bundle->box_capacity + 64;
-        tunefarm_box *grown = realloc(bundle->boxes, capacity * sizeof *grown);
+static tunefarm_status add_box(tf_boxes *found, tunefarm_box box) {
+    if (found->count == found->capacity) {
+        size_t capacity = 2 * found->capacity + 64;
+        tunefarm_box *grown = realloc(found->items, capacity * sizeof *grown);
         if (!grown) return tf_no_memory();
-        bundle->boxes = grown;
-        bundle->box_capacity = capacity;
+        found->items = grown;
+        found->capacity = capacity;
     }
-    bundle->boxes[bundle->box_count++] = box;
+    found->items[found->count++] = box;
     return TUNEFARM_OK;
 }
 
-static tunefarm_status decode_cell(tunefarm_bundle *bundle, const head *h, const json *anchor, const float *planes,
-                                   size_t cell, float min_score) {
+static tunefarm_status decode_cell(tf_boxes *found, const head *h, const json *anchor, const float *planes, size_t cell,
+                                   float min_score) {
     const size_t plane = h->rows * h->columns;
     const float *raw = planes + cell, *classes = raw + FIRST_CLASS * plane;
     float objectness = activate(h, raw[OBJECTNESS * plane]);
@@ -61,51 +61,44 @@ static tunefarm_status decode_cell(tunefarm_bundle *bundle, const head *h, const
     for (size_t c = 0; c < h->classes; c++) {
         float value = h->is_region ? classes[c * plane] : activate(h, classes[c * plane]);
         float score = objectness * (h->softmax ? expf(value - largest) / total : value);
-        if (score > min_score)
-            TF_TRY(add_box(bundle, (tunefarm_box){x - width / 2, y - height / 2, x + width / 2, y + height / 2, score,
-                                                  (int32_t)c}));
+        if (score > min_score && isfinite(score))
+            TF_TRY(add_box(found, (tunefarm_box){x - width / 2, y - height / 2, x + width / 2, y + height / 2, score,
+                                                 (int32_t)c}));
     }
     return TUNEFARM_OK;
 }
 
-static bool read_head(const tunefarm_bundle *bundle, const json *given, head *h) {
-    const char *name = json_text(json_get(given, "output"));
-    const tf_port *port = name ? tf_find_port(&bundle->outputs, "output", name) : NULL;
+static tunefarm_status misfit(void) { return tf_bad_graph("a detector head does not fit its output"); }
+
+static bool read_head(const json *given, const tf_planes *output, size_t input_width, size_t input_height, head *h) {
     double scale_x_y;
-    if (!port || !bundle->inputs.count || !json_size(json_get(given, "classes"), &h->classes) ||
-        !json_number(json_get(given, "scale_x_y"), &scale_x_y))
+    if (!json_size(json_get(given, "classes"), &h->classes) || !json_number(json_get(given, "scale_x_y"), &scale_x_y))
         return false;
-    const tf_tensor *input = &bundle->inputs.items[0].tensor, *output = h->output = &port->tensor;
     h->anchors = json_get(given, "anchors");
     for (size_t a = 0; a < json_length(h->anchors); a++)
         if (json_length(json_at(h->anchors, a)) != 2) return false;
-    if (input->dl.rank != 4 || output->dl.rank != 4 || !output->elements || strcmp(output->dtype, "float32") != 0 ||
-        (uint64_t)output->shape[1] != (uint64_t)json_length(h->anchors) * (FIRST_CLASS + h->classes))
-        return false;
-    h->rows = (size_t)output->shape[2];
-    h->columns = (size_t)output->shape[3];
+    if ((uint64_t)output->channels != (uint64_t)json_length(h->anchors) * (FIRST_CLASS + h->classes)) return false;
+    h->rows = output->rows;
+    h->columns = output->columns;
     h->is_region = json_text_is(json_get(given, "kind"), "region");
     h->new_coords = json_is(json_get(given, "new_coords"), JSON_TRUE);
     h->softmax = h->is_region && json_is(json_get(given, "softmax"), JSON_TRUE);
     h->scale_x_y = (float)scale_x_y;
-    h->units_down = (float)(h->is_region ? output : input)->shape[2];
-    h->units_across = (float)(h->is_region ? output : input)->shape[3];
+    h->units_down = (float)(h->is_region ? output->rows : input_height);
+    h->units_across = (float)(h->is_region ? output->columns : input_width);
     return h->is_region || json_text_is(json_get(given, "kind"), "yolo");
 }
 
-static tunefarm_status decode_head(tunefarm_bundle *bundle, const json *given, float min_score) {
+static tunefarm_status decode_head(tf_boxes *found, const json *given, const tf_planes *output, size_t input_width,
+                                   size_t input_height, float min_score) {
     head h;
-    if (!read_head(bundle, given, &h)) return tf_bad_graph("a detector head does not fit its output");
-    float *copy = NULL;
-    if (bundle->on_gpu && !(copy = malloc(h.output->bytes))) return tf_no_memory();
-    tunefarm_status status = copy ? tf_tensor_read(h.output, copy, h.output->bytes) : TUNEFARM_OK;
-    const float *planes = copy ? copy : h.output->dl.data;
+    if (!read_head(given, output, input_width, input_height, &h)) return misfit();
+    const float *planes = output->values;
     const size_t cells = h.rows * h.columns;
-    for (size_t a = 0; a < h.anchors->count; a++, planes += (FIRST_CLASS + h.classes) * cells)
-        for (size_t cell = 0; status == TUNEFARM_OK && cell < cells; cell++)
-            status = decode_cell(bundle, &h, json_at(h.anchors, a), planes, cell, min_score);
-    free(copy);
-    return status;
+    for (size_t a = 0; a < json_length(h.anchors); a++, planes += (FIRST_CLASS + h.classes) * cells)
+        for (size_t cell = 0; cell < cells; cell++)
+            TF_TRY(decode_cell(found, &h, json_at(h.anchors, a), planes, cell, min_score));
+    return TUNEFARM_OK;
 }
 
 static int by_score(const void *one, const void *other) {
@@ -130,18 +123,52 @@ static bool overlap_exceeds(const tunefarm_box *a, const tunefarm_box *b, float 
     return across > 0 && down > 0 && across * down > max_overlap * (area(a) + area(b) - across * down);
 }
 
-static size_t suppress(tunefarm_box *boxes, size_t count, float max_overlap) {
+/* Gives the number that stay, which is `most` at most. That limit also bounds the time that a flood of boxes takes. */
+static size_t suppress(tunefarm_box *boxes, size_t count, float max_overlap, size_t most) {
     if (!count) return 0;
     qsort(boxes, count, sizeof *boxes, by_class_then_score);
     size_t kept = 0, first_of_class = 0;
     for (size_t i = 0; i < count; i++) {
         if (boxes[i].class_id != boxes[first_of_class].class_id) first_of_class = kept;
+        if (kept - first_of_class == most) continue;
         size_t better = first_of_class;
         while (better < kept && !overlap_exceeds(&boxes[better], &boxes[i], max_overlap)) better++;
         if (better == kept) boxes[kept++] = boxes[i];
     }
     qsort(boxes, kept, sizeof *boxes, by_score);
-    return kept;
+    return kept < most ? kept : most;
+}
+
+tunefarm_status tf_find_boxes(const char *heads_json, const tf_planes *outputs, size_t input_width, size_t input_height,
+                              float min_score, float max_overlap, tunefarm_box *boxes, size_t *count) {
+    json heads;
+    tf_boxes found = {0};
+    tunefarm_status status = json_parse((tf_bytes){heads_json, strlen(heads_json)}, &heads);
+    for (size_t i = 0; status == TUNEFARM_OK && i < json_length(&heads); i++)
+        status = decode_head(&found, json_at(&heads, i), &outputs[i], input_width, input_height, min_score);
+    *count = status == TUNEFARM_OK ? suppress(found.items, found.count, max_overlap, *count) : 0;
+    if (*count) memcpy(boxes, found.items, *count * sizeof *boxes);
+    free(found.items);
+    json_free(&heads);
+    return status;
+}
+
+static tunefarm_status decode_output(tunefarm_bundle *bundle, const json *given, float min_score) {
+    const char *name = json_text(json_get(given, "output"));
+    const tf_port *port = name ? tf_find_port(&bundle->outputs, "output", name) : NULL;
+    if (!port || !bundle->inputs.count) return misfit();
+    const tf_tensor *input = &bundle->inputs.items[0].tensor, *output = &port->tensor;
+    if (input->dl.rank != 4 || output->dl.rank != 4 || !output->elements || strcmp(output->dtype, "float32") != 0)
+        return misfit();
+    float *copy = NULL;
+    if (bundle->on_gpu && !(copy = malloc(output->bytes))) return tf_no_memory();
+    tunefarm_status status = copy ? tf_tensor_read(output, copy, output->bytes) : TUNEFARM_OK;
+    const int64_t *shape = output->shape;
+    const tf_planes planes = {copy ? copy : output->dl.data, (size_t)shape[1], (size_t)shape[2], (size_t)shape[3]};
+    const size_t width = (size_t)input->shape[3], height = (size_t)input->shape[2];
+    if (status == TUNEFARM_OK) status = decode_head(&bundle->boxes, given, &planes, width, height, min_score);
+    free(copy);
+    return status;
 }
 
 tunefarm_status tunefarm_boxes(tunefarm_bundle *bundle, float min_score, float max_overlap, const tunefarm_box **boxes,
@@ -153,9 +180,9 @@ tunefarm_status tunefarm_boxes(tunefarm_bundle *bundle, float min_score, float m
     if (!(min_score >= 0 && min_score <= 1 && max_overlap >= 0 && max_overlap <= 1))
         return tf_fail(TUNEFARM_BAD_ARGUMENT, "min_score and max_overlap must be from 0 to 1.");
     if (!bundle->has_run) return tf_fail(TUNEFARM_BAD_ARGUMENT, "There are no boxes until the model has run.");
-    bundle->box_count = 0;
-    for (size_t i = 0; i < heads->count; i++) TF_TRY(decode_head(bundle, json_at(heads, i), min_score));
-    *count = suppress(bundle->boxes, bundle->box_count, max_overlap);
-    *boxes = bundle->boxes;
+    bundle->boxes.count = 0;
+    for (size_t i = 0; i < heads->count; i++) TF_TRY(decode_output(bundle, json_at(heads, i), min_score));
+    *count = suppress(bundle->boxes.items, bundle->boxes.count, max_overlap, SIZE_MAX);
+    *boxes = bundle->boxes.items;
     return TUNEFARM_OK;
 }

@@ -144,7 +144,7 @@ void tunefarm_free(tunefarm_bundle *bundle) {
     free(bundle->calls);
     free(bundle->inputs.items);
     free(bundle->outputs.items);
-    free(bundle->boxes);
+    free(bundle->boxes.items);
     free(bundle);
 }
 

@@ -40,6 +40,11 @@ typedef struct {
     size_t count;
 } tf_call;
 
+typedef struct {
+    tunefarm_box *items;
+    size_t count, capacity;
+} tf_boxes;
+
 struct tunefarm_bundle {
     json graph;
     bool on_gpu, has_run;
@@ -49,8 +54,7 @@ struct tunefarm_bundle {
     tf_ports inputs, outputs;
     tf_call *calls;
     size_t call_count;
-    tunefarm_box *boxes;
-    size_t box_count, box_capacity;
+    tf_boxes boxes;
 };
 
 /* NULL, with the error text set, if the name is not among them. */

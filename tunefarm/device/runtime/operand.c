@@ -29,12 +29,16 @@ typedef struct {
     float mix[MOST_MIX][MOST_MIX];
 } recipe;
 
-static inline float value_at(const recipe *r, uint32_t index) {
-    uint32_t bits = index + r->base;
+static inline float unit_at(uint32_t base, uint32_t index) {
+    uint32_t bits = index + base;
     bits = (bits ^ bits >> 16) * 0x85EBCA6Bu;
     bits = (bits ^ bits >> 13) * 0xC2B2AE35u;
     bits ^= bits >> 16;
-    return ((float)(int32_t)(bits >> 8) * 0x1p-24f + r->offset) * r->scale;
+    return (float)(int32_t)(bits >> 8) * 0x1p-24f;
+}
+
+static inline float value_at(const recipe *r, uint32_t index) {
+    return (unit_at(r->base, index) + r->offset) * r->scale;
 }
 
 typedef struct {
@@ -142,15 +146,16 @@ static bool read_packing(recipe *r, const json *packing, size_t elements) {
     return stride == 1;
 }
 
-static tunefarm_status fill_floats(const tf_tensor *tensor, const json *operand, double offset, float *out) {
-    const json *seed = json_get(operand, "seed"), *packing = json_get(operand, "packing");
+static tunefarm_status fill_floats(const tf_tensor *tensor, const json *operand, uint32_t base, double offset,
+                                   float *out) {
+    const json *packing = json_get(operand, "packing");
     double scale;
-    if (!json_is(seed, JSON_NUMBER) || !json_number(json_get(operand, "scale"), &scale))
-        return tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand lacks its seed or its scale");
+    if (!json_number(json_get(operand, "scale"), &scale))
+        return tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand lacks its scale");
     recipe *r = calloc(1, sizeof *r);
     if (!r) return tf_no_memory();
     r->out = out;
-    r->base = (uint32_t)seed->low_bits * 0x9E3779B9u;
+    r->base = base;
     r->offset = (float)offset;
     r->scale = (float)scale;
     r->plain_count = tensor->elements;
@@ -167,27 +172,36 @@ static uint64_t half_bits(double value) {
     return (signbit(value) ? 0x8000u : 0) | (unsigned)fmin(bits, 0x7C00);
 }
 
-static tunefarm_status fill_constant(const tf_tensor *tensor, const json *operand, double offset, char *out) {
+static tunefarm_status fill_other(const tf_tensor *tensor, const json *operand, uint32_t base, double offset,
+                                  char *out) {
     dl_type type = tensor->dl.type;
-    if (json_is(json_get(operand, "packing"), JSON_OBJECT) || (type.code != DL_FLOAT && fabs(offset) >= 0x1p63))
+    double spread = 0; /* Recipes from before there was a spread are one constant. */
+    json_number(json_get(operand, "spread"), &spread);
+    bool too_large = type.code != DL_FLOAT && fabs(offset) + fabs(spread) >= 0x1p63;
+    if (json_is(json_get(operand, "packing"), JSON_OBJECT) || too_large)
         return tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand of %s is packed, or its offset is too large", tensor->dtype);
-    union {
-        uint64_t bits;
-        double real;
-    } value = {.real = offset};
-    if (type.code == DL_BOOL) value.bits = offset != 0;
-    if (type.code == DL_INT || type.code == DL_UINT) value.bits = (uint64_t)(int64_t)offset;
-    if (type.code == DL_FLOAT && type.bits == 16) value.bits = half_bits(offset);
-    for (size_t at = 0; at < tensor->bytes; at += type.bits / 8) memcpy(out + at, &value, type.bits / 8);
+    for (size_t i = 0; i < tensor->elements; i++) {
+        double above = unit_at(base, (uint32_t)i) * spread;
+        union {
+            uint64_t bits;
+            double real;
+        } value = {.real = offset + (type.code == DL_FLOAT ? above : floor(above))};
+        if (type.code == DL_BOOL) value.bits = value.real != 0;
+        if (type.code == DL_INT || type.code == DL_UINT) value.bits = (uint64_t)(int64_t)value.real;
+        if (type.code == DL_FLOAT && type.bits == 16) value.bits = half_bits(value.real);
+        memcpy(out + i * (type.bits / 8), &value, type.bits / 8);
+    }
     return TUNEFARM_OK;
 }
 
 static tunefarm_status fill(const tf_tensor *tensor, const json *operand, void *out) {
+    const json *seed = json_get(operand, "seed");
     double offset;
-    if (!json_number(json_get(operand, "offset"), &offset))
-        return tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand lacks its offset");
-    if (strcmp(tensor->dtype, "float32") == 0) return fill_floats(tensor, operand, offset, out);
-    return fill_constant(tensor, operand, offset, out);
+    if (!json_is(seed, JSON_NUMBER) || !json_number(json_get(operand, "offset"), &offset))
+        return tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand lacks its seed or its offset");
+    uint32_t base = (uint32_t)seed->low_bits * 0x9E3779B9u;
+    if (strcmp(tensor->dtype, "float32") == 0) return fill_floats(tensor, operand, base, offset, out);
+    return fill_other(tensor, operand, base, offset, out);
 }
 
 tunefarm_status tf_tensor_fill(tf_tensor *tensor, const char *operand_json) {

@@ -7,110 +7,128 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunefarm.core.device import Device
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import CompileError, HostFault, InputError, Rejected
 from tunefarm.core.model import Model, ModelSpec
-from tunefarm.core.operands import Operand
-from tunefarm.core.program import ChosenKernel, Program
-from tunefarm.core.runner import Expected
-from tunefarm.core.tuning import Build, Schedule, Task
+from tunefarm.core.model_timing import ModelTiming
+from tunefarm.core.program import ChosenKernel, SelfTest
+from tunefarm.core.runner import Checks
+from tunefarm.core.tuning import Build, KernelCode, Schedule, Task
 
 if TYPE_CHECKING:
-    from tunefarm.core.arrays import Array
+    from tunefarm.compiler.graph.network import Network
+    from tunefarm.compiler.graph.plan import Plan
 
 
 def load_compiler() -> None:
     import tunefarm.compiler.build  # noqa: F401
 
 
-def check_tasks(tasks: Sequence[Task]) -> None:
+def check_generic(task: Task) -> None:
     from tunefarm.compiler import build
 
-    build.check_tasks(tasks)
+    build.check_generic(task)
+
+
+def checks_of(task: Task) -> Checks:
+    from tunefarm.compiler import reference
+
+    return reference.checks_of(task)
 
 
 def build_candidate(task: Task, schedule: Schedule, device: Device) -> Build:
+    """A CompileError stands only if this builder can compile the known-answer kernel, and then fails again."""
     from tunefarm.compiler import build
+    from tunefarm.compiler.graph.known_answer import known_answer_task
+    from tunefarm.compiler.variants.space import space_for
 
     started = time.monotonic()
-    built = build.build_candidate(task, schedule, device)
+    try:
+        built = build.build_candidate(task, schedule, device)
+    except CompileError:
+        known = known_answer_task()
+        try:
+            build.build_candidate(known, space_for(known, device).default(), device)
+        except (CompileError, Rejected) as error:
+            raise HostFault(f"A builder cannot compile even the known-answer kernel: {error}") from error
+        built = build.build_candidate(task, schedule, device)
     phases_s = {f"build.{name}": seconds for name, seconds in built.phases_s.items()}
     return replace(built, phases_s={"build": time.monotonic() - started, **phases_s})
 
 
-def expected_outputs(task: Task) -> tuple[Expected, ...]:
-    from tunefarm.compiler import reference
+def link_kept(code: KernelCode, device: Device) -> Build:
+    from tunefarm.compiler.binary.link import link_library
 
-    return tuple(Expected(output.tobytes()) for output in reference.expected_outputs(task))
-
-
-def still_applies(task: Task, schedule: Schedule, device: Device, variant_hash: str | None) -> bool:
-    """Whether today's compiler would lay out this schedule's arguments as it did when the trial was stored."""
-    from tunefarm.compiler import build, spaces
-
-    known = spaces.space_for(task, device).adapt(schedule) == schedule
-    return known and build.variant_hash(task, schedule, device) == variant_hash
+    return Build(code, link_library([code], device.cpu))
 
 
 @dataclass(frozen=True)
-class BundleOrder:
+class JobModel:
+    """A job's model, as a builder on the same disk finds it."""
+
     job: str
     spec: ModelSpec
-    base: Path
+    folder: Path
+    plan: str | None
     device: Device
-    schedules: Mapping[str, Schedule]
-    kernels: Mapping[str, ChosenKernel]
+    weights: str | None = None
+    """In place of the job's own."""
 
 
-@dataclass(frozen=True)
-class SelfTest:
-    inputs: Mapping[str, Operand]
-    outputs: Mapping[str, "Array"]
+def _planned(source: JobModel, tasks: Sequence[Task]) -> tuple[Model, "Network", "Plan"]:
+    from tunefarm.compiler.graph.network import Network
+    from tunefarm.compiler.graph.partition import partition
+    from tunefarm.compiler.graph.plan import read_plan
+    from tunefarm.models import load_model
+
+    model = load_model(replace(source.spec, weights=source.weights or source.spec.weights), base=source.folder)
+    network = Network(model.onnx)
+    if source.plan and not source.weights:
+        return model, network, read_plan(source.plan)
+    # A retrained file may name its values differently, or differ in a constant that is compiled in.
+    needed, plan = partition(network)
+    untuned = [task.name for task in needed if task.workload not in {task.workload for task in tasks}]
+    if not untuned:
+        return model, network, plan
+    if source.plan and plan == partition(Network(load_model(source.spec, base=source.folder).onnx))[1]:
+        return model, network, read_plan(source.plan)
+    raise InputError(f"Job {source.job} has no task for {', '.join(untuned)}. Submit this model as a new job.")
 
 
-def _assembled(order: BundleOrder) -> tuple[Model, Program]:
-    from tunefarm import models
-    from tunefarm.compiler import tasks
-    from tunefarm.compiler.bundle import assemble
+def write_bundle(
+    source: JobModel, kernels: Mapping[Task, ChosenKernel], timing: ModelTiming | None, folder: Path
+) -> SelfTest:
+    from tunefarm.compiler import bundle, reference
+    from tunefarm.compiler.bundle.assemble import assemble
 
-    model = models.load_model(order.spec, base=order.base)
-    if untuned := [task.name for task in tasks.find_tasks(model) if task.workload not in order.schedules]:
-        raise InputError(f"Job {order.job} has no task for {', '.join(untuned)}. Submit this model as a new job.")
-    return model, assemble.assemble(model, order.device, order.schedules)
+    model, network, plan = _planned(source, list(kernels))
+    selftest = reference.selftest_of(model, network)
+    bundle.write_bundle(
+        folder,
+        assemble(model, network, plan, {task: kernel.code.packings for task, kernel in kernels.items()}),
+        {task.kernel: kernel for task, kernel in kernels.items()},
+        source.device,
+        job=source.job,
+        random_weights=not model.has_weights,
+        selftest=selftest,
+        timing=timing,
+    )
+    return selftest
 
 
-def write_history(order: BundleOrder, records: Sequence[tuple[Task, Schedule, float]], folder: Path) -> None:
+def write_history(source: JobModel, records: Sequence[tuple[Task, Schedule, float]], folder: Path) -> None:
+    """Each task's first record is the one that the module is written for."""
     from tunefarm.compiler import interchange
+    from tunefarm.compiler.bundle.assemble import assemble
+    from tunefarm.compiler.variants.registry import kernel_for
 
-    model, program = _assembled(order)
-    interchange.write_database(folder, records, order.device)
-    chosen = {task: schedule for task, schedule, _ in records if schedule == order.schedules[task.workload]}
-    interchange.write_module(folder, program, chosen, order.device, model.has_weights)
+    chosen = {task: schedule for task, schedule, _ in reversed(records)}
+    model, network, plan = _planned(source, list(chosen))
+    packings = {task: kernel_for(task, schedule, source.device).packings for task, schedule in chosen.items()}
+    interchange.write_database(folder, records, source.device)
+    interchange.write_module(folder, assemble(model, network, plan, packings), chosen, source.device, model.has_weights)
 
 
 def read_history(folder: Path) -> tuple[list[tuple[str, Schedule, float]], int]:
     from tunefarm.compiler import interchange
 
     return interchange.read_database(folder)
-
-
-def write_bundle(order: BundleOrder, folder: Path) -> SelfTest:
-    from tunefarm.compiler import bundle, reference
-    from tunefarm.core.arrays import make
-
-    model, program = _assembled(order)
-    inputs = {
-        name: Operand(view.shape, seed, offset=0.0, scale=1.0, dtype=view.dtype)
-        for seed, (name, view) in enumerate(program.inputs.items(), start=1)
-    }
-    outputs = reference.model_outputs(model, {name: make(operand) for name, operand in inputs.items()})
-    bundle.write_bundle(
-        folder,
-        program,
-        order.kernels,
-        order.device,
-        job=order.job,
-        random_weights=not model.has_weights,
-        selftest_inputs=inputs,
-        selftest_outputs=outputs,
-    )
-    return SelfTest(inputs, outputs)

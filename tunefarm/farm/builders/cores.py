@@ -4,18 +4,15 @@ Builds draw on one budget of slots, and a board that is this machine is timed wi
 locks do both, across processes, and vanish with a process that dies.
 """
 
-import fcntl
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from tunefarm.core.config import farm_config
-from tunefarm.store.ownership import try_lock
-
-_POLL_S = 0.01
+from tunefarm.core.locks import holding
 
 
 def default_builders() -> int:
@@ -35,7 +32,7 @@ class HostCores:
             # Whoever holds the turnstile is next, so a job that never stops building starves nobody.
             with self._any_of(["turnstile"]):
                 held.enter_context(self._any_of(self._slots))
-                held.enter_context(self._any_of(["busy"], fcntl.LOCK_SH))
+                held.enter_context(self._any_of(["busy"], shared=True))
             yield
 
     @contextmanager
@@ -45,11 +42,6 @@ class HostCores:
                 held.enter_context(self._any_of(["busy"]))
             yield
 
-    @contextmanager
-    def _any_of(self, names: Sequence[str], mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-        with ExitStack() as opened:
-            files = [opened.enter_context((self._folder / name).open("ab")) for name in names]
-            while not any(try_lock(file, mode) for file in files):
-                if self._stop.wait(_POLL_S):
-                    raise CancelledError
-            yield
+    def _any_of(self, names: Sequence[str], shared: bool = False) -> AbstractContextManager[None]:
+        paths = [self._folder / name for name in names]
+        return holding(paths, lambda _: CancelledError() if self._stop.is_set() else None, shared)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _PACKAGES = ("apache-tvm", "tunefarm")
 _CONNECT_S = 5
-_ROSTER_EVERY_S = 1.0
+_LIST_EVERY_S = 1.0
 _STEP_S = 0.2
 _SLACK_S = 240
 """Beyond a call's own time-out, for starting a builder and for other jobs' calls. Then the worker counts as silent."""
@@ -71,21 +71,22 @@ class DaskBuilders(Builders):
         self._address, self._timeout_s, self._say = address, timeout_s, say
         self._calls: queue.SimpleQueue[tuple[Future[Any], bytes]] = queue.SimpleQueue()
         self._unfinished: set[Future[Any]] = set()
-        self._roster: dict[str, _Worker] = {}
+        self._known: dict[str, _Worker] = {}
         self._client: Any = None
+        self._no_answer = ""
         self._lock, self._closed = threading.RLock(), threading.Event()
         self.workers = 1
         self.problem: str | None = None
-        self._call_the_roll()
+        self._list_workers()
         deadline = time.monotonic() + 2 * _CONNECT_S
-        for worker in self._roster.values():
+        for worker in self._known.values():
             worker.vetted.wait(max(0, deadline - time.monotonic()))
-        if self._roster and all(worker.refusal for worker in self._roster.values()):
-            refusals = " ".join(str(worker.refusal) for worker in self._roster.values())
+        if self._known and all(worker.refusal for worker in self._known.values()):
+            refusals = " ".join(str(worker.refusal) for worker in self._known.values())
             self.shutdown()
             raise InputError(refusals)
         self._count()
-        threading.Thread(target=self._keep_roster, daemon=True).start()
+        threading.Thread(target=self._follow_workers, daemon=True).start()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
@@ -107,41 +108,42 @@ class DaskBuilders(Builders):
             self._finish(future, None, CancelledError())
         self._disconnect()
 
-    def _keep_roster(self) -> None:
-        while not self._closed.wait(_ROSTER_EVERY_S):
-            self._call_the_roll()
+    def _follow_workers(self) -> None:
+        while not self._closed.wait(_LIST_EVERY_S):
+            self._list_workers()
             self._count()
         self._disconnect()
 
-    def _call_the_roll(self) -> None:
+    def _list_workers(self) -> None:
         try:
             client = self._client = self._client or self._connect()
             threads = client.nthreads()
-        except Exception:  # Dask has no root exception, and a closed client fails in many ways.
+        except Exception as error:  # Dask has no root exception, and a closed client fails in many ways.
+            self._no_answer = f"{type(error).__name__}: {error}"
             self._disconnect()
             return
-        for address in self._roster.keys() - threads.keys():
-            self._roster.pop(address).gone.set()
+        for address in self._known.keys() - threads.keys():
+            self._known.pop(address).gone.set()
             self._say(f"The Dask worker {address} has left. Its builds are done elsewhere.")
-        for address in threads.keys() - self._roster.keys():
-            self._roster[address] = _Worker(client, address, threads[address])
-            threading.Thread(target=self._admit, args=(self._roster[address],), daemon=True).start()
+        for address in threads.keys() - self._known.keys():
+            self._known[address] = _Worker(client, address, threads[address])
+            threading.Thread(target=self._admit, args=(self._known[address],), daemon=True).start()
 
     def _disconnect(self) -> None:
         with self._lock:
-            client, members, self._client, self._roster = self._client, self._roster, None, {}
-        for worker in list(members.values()):
+            client, known, self._client, self._known = self._client, self._known, None, {}
+        for worker in list(known.values()):
             worker.gone.set()
         if client:
             with suppress(Exception):
                 client.close(timeout=1)
 
     def _count(self) -> None:
-        usable = [worker for worker in list(self._roster.values()) if not worker.refusal]
+        usable = [worker for worker in list(self._known.values()) if not worker.refusal]
         self.workers = max(1, sum(worker.threads for worker in usable))
         problem = None
         if not self._client:
-            problem = f"No Dask scheduler answers at {self._address}. Start one with `dask scheduler`."
+            problem = f"No Dask scheduler answers at {self._address} ({self._no_answer}). Start `dask scheduler`."
         elif not usable:
             problem = f"The Dask cluster has no usable worker. Start one with `dask worker {self._address}`."
         if problem and problem != self.problem and not self._closed.is_set():
@@ -172,11 +174,15 @@ class DaskBuilders(Builders):
         return None
 
     def _admit(self, worker: _Worker) -> None:
+        complained = False
         while not worker.vetted.is_set():
             try:
                 difference = self._difference(worker)
-            except Exception:
-                if worker.gone.wait(_ROSTER_EVERY_S):
+            except Exception as error:
+                if not complained:
+                    complained = True
+                    self._say(f"The Dask worker {worker.address} cannot be reached yet: {error}")
+                if worker.gone.wait(_LIST_EVERY_S):
                     return
                 continue
             if difference:
@@ -201,7 +207,7 @@ class DaskBuilders(Builders):
                 answer = self._ask(worker, _run_on_worker, call, self._timeout_s)
             except Exception as error:
                 self._calls.put((future, call))
-                if not worker.gone.wait(2 * _ROSTER_EVERY_S) and type(error).__name__ != last_trouble:
+                if not worker.gone.wait(2 * _LIST_EVERY_S) and type(error).__name__ != last_trouble:
                     last_trouble = type(error).__name__
                     self._say(f"The Dask worker {worker.address} could not take a build: {error}")
             else:

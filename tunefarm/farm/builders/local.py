@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import psutil
 
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import HostFault, TunefarmError
 from tunefarm.core.processes import Child
 from tunefarm.farm.builders import calls
 
@@ -23,6 +23,7 @@ EXPORT_TIMEOUT_S = 900
 """For calls that work through a whole model."""
 _START_TIMEOUT_S = 180
 _TRIES = 4
+_LEAST_CORE_SHARE = 0.25
 _RETIRE_AFTER_CALLS = 500
 _RETIRE_ABOVE_BYTES = 900 << 20
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TVM_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
@@ -32,7 +33,11 @@ class BuildTimeout(TunefarmError):
     """A call outlasted the pool's time-out."""
 
 
-class BuilderCrashed(TunefarmError):
+class BuilderStarved(HostFault):
+    """A call outlasted the pool's time-out because it got little of a core."""
+
+
+class BuilderCrashed(HostFault):
     """A call ended its process every time that it was tried."""
 
 
@@ -58,11 +63,24 @@ class _Process:
 
     def exchange(self, call: Callable[[], Any], timeout_s: float) -> tuple[Any, Exception | None]:
         self.calls += 1
+        before_s = self._cpu_s()
         self.connection.send(call)
         if not self.connection.poll(timeout_s):
+            if self._cpu_s(descendants=True) - before_s < _LEAST_CORE_SHARE * timeout_s:
+                raise BuilderStarved(f"A builder did next to no work in {timeout_s:g} s: its machine is overloaded.")
             raise BuildTimeout(f"The build took more than {timeout_s:g} s.")
         value, error = self.connection.recv()
         return value, error
+
+    def _cpu_s(self, descendants: bool = False) -> float:
+        """Always with the children that have ended. Between calls it has no others at work."""
+        total_s = 0.0
+        with suppress(psutil.Error):
+            own = psutil.Process(self.child.process.pid)
+            for process in (own, *(own.children(recursive=True) if descendants else ())):
+                times = process.cpu_times()
+                total_s += times.user + times.system + times.children_user + times.children_system
+        return total_s
 
     def worn_out(self) -> bool:
         try:
@@ -131,7 +149,7 @@ class LocalBuilders(Builders):
             try:
                 process = self._process(slot)
                 value, error = process.exchange(call, self._timeout_s)
-            except BuildTimeout:
+            except (BuildTimeout, BuilderStarved):
                 self._retire(slot)
                 raise
             except (EOFError, ConnectionError):
@@ -142,7 +160,7 @@ class LocalBuilders(Builders):
             if error:
                 raise error
             return value
-        raise BuilderCrashed(f"The builder crashed {_TRIES} times, the last with status {status}.")
+        raise BuilderCrashed(f"A builder crashed {_TRIES} times, the last with status {status}. It may lack memory.")
 
     def _process(self, slot: int) -> _Process:
         with self._lock:
@@ -152,7 +170,10 @@ class LocalBuilders(Builders):
                 self._processes[slot] = _Process()
             process = self._processes[slot]
         if not process.calls:
-            process.exchange(self._prepare, _START_TIMEOUT_S)
+            try:
+                process.exchange(self._prepare, _START_TIMEOUT_S)
+            except BuildTimeout:
+                raise BuilderStarved(f"A builder did not start within {_START_TIMEOUT_S} s.") from None
         return process
 
     def _retire(self, slot: int) -> int | None:

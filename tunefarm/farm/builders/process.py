@@ -4,16 +4,17 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import HostFault
 
 
 def _portable(error: Exception) -> Exception:
-    """TVM's exceptions would make the parent import TVM, so they travel as text."""
-    if type(error).__module__ == "tunefarm.core.errors" or isinstance(error, OSError):
-        return error
-    plain = TunefarmError(f"{type(error).__name__}: {str(error).strip()[-1500:]}")
-    plain.add_note("".join(traceback.format_exception(error)))
-    return plain
+    """With its traceback as a note. TVM's exceptions would make the parent import TVM, so they travel as text."""
+    trace = "".join(traceback.format_exception(error))
+    if not (type(error).__module__ == HostFault.__module__ or isinstance(error, OSError)):
+        cause = "it ran out of memory" if isinstance(error, MemoryError) else str(error).strip()[-1500:]
+        error = HostFault(f"A builder failed with {type(error).__name__}: {cause}")
+    error.add_note(trace)
+    return error
 
 
 def serve(connection: Connection) -> None:

@@ -4,19 +4,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import cache
-
-import numpy as np
-from onnx import TensorProto, helper, numpy_helper, shape_inference
 
 from tunefarm.compiler.cuda.toolchains import routes_for
-from tunefarm.compiler.spaces import space_for
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.graph.known_answer import known_answer_task
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device
-from tunefarm.core.errors import BoardRefused, TunefarmError
-from tunefarm.core.model import Model
-from tunefarm.core.runner import Measurement, MeasureRequest, Timing
-from tunefarm.core.tuning import Outcome, Task
+from tunefarm.core.errors import BoardRefused, HostFault, TunefarmError
+from tunefarm.core.runner import Checks, Measurement, MeasureRequest, Timing
+from tunefarm.core.tuning import Build, KernelCode, Outcome
 from tunefarm.farm.builders import calls
 
 _TIMING = Timing(samples=3, min_sample_ms=3)
@@ -27,30 +22,17 @@ _TIMEOUT_S = 20
 class Admitted:
     device: Device
     """With the route that worked."""
-    reference: MeasureRequest
-    """The known-answer kernel, which is timed again later to follow the board's drift."""
-    reference_hash: str
-
-
-@cache
-def reference_task() -> Task:
-    """A convolution that is large enough to feel the clock, and small enough to time in a few milliseconds."""
-    shape = [1, 64, 32, 32]
-    weight = numpy_helper.from_array(np.ones((64, 64, 3, 3), np.float32), "weight")
-    node = helper.make_node("Conv", ["input", "weight"], ["output"], kernel_shape=[3, 3], pads=[1, 1, 1, 1])
-    ports = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name in ("input", "output")]
-    graph = helper.make_graph([node], "reference", ports[0], ports[1], [weight])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    (task,) = find_tasks(Model("reference", shape_inference.infer_shapes(model).SerializeToString(), False))
-    return task
+    code: KernelCode
+    """The known-answer kernel, as today's compiler makes it."""
 
 
 class Admission:
     """Keeps what it has built, so that a board's next lease costs one short run."""
 
     def __init__(self, builders: Executor) -> None:
-        self._builders = builders
-        self._built: dict[Device, Admitted] = {}
+        self.builders = builders
+        self._built: dict[Device, tuple[Build, Checks]] = {}
+        self._libraries: dict[str, bytes] = {}
         self._lock = threading.Lock()
 
     def admit(
@@ -60,34 +42,40 @@ class Admission:
         wanted: Device | None = None,
     ) -> Admitted:
         """With `wanted`, the board must be of that class, by that route."""
-        failures, reached_the_board = [], False
+        failures, reached_the_board, cause = [], False, None
         for routed in _routed(device, wanted):
             route = f"by the {routed.gpu.route} route" if routed.gpu else "for its CPU"
             try:
-                admitted = self._build(routed)
+                build, checks = self._build(routed)
             except TunefarmError as error:
                 failures.append(f"{route}, it did not compile: {error}")
+                cause = error
                 continue
             reached_the_board = True
-            result = measure(admitted.reference)
+            result = measure(checks.varied.request(build, _TIMING, _TIMEOUT_S))
             if result.outcome == Outcome.OK:
-                return admitted
+                return Admitted(routed, build.code)
             failures.append(f"{route}, it ended in {result.outcome}: {result.error}")
         # Waiting for another board cannot help a host that compiles nothing.
-        kind = BoardRefused if reached_the_board else TunefarmError
-        raise kind(f"The known-answer kernel failed: {'; '.join(failures)}")
+        kind = BoardRefused if reached_the_board else HostFault
+        raise kind(f"The known-answer kernel failed: {'; '.join(failures)}") from cause
 
-    def _build(self, device: Device) -> Admitted:
+    def request_for(self, code: KernelCode, device: Device) -> MeasureRequest:
+        """For a known-answer kernel of any release, on a device that has been admitted."""
+        build, checks = self._build(device)
+        with self._lock:
+            if code.hash not in self._libraries:
+                self._libraries[code.hash] = self.builders.submit(calls.link_kept, code, device).result().library
+        return checks.varied.request(replace(build, code=code, library=self._libraries[code.hash]), _TIMING, _TIMEOUT_S)
+
+    def _build(self, device: Device) -> tuple[Build, Checks]:
         with self._lock:
             if device not in self._built:
-                task = reference_task()
-                expected = self._builders.submit(calls.expected_outputs, task)
+                task = known_answer_task()
+                checks = self.builders.submit(calls.checks_of, task)
                 schedule = space_for(task, device).default()
-                built = self._builders.submit(calls.build_candidate, task, schedule, device).result()
-                request = MeasureRequest(
-                    built.library, task.kernel, built.inputs, built.outputs, expected.result(), _TIMING, _TIMEOUT_S
-                )
-                self._built[device] = Admitted(device, request, built.code_hash)
+                build = self.builders.submit(calls.build_candidate, task, schedule, device).result()
+                self._built[device], self._libraries[build.code.hash] = (build, checks.result()), build.library
             return self._built[device]
 
 

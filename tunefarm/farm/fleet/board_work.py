@@ -15,7 +15,7 @@ class BoardWork:
     run: Callable[[AdmittedBoard], Followup]
     """Runs in the board's thread, and stores what it measured before it returns."""
     give_up: Callable[[Board, str], Followup]
-    """Called when the order has taken a healthy board down `tries` times."""
+    """Called when it has taken a healthy board down `tries` times."""
     timeout_s: float
     tries: int = 4
     strikes: int = 0

@@ -1,4 +1,4 @@
-"""An admitted board as orders see it: timings come with the board's drift."""
+"""An admitted board, on which the known-answer kernel shows how fast it is running, and whether it works."""
 
 import statistics
 import time
@@ -28,8 +28,20 @@ class AdmittedBoard:
         with self.quiet():
             started = time.monotonic()
             result = self.runner.measure(request)
+            if result.killed:
+                raise BoardLost(f"Something on it ended the work. {result.error}")
             phases_s = {f"board.{name}": seconds for name, seconds in result.phases_s.items()}
             return replace(result, phases_s={"board": time.monotonic() - started, **phases_s})
+
+    def measure_confirmed(self, request: MeasureRequest) -> Measurement:
+        """A failure stands only if it happens again, between two good runs of the known-answer kernel."""
+        result = self.measure(request)
+        if result.outcome != Outcome.OK:
+            self._reference_ms()
+            result = self.measure(request)
+        if result.outcome != Outcome.OK:
+            self._reference_ms()
+        return result
 
     def calibrate(self, reference: MeasureRequest, norm_for: Callable[[float], float]) -> None:
         self._reference = reference
@@ -43,7 +55,7 @@ class AdmittedBoard:
         for _ in range(2):
             drift = self.health.drift
             request = request_for(drift)
-            result = self.measure(request)
+            result = self.measure_confirmed(request)
             if result.outcome != Outcome.OK:
                 break
             self.proven = request

@@ -1,4 +1,4 @@
-"""One lease of one board: taking orders until it is lost or has to be given back."""
+"""One lease of one board: taking work until it is lost or has to be given back."""
 
 import queue
 import threading
@@ -16,11 +16,11 @@ _MARGIN_S = 15.0
 
 @dataclass
 class WorkQueue:
-    """What a job's boards share."""
+    """The work that waits for any of a job's boards, and the way back for its results."""
 
     inbox: "queue.SimpleQueue[Followup]"
     stop: threading.Event
-    orders: "queue.SimpleQueue[BoardWork]" = field(default_factory=queue.SimpleQueue)
+    waiting: "queue.SimpleQueue[BoardWork]" = field(default_factory=queue.SimpleQueue)
     lease_s: float = 120.0
     """Also the longest that a stock server stays taken after this host has vanished."""
     control: MeasureRequest | None = None
@@ -43,62 +43,62 @@ class WorkQueue:
 
 
 class Lease:
-    def __init__(self, runner: Runner, members: Members, desk: WorkQueue) -> None:
-        self._runner, self._roster, self._desk = runner, members, desk
+    def __init__(self, runner: Runner, members: Members, work_queue: WorkQueue) -> None:
+        self._runner, self._members, self._queue = runner, members, work_queue
 
     def work(self, keep: Callable[[], bool]) -> str:
         """Returns why the board was lost, or nothing if it was given back."""
         board = self._runner.board
         try:
-            bench = self._roster.admit(self._runner)
-            self._desk.admitted.add(self._runner)
-            while keep() and not self._desk.stop.is_set() and self._runner.lease_left_s() > _MARGIN_S:
+            leased = self._members.admit(self._runner)
+            self._queue.admitted.add(self._runner)
+            while keep() and not self._queue.stop.is_set() and self._runner.lease_left_s() > _MARGIN_S:
                 try:
-                    order = self._desk.orders.get(timeout=0.2)
+                    work = self._queue.waiting.get(timeout=0.2)
                 except queue.Empty:
                     continue
-                if not self._fits(order):
-                    self._desk.orders.put(order)
+                if not self._fits(work):
+                    self._queue.waiting.put(work)
                     break
-                self._serve(bench, order)
+                self._serve(leased, work)
         except BoardLost as error:
-            if not self._desk.stop.is_set():
-                return self._roster.lost(board, str(error))
+            if not self._queue.stop.is_set():
+                return self._members.lost(board, str(error))
         except BoardRefused as error:
-            if self._runner in self._desk.admitted:
-                self._roster.turned_down(board, str(error))
+            if self._runner in self._queue.admitted:
+                self._members.turned_down(board, str(error))
             raise
-        self._roster.released(board)
+        self._members.released(board)
         return ""
 
-    def _fits(self, order: BoardWork) -> bool:
-        # An order that outlasts its lease looks like a lost board, so each loss gives it more room.
-        needed_s = order.timeout_s * (1 + order.strikes) + _MARGIN_S
+    def _fits(self, work: BoardWork) -> bool:
+        # Work that outlasts its lease looks like a lost board, so each loss gives it more room.
+        needed_s = work.timeout_s * (1 + work.strikes) + _MARGIN_S
         if self._runner.lease_left_s() >= needed_s:
             return True
-        self._desk.lease_s = max(self._desk.lease_s, needed_s + 2 * _MARGIN_S)
+        self._queue.lease_s = max(self._queue.lease_s, needed_s + 2 * _MARGIN_S)
         return False
 
-    def _serve(self, bench: AdmittedBoard, order: BoardWork) -> None:
-        """A first loss makes an order a suspect. Later ones count only if the board has just survived other work."""
-        desk, control = self._desk, self._desk.control
-        counts = not order.strikes
+    def _serve(self, leased: AdmittedBoard, work: BoardWork) -> None:
+        """Once a board is lost during some work, further losses count only right after a kernel that worked."""
+        work_queue, control = self._queue, self._queue.control
+        counts = not work.strikes
         try:
-            if order.strikes and control:
-                bench.measure(control)
-                bench.health.losses = 0
+            if work.strikes and control:
+                leased.measure(control)
+                leased.health.losses = 0
                 counts = True
-            followup = order.run(bench)
+            followup = work.run(leased)
         except BoardLost as error:
-            order.strikes += counts
-            if order.strikes >= order.tries and not desk.stop.is_set():
-                desk.finish(order.give_up(self._runner.board, str(error)))
+            work.strikes += counts
+            if work.strikes >= work.tries and not work_queue.stop.is_set():
+                work_queue.finish(work.give_up(self._runner.board, str(error)))
             else:
-                desk.orders.put(order)
+                work_queue.waiting.put(work)
             raise
         except BoardRefused:
-            desk.orders.put(order)
+            work_queue.waiting.put(work)
             raise
-        bench.health.losses = 0
-        desk.control = bench.proven or control
-        desk.finish(followup)
+        leased.health.losses = 0
+        work_queue.control = leased.proven or control
+        work_queue.finish(followup)

@@ -38,7 +38,7 @@ class Fleet:
         self.reason = ""
         """Why the last attempt to get a board failed."""
         self.wanted = members.job.settings.allows(datetime.now().time())
-        self._desk = WorkQueue(inbox, stop)
+        self._queue = WorkQueue(inbox, stop)
         self._open_place, self._connect = open_place, connector
         self._contested = False
         self._shunned: dict[str, float] = {}
@@ -56,19 +56,19 @@ class Fleet:
     @property
     def working(self) -> int:
         """Those that have been admitted."""
-        return len(self._desk.admitted)
+        return len(self._queue.admitted)
 
     @property
     def unfinished(self) -> int:
-        """Orders that were sent and whose follow-up has not run yet."""
-        return self._desk.unfinished
+        """Pieces of work that were sent, and whose follow-up has not run yet."""
+        return self._queue.unfinished
 
-    def send(self, order: BoardWork) -> None:
-        self._desk.unfinished += 1
-        self._desk.orders.put(order)
+    def send(self, work: BoardWork) -> None:
+        self._queue.unfinished += 1
+        self._queue.waiting.put(work)
 
     def close(self) -> None:
-        self._desk.stop.set()
+        self._queue.stop.set()
         with self._lock:
             runners, threads = list(self._runners), list(self._threads)
         for runner in runners:
@@ -84,7 +84,7 @@ class Fleet:
             except CancelledError:
                 pass
             except Exception as error:
-                self._desk.fail(error)
+                self._queue.fail(error)
 
         thread = threading.Thread(target=guarded, daemon=True)
         with self._lock:
@@ -98,7 +98,7 @@ class Fleet:
                     with self._lock:
                         self._asking += 1
                     self._start(lambda: self._lease(place))
-                if self._desk.stop.wait(_SURVEY_S):
+                if self._queue.stop.wait(_SURVEY_S):
                     return
 
     def _leases_to_ask_for(self, place: Place) -> int:
@@ -122,7 +122,7 @@ class Fleet:
         try:
             # The first wait is short, so that a user soon hears why nothing happens.
             wait_s = _QUEUE_S if self.reason or self._runners else 1.0
-            runner = self._connect(place, lease_s=self._desk.lease_s, wait_s=wait_s, stop=self._desk.stop)
+            runner = self._connect(place, lease_s=self._queue.lease_s, wait_s=wait_s, stop=self._queue.stop)
         except BoardRefused as error:
             self._shun(error.address, str(error))
             self.members.turned_down(None, str(error))
@@ -144,14 +144,14 @@ class Fleet:
             return self.wanted and not (self._contested and time.monotonic() > turn_ends_s)
 
         try:
-            self.reason = Lease(runner, self.members, self._desk).work(keep)
+            self.reason = Lease(runner, self.members, self._queue).work(keep)
         except BoardRefused as error:
             self._shun(runner.board.identity, f"Board {runner.board.name} is not used. {error}")
         finally:
             runner.close()
             with self._lock:
                 self._runners.discard(runner)
-                self._desk.admitted.discard(runner)
+                self._queue.admitted.discard(runner)
 
     def _shun(self, board: str, reason: str) -> None:
         self.reason = reason

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from tunefarm.boards.catalog.description import NO_GPU
 from tunefarm.boards.catalog.profiles import disagreements, profile
@@ -54,12 +55,12 @@ class Members:
         if (rest_s := health.resting_until_s - time.monotonic()) > 0:
             raise BoardRefused(f"It is set aside, for up to {math.ceil(rest_s / 60)} min, since it keeps going down.")
         on_host = board.is_host and not board.device.simulated
-        bench = AdmittedBoard(runner, self._cores.timing if on_host else nullcontext, health)
+        leased = AdmittedBoard(runner, self._cores.timing if on_host else nullcontext, health)
         try:
             if problem := disagreement(board, self.job.settings):
                 raise BoardRefused(" ".join((*board.notes, problem)))
             with self._first_board if self.job.device is None else nullcontext():
-                admitted = self._admission.admit(self._target(board), bench.measure, self.job.device)
+                admitted = self._admission.admit(self._target(board), leased.measure, self.job.device)
                 self.shares_host |= on_host
                 self._arrived(replace(board, device=admitted.device))
                 if self.job.device is None:
@@ -68,9 +69,10 @@ class Members:
         except BoardRefused as error:
             self.turned_down(board, str(error))
             raise
-        device, code = admitted.device, admitted.reference_hash
-        bench.calibrate(admitted.reference, lambda ms: devices.reference_norm_ms(self._database, device, code, ms))
-        return bench
+        device = admitted.device
+        reference = self._admission.request_for(devices.reference_kernel(self._database, device, admitted.code), device)
+        leased.calibrate(reference, partial(devices.reference_norm_ms, self._database, device))
+        return leased
 
     def _target(self, board: Board) -> Device:
         """What the board says of itself, with the compiler that the job's profile chose."""

@@ -11,6 +11,7 @@ from tunefarm.core.tuning import Schedule
 from tunefarm.store import history, jobs, standings
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import owning
+from tunefarm.store.results import later_news
 
 _CARRIED_OVER = 4
 
@@ -37,7 +38,7 @@ def resume(
     foreground: bool = False,
     suggestions: Sequence[tuple[str, Schedule]] = (),
 ) -> Job:
-    """Queues the job, whatever its state. A finished job that is asked for nothing new stays done.
+    """Queues the job, whatever its state. A finished job stays done unless there is something new for it.
 
     `suggestions` are (workload, schedule) pairs to measure outside the budget.
     """
@@ -45,10 +46,11 @@ def resume(
         job = jobs.find_job(database, job.id)
         moved = {"key": None, "server_address": None} if changes.keys() & {"key", "server_address"} else {}
         settings = check(JobSettings, {**job.settings.model_dump(), **moved, **changes}, f"Job {job.name}")
-        if job.state == JobState.DONE and settings == job.settings and not (retarget or suggestions):
-            return job
         tasks = jobs.job_tasks(database, job.id)
         with database.reading() as connection:
+            asked = settings != job.settings or retarget or suggestions
+            if job.state == JobState.DONE and not (asked or later_news(connection, job)):
+                return job
             done = sum(standings.trials_by_task(connection, job.id).values())
             best = [(task, standings.leaders(connection, job, task.workload, _CARRIED_OVER)) for task in tasks]
         budget = settings.budget(len(tasks))

@@ -1,12 +1,10 @@
-"""A job's bundle, from the best verified trials in the history."""
+"""A job's bundle, from the kernels that it ended with, or until then from the best verified trials so far."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tunefarm.compiler.bundle import check_destination
-from tunefarm.core.errors import InputError
-from tunefarm.core.program import ChosenKernel
+from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.records import Job
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
@@ -16,16 +14,7 @@ from tunefarm.models import load_model
 from tunefarm.models.download import Progress
 from tunefarm.models.options import is_download
 from tunefarm.store.database import Database
-
-
-@dataclass(frozen=True)
-class Export:
-    kernels: tuple[ChosenKernel, ...]
-    weights: Mapping[str, int]
-    """How often the model runs each task, by its name."""
-    warnings: tuple[str, ...]
-    simulated: bool
-    verified: bool
+from tunefarm.store.results import later_news
 
 
 def checked_weights(job: Job, weights: str | None, progress: Progress | None) -> tuple[str | None, bool]:
@@ -47,7 +36,10 @@ def export_job(
     weights: str | None = None,
     random_weights: bool = False,
     progress: Progress | None = None,
-) -> Export:
+) -> list[str]:
+    """Gives the warnings."""
+    if job.wrong_output:
+        raise JobConflict(f"Job {job.name} cannot be exported until it is resumed and passes. {job.wrong_output}")
     check_destination(folder)
     weights, has_weights = checked_weights(job, weights, progress)
     if not (has_weights or random_weights):
@@ -57,13 +49,10 @@ def export_job(
         )
     with LocalBuilders(default_builders() if job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
         selection = Selection(database, job, builders.call_all)
-        builders.submit(calls.write_bundle, selection.order(weights), folder.absolute()).result()
-    kernels = tuple(selection.kernels.values())
-    marks = [] if has_weights else ["The weights are random: the bundle's outputs mean nothing."]
-    return Export(
-        kernels=kernels,
-        weights={task.name: task.weight for task in selection.tasks},
-        warnings=(*selection.warnings, *marks),
-        simulated=bool(job.device and job.device.simulated),
-        verified=all(kernel.trial_id for kernel in kernels),
-    )
+        kernels, timing = selection.best(), job.timing if selection.as_stored else None
+        source = replace(selection.model, weights=weights)
+        builders.submit(calls.write_bundle, source, kernels, timing, folder.absolute()).result()
+    with database.reading() as connection:
+        news = later_news(connection, job)
+    random = None if has_weights else "The weights are random: the bundle's outputs mean nothing."
+    return [*selection.warnings, *filter(None, (news, random))]

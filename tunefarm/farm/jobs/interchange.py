@@ -1,18 +1,20 @@
 """A job's history as MetaSchedule's database, and such a database as suggestions for a job."""
 
-import itertools
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
-from tunefarm.core.records import Job, Standing
+from tunefarm.core.records import Job
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.farm.jobs.export import checked_weights
-from tunefarm.farm.tuning.selection import Selection
+from tunefarm.farm.tuning.selection import job_model
 from tunefarm.models.download import Progress
+from tunefarm.store import standings
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import job_tasks
 
@@ -24,11 +26,18 @@ class Imported:
     """Records that failed, or that are for other layers or from another tuner."""
 
 
-def _records(selection: Selection, task: Task, top: int) -> list[tuple[Task, Schedule, float]]:
-    distinct: dict[str, Standing] = {}
-    for standing in itertools.islice(selection.usable(task), top):
-        distinct.setdefault(standing.schedule.hash, standing)
-    return [(task, standing.schedule, standing.latency_ms) for standing in distinct.values()]
+def _records(database: Database, job: Job, device: Device, task: Task, top: int) -> list[tuple[Task, Schedule, float]]:
+    """A record holds today's loops, so a trial of an older revision is written as its nearest schedule."""
+    with database.reading() as connection:
+        leaders = standings.leaders(connection, job, task.workload, top)
+    space = space_for(task, device)
+    found: dict[str, tuple[Task, Schedule, float]] = {}
+    for leader in leaders:
+        if schedule := (leader.schedule if space.applies(leader.schedule) else space.adapt(leader.schedule)):
+            found.setdefault(schedule.hash, (task, schedule, leader.latency_ms))
+    if not found:
+        raise InputError(f"Job {job.name} has tasks with no verified trial. Let it run, or resume it.")
+    return list(found.values())
 
 
 def export_history(
@@ -38,17 +47,14 @@ def export_history(
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already holds something. Choose a new or an empty folder.")
     weights, _ = checked_weights(job, weights, progress)
+    source = job_model(database, job, weights)
+    records = [one for task in job_tasks(database, job.id) for one in _records(database, job, source.device, task, top)]
     with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
-        selection = Selection(database, job, builders.call_all)
-        order = selection.order(weights)
-        if not all(kernel.trial_id for kernel in selection.kernels.values()):
-            raise InputError(f"Job {job.name} has tasks with no verified trial. Let it run, or resume it.")
-        records = [record for task in selection.tasks for record in _records(selection, task, top)]
         try:
             folder.absolute().parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".tunefarm-history-", dir=folder.absolute().parent) as staging:
                 (written := Path(staging, "new")).mkdir()
-                builders.submit(calls.write_history, order, records, written).result()
+                builders.submit(calls.write_history, source, records, written).result()
                 written.replace(folder)
         except OSError as error:
             raise InputError(f"{folder} cannot be written: {error.strerror}.") from error

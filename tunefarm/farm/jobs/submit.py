@@ -5,20 +5,24 @@ import re
 import secrets
 import shutil
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.cuda.toolchains import routes_for
 from tunefarm.compiler.graph.definition import definition_of
-from tunefarm.compiler.tasks import find_tasks
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.partition import partition
+from tunefarm.compiler.variants.registry import revisions
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, StoreUnavailable
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import Job, JobState
 from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
-from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
+from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
 from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
 from tunefarm.store import jobs
@@ -59,6 +63,19 @@ def offline_device(settings: JobSettings) -> Device | None:
     return None
 
 
+def _check_generic_tasks(tasks: Sequence[Task]) -> None:
+    """They are TVM's definitions and not ours, and a job with no board would export them unchecked."""
+    origins = {task: origin for task in tasks if (origin := definition_of(task).origin)}
+    if not origins:
+        return
+    with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
+        for task, origin in origins.items():
+            try:
+                builders.submit(calls.check_generic, task).result()
+            except BuilderCrashed as error:
+                raise origin.refusal(f"checking TVM's kernel for it failed. {error}") from error
+
+
 def create_job(
     database: Database,
     spec: ModelSpec,
@@ -71,10 +88,8 @@ def create_job(
     device = offline_device(settings)
     model = load_model(spec, progress=progress)
     name = _checked_name(database, name, model.name)
-    tasks = find_tasks(model)
-    if imported := [task for task in tasks if definition_of(task).operator is None]:
-        with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
-            builders.submit(calls.check_tasks, imported).result()
+    tasks, plan = partition(Network(model.onnx))
+    _check_generic_tasks(tasks)
     relative = Path("jobs", f"{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}-{secrets.token_hex(4)}")
     folder = database.folder / relative
     try:
@@ -82,7 +97,19 @@ def create_job(
         kept = keep_model(spec, folder, progress=progress)
         state = JobState.DONE if device else JobState.QUEUED
         heartbeat_at = time.time() if foreground else None
-        return jobs.add_job(database, name, str(relative), kept, settings, tasks, state, device, heartbeat_at)
+        return jobs.add_job(
+            database,
+            name,
+            str(relative),
+            kept,
+            settings,
+            tasks,
+            state,
+            device,
+            heartbeat_at,
+            plan=plan.to_json(),
+            revisions=revisions(),
+        )
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, OSError):

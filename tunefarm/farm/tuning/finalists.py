@@ -1,76 +1,101 @@
-"""Timing a task's finalists again, in turn and on one board, before one of them is called best."""
+"""Timing a task's leaders and its default again, in turn and on one board, before one of them is called best."""
 
 import statistics
-from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
+from tunefarm.core.errors import HostFault, TunefarmError
 from tunefarm.core.records import Standing
-from tunefarm.core.runner import Timing
+from tunefarm.core.runner import Board, Measurement, Timing
 from tunefarm.core.tuning import Build, Outcome
 from tunefarm.farm.builders import calls
+from tunefarm.farm.builders.local import BuilderCrashed
 from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.drift import AdmittedBoard
 from tunefarm.farm.tuning import timing
-from tunefarm.farm.tuning.trial import Trials, build_failure, measured_code
+from tunefarm.farm.tuning.trial import Trials, measured_code
 from tunefarm.search.progress import LEADERS, TaskProgress
 from tunefarm.store import standings
+from tunefarm.store.kernels import kept_code
 
-
-def _nothing(*_: object) -> Followup:
-    return lambda: None
+_TRIES = 10
 
 
 class Finalists:
     def __init__(self, trials: Trials, progress: TaskProgress) -> None:
-        self._trials, self._task, self._space = trials, progress.task, progress.space
+        self._trials, self._task = trials, progress.task
         self._builds: list[tuple[Standing, Build]] = []
-        self._awaited = self._rounds = 0
-
-    def start(self) -> None:
-        finalists = self._finalists()
-        self._rounds = timing.playoff_rounds(self._trials.job.settings, [one.latency_ms for one in finalists])
-        for finalist in finalists if self._rounds else ():
-            call = partial(calls.build_candidate, self._task, finalist.schedule, self._trials.device)
-            self._trials.pipeline.build(call, partial(self._built, finalist))
-            self._awaited += 1
-
-    def _finalists(self) -> list[Standing]:
-        job, workload = self._trials.job, self._task.workload
-        with self._trials.database.reading() as connection:
-            if standings.is_settled(connection, job, workload):
-                return []
+        self._absent: list[int] = []
+        job, workload = trials.job, self._task.workload
+        with trials.database.reading() as connection:
+            self._chosen_at = standings.cutoff(connection)
             found = standings.leaders(connection, job, workload, LEADERS)
             # The default always takes part, so that tuning never makes a task slower.
-            default = standings.baseline(connection, job, workload)
-        distinct = {one.schedule.hash: one for one in (*found, default) if one}
-        return [one for one in distinct.values() if self._space.adapt(one.schedule) == one.schedule]
+            default = standings.default(connection, job, workload)
+            settled = standings.is_settled(connection, job, workload)
+        # The least of several timings of one code would pass for a gain.
+        self._chosen = [] if settled else list({one.code_hash: one for one in (*found, default) if one}.values())
+        self._rounds = timing.finalist_rounds(job.settings, [one.latency_ms for one in self._chosen])
+
+    def start(self) -> None:
+        trials = self._trials
+        for finalist in self._chosen if self._rounds else ():
+            if code := kept_code(trials.database, finalist.trial_id):
+                call = partial(calls.link_kept, code, trials.device)
+            else:
+                call = partial(calls.build_candidate, self._task, finalist.schedule, trials.device)
+            trials.pipeline.build(call, partial(self._built, finalist))
 
     def _built(self, finalist: Standing, future: Future[Build]) -> None:
-        if error := future.exception():
-            build_failure(error)
-        elif future.result().variant_hash == finalist.variant_hash:
+        try:
             self._builds.append((finalist, future.result()))
-        self._awaited -= 1
-        if not self._awaited and len(self._builds) > 1:
+        except TunefarmError as error:
+            if isinstance(error, HostFault) and not isinstance(error, BuilderCrashed):
+                raise
+            self._absent.append(finalist.trial_id)
+            self._trials.note(
+                self._task, f"trial {finalist.trial_id} was not timed again, as it did not build. {error}"
+            )
+        if len(self._builds) + len(self._absent) == len(self._chosen) and len(self._builds) > 1:
             timeout_s = 2 * self._trials.timeout_s(self._task)
-            self._trials.pipeline.measure(BoardWork(self._time_in_turn, _nothing, timeout_s, tries=10))
+            self._trials.pipeline.measure(BoardWork(self._time_in_turn, self._give_up, timeout_s, _TRIES))
 
-    def _time_in_turn(self, bench: AdmittedBoard) -> Followup:
-        how = Timing(1, 2 * self._trials.job.settings.min_sample_ms)
-        requests = [self._trials.request(self._task, build, how) for _, build in self._builds]
-        bench.check_drift()
-        drift = bench.health.drift
-        rounds = [[bench.measure(request) for request in requests] for _ in range(self._rounds)]
-        results = []
-        for (finalist, build), timings in zip(self._builds, zip(*rounds, strict=True), strict=True):
-            samples_ms: Sequence[float] = [sample for one in timings for sample in one.samples_ms]
-            sound = all(one.outcome == Outcome.OK for one in timings)
-            latency_ms = statistics.median(samples_ms) / drift if sound else None
-            code = measured_code(build, timings[0])
-            results.append(standings.Retiming(finalist.trial_id, samples_ms, latency_ms, code))
-        trials = self._trials
-        standings.record_playoff(
-            trials.database, trials.job, self._task.workload, bench.runner.board.identity, drift, results
+    def _time_in_turn(self, board: AdmittedBoard) -> Followup:
+        trials, task = self._trials, self._task
+        how = Timing(1, 2 * trials.job.settings.min_sample_ms)
+        requests = [trials.request(task, build, how) for _, build in self._builds]
+        flat_failures = [trials.flat_failure(task, build, board) for _, build in self._builds]
+        board.check_drift()
+        drift = board.health.drift
+        rounds = [[board.measure_confirmed(request) for request in requests] for _ in range(self._rounds)]
+        results = [
+            self._result(finalist, build, [*timings, *filter(None, [flat])], drift)
+            for (finalist, build), flat, *timings in zip(self._builds, flat_failures, *rounds, strict=True)
+        ]
+        where = board.runner.board.identity
+        standings.record_finalists(
+            trials.database,
+            trials.job,
+            task.workload,
+            self._chosen_at,
+            results,
+            board=where,
+            drift=drift,
+            absent=self._absent,
         )
-        return _nothing()
+        return lambda: None
+
+    def _result(self, finalist: Standing, build: Build, runs: list[Measurement], drift: float) -> standings.Retiming:
+        samples_ms = [sample for run in runs for sample in run.samples_ms]
+        failures = [run for run in runs if run.outcome != Outcome.OK]
+        for run in failures[:1]:
+            self._trials.note(
+                self._task, f"trial {finalist.trial_id} ended in {run.outcome} as a finalist. {run.error}"
+            )
+        latency_ms = None if failures else statistics.median(samples_ms) / drift
+        wrong = any(run.outcome == Outcome.WRONG_RESULT for run in failures)
+        return standings.Retiming(finalist.trial_id, samples_ms, latency_ms, measured_code(build, runs[0]), wrong)
+
+    def _give_up(self, board: Board, cause: str) -> Followup:
+        message = f"its finalists were not timed again, as board {board.name} was lost each time. {cause}"
+        return partial(self._trials.note, self._task, message)

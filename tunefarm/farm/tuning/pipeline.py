@@ -37,8 +37,8 @@ class Pipeline:
         future = (builders or self._builders).submit(call)
         future.add_done_callback(lambda done: self._inbox.put(partial(finish, done)))
 
-    def measure(self, order: BoardWork) -> None:
-        self._held.append(order)
+    def measure(self, work: BoardWork) -> None:
+        self._held.append(work)
 
     def call_all(self, calls: Sequence[Callable[[], T]], builders: Builders | None = None) -> list[T]:
         results: dict[int, T] = {}
@@ -74,8 +74,8 @@ class Pipeline:
         return room if room >= _SMALLEST_BATCH else 0
 
     def _release(self) -> None:
-        for order in self._held:
-            self._fleet.send(order)
+        for work in self._held:
+            self._fleet.send(work)
         self._held.clear()
 
     def _attend(self) -> None:

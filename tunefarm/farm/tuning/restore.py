@@ -2,17 +2,18 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tunefarm.compiler.spaces import FEATURE_VERSION, space_for
+from tunefarm.compiler.variants.registry import revisions
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.records import Job, TrialKind
+from tunefarm.core.tuning import Task
 from tunefarm.search.cost_model import Example
 from tunefarm.search.progress import LEADERS, Limits, TaskProgress
 from tunefarm.search.proposals import Tactics
 from tunefarm.search.search import Search
-from tunefarm.store import history, standings
+from tunefarm.store import history, jobs, standings
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import job_tasks
 
 _HINTS = 3
 _BORROWED_TASKS = 40
@@ -22,14 +23,28 @@ _ROWS_PER_BORROWED_TASK = 48
 @dataclass
 class Restored:
     search: Search
-    baselines_ms: dict[str, float | None] = field(default_factory=dict)
-    """For each task whose default schedule this job has measured; None where it failed."""
+    defaults_ms: dict[str, float] = field(default_factory=dict)
+    """For each task whose default schedule is verified, by this job or another."""
     code_hashes: set[str] = field(default_factory=set)
+
+
+def adopt_revisions(database: Database, job: Job) -> Job:
+    """Moves a job to today's variants. Its leaders whose loops have changed are to be measured again."""
+    today, tasks = revisions(), jobs.job_tasks(database, job.id)
+    if job.revisions == today:
+        return job
+    with database.reading() as connection:
+        leaders = [(task, standings.leaders(connection, job, task.workload, LEADERS)) for task in tasks]
+    schedules = [(task.workload, leader.schedule) for task, listed in leaders for leader in listed]
+    history.suggest(database, job.id, [pair for pair in schedules if pair[1].revision != today.get(pair[1].variant)])
+    jobs.set_revisions(database, job.id, today)
+    return replace(job, revisions=today)
 
 
 def restore(database: Database, job: Job, tactics: Tactics | None = None) -> Restored:
     assert job.device is not None
-    spaces = [(task, space_for(task, job.device)) for task in job_tasks(database, job.id)]
+    spaces = [(task, space_for(task, job.device)) for task in jobs.job_tasks(database, job.id)]
+    jobs.set_defaults(database, job.id, {task.workload: space.default() for task, space in spaces})
     limits = Limits(job.trials_budget, job.settings.trials_per_task, job.settings.early_stopping)
     restored = Restored(Search(spaces, limits, job.settings.seed, tactics))
     search = restored.search
@@ -37,10 +52,9 @@ def restore(database: Database, job: Job, tactics: Tactics | None = None) -> Res
         spent = Counter(standings.trials_by_task(connection, job.id))
     for workload, progress in search.tasks.items():
         _replay(database, job, progress, restored)
-        # Trials on a device that the job has since left were paid for too.
+        # Trials on a device that the job has since left, or of an older revision, were paid for too.
         progress.spent = spent[workload]
-        for lesson in history.lessons(database, job, workload, FEATURE_VERSION, search.model.rows_per_task):
-            search.model.add(Example(*lesson))
+        _teach(database, job, search, progress.task, search.model.rows_per_task)
     if job.settings.history:
         _borrow(database, job, search)
     return restored
@@ -48,37 +62,46 @@ def restore(database: Database, job: Job, tactics: Tactics | None = None) -> Res
 
 def _replay(database: Database, job: Job, progress: TaskProgress, restored: Restored) -> None:
     workload = progress.task.workload
-    for step in history.past_trials(database, job, workload):
-        own = step.job_id == job.id
-        progress.seen.add(step.schedule_hash)
-        progress.variants.add(step.variant)
-        progress.note(step.latency_ms, f"{step.outcome}: {step.error}", spends=own and step.kind == TrialKind.SEARCH)
-        if step.code_hash:
-            restored.code_hashes.add(step.code_hash)
-        if own and step.kind == TrialKind.DEFAULT:
-            restored.baselines_ms[workload] = step.latency_ms
-        if own and step.latency_ms and step.predicted_ms:
-            progress.forecasts.append((step.predicted_ms, step.latency_ms))
+    for past in history.past_trials(database, job, workload):
+        own = past.job_id == job.id
+        progress.seen.add(past.schedule_hash)
+        progress.variants.add(past.variant)
+        progress.note(past.latency_ms, f"{past.outcome}: {past.error}", spends=own and past.kind == TrialKind.SEARCH)
+        if past.code_hash:
+            restored.code_hashes.add(past.code_hash)
+        if own and past.latency_ms and past.predicted_ms:
+            progress.forecasts.append((past.predicted_ms, past.latency_ms))
     with database.reading() as connection:
         leaders = standings.leaders(connection, job, workload, LEADERS)
-    if leaders:
-        progress.best_ms = leaders[0].latency_ms
-    for standing in leaders:
-        if progress.space.adapt(standing.schedule) == standing.schedule:
-            progress.rank(standing.schedule, standing.latency_ms)
+        default = standings.default(connection, job, workload)
+    if default:
+        restored.defaults_ms[workload] = default.latency_ms
+    progress.best_ms = leaders[0].latency_ms if leaders else math.inf
+    for leader in leaders:
+        if progress.space.applies(leader.schedule):
+            progress.rank(leader.schedule, leader.latency_ms)
+
+
+def _teach(database: Database, job: Job, search: Search, task: Task, rows: int) -> None:
+    assert job.device is not None
+    space = space_for(task, job.device)
+    for schedule, latency_ms, resources in history.lessons(database, job, task.workload, rows):
+        if space.applies(schedule):
+            search.model.add(Example(task.workload, task.flops, space.features(schedule), latency_ms, resources))
 
 
 def _borrow(database: Database, job: Job, search: Search) -> None:
-    """Other devices' winners and similar layers' become hints; this device's other layers also train the model."""
+    """Winners of other devices, revisions and layers become hints; this device's other layers also train the model."""
     champions = history.champions(database, job)
     for workload, progress in search.tasks.items():
         if progress.spent or len(progress.seen) > 1:
             continue
         size = progress.task.flops + 1
-        ranked = sorted(champions, key=lambda one: (one.workload != workload, abs(math.log((one.flops + 1) / size))))
+        ranked = sorted(
+            champions, key=lambda one: (one.task.workload != workload, abs(math.log((one.task.flops + 1) / size)))
+        )
         adapted = (progress.space.adapt(one.schedule) for one in ranked[: 8 * _HINTS])
         progress.hints = list({one.hash: one for one in adapted if one}.values())[:_HINTS]
-    foreign = dict.fromkeys(one.workload for one in champions if one.same_device and one.workload not in search.tasks)
-    for workload in list(foreign)[:_BORROWED_TASKS]:
-        for lesson in history.lessons(database, job, workload, FEATURE_VERSION, _ROWS_PER_BORROWED_TASK):
-            search.model.add(Example(*lesson))
+    others = {one.task.workload: one.task for one in champions if one.same_device}
+    for task in [task for task in others.values() if task.workload not in search.tasks][:_BORROWED_TASKS]:
+        _teach(database, job, search, task, _ROWS_PER_BORROWED_TASK)

@@ -1,20 +1,21 @@
-"""Choosing each task's code, for the whole-model run and for export."""
+"""Choosing each task's code, for the timing of the whole model and for export."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol, TypeVar
 
-from tunefarm.compiler.spaces import space_for
+from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.program import ChosenKernel
 from tunefarm.core.records import Job, Standing
-from tunefarm.core.tuning import KernelCode, Task
+from tunefarm.core.tuning import KernelCode, Schedule, Task
 from tunefarm.farm.builders import calls
-from tunefarm.store import standings
+from tunefarm.store import jobs, standings
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import job_tasks
-from tunefarm.store.trials import kept_code
+from tunefarm.store.kernels import kept_code
+from tunefarm.store.results import task_results
 
 T = TypeVar("T")
 
@@ -26,73 +27,92 @@ class CallAll(Protocol):
         """Runs the calls in builders."""
 
 
+def job_model(database: Database, job: Job, weights: str | None = None) -> calls.JobModel:
+    if job.device is None:
+        raise InputError(f"Job {job.name} has not met a board yet, so its target is unknown. See `tunefarm status`.")
+    return calls.JobModel(job.name, job.model, job.folder, jobs.job_plan(database, job.id), job.device, weights)
+
+
 class Selection:
-    """Chooses each task's code. Whatever it passes over or cannot vouch for is named in `warnings`."""
+    """Whatever it passes over or cannot vouch for is named in `warnings`."""
 
     def __init__(self, database: Database, job: Job, call_all: CallAll) -> None:
-        if job.device is None:
-            raise InputError(
-                f"Job {job.name} has not met a board yet, so its target is unknown. See `tunefarm status`."
-            )
-        self._database, self._job, self._device, self._call_all = database, job, job.device, call_all
-        self.tasks = job_tasks(database, job.id)
+        self._database, self._job, self._call_all = database, job, call_all
+        self.model = job_model(database, job)
+        self.tasks = jobs.job_tasks(database, job.id)
         self.warnings: list[str] = []
-        winners = {task: self._winner(task) for task in self.tasks}
-        self.schedules = {
-            task.workload: winner.schedule if winner else space_for(task, self._device).default()
-            for task, winner in winners.items()
-        }
-        codes = {task: code for task, one in winners.items() if one and (code := kept_code(database, one.trial_id))}
-        missing = [task for task in self.tasks if task not in codes]
-        builds = [partial(calls.build_candidate, task, self.schedules[task.workload], self._device) for task in missing]
-        codes.update((task, build.code) for task, build in zip(missing, call_all(builds), strict=True))
-        self.kernels = {task.kernel: self._chosen(task, winners[task], codes[task]) for task in self.tasks}
-        if unverified := [task.name for task in self.tasks if not winners[task]]:
-            which = "Every kernel has" if len(unverified) == len(self.tasks) else f"{', '.join(unverified)}: each has"
+        with database.reading() as connection:
+            stored = task_results(connection, job)
+        results = {task: stored[task.workload] for task in self.tasks}
+        self.results = {task: replace(one, best=self._usable(task, one.best)) for task, one in results.items()}
+        self.as_stored = self.results == results
+        """Whether these are the very kernels that the job's figures are of."""
+
+    def best(self) -> dict[Task, ChosenKernel]:
+        kernels = self._kernels({task: result.best for task, result in self.results.items()})
+        if unmeasured := [task.name for task, result in self.results.items() if not result.best]:
+            which = "Every kernel has" if len(unmeasured) == len(self.tasks) else f"{', '.join(unmeasured)}: each has"
             self.warnings.append(f"{which} a default schedule that no board has verified.")
+        for task, result in self.results.items():
+            if result.best and kernels[task].trial_id is None:
+                self.warnings.append(
+                    f"{task.name}: the code of trial {result.best.trial_id} was not kept. It was built again, "
+                    "and no board has verified that build."
+                )
+        return kernels
 
-    def _chosen(self, task: Task, winner: Standing | None, code: KernelCode) -> ChosenKernel:
+    def defaults(self) -> dict[Task, ChosenKernel] | None:
+        """None unless every task's default schedule works."""
+        chosen = {task: result.default for task, result in self.results.items()}
+        return self._kernels(chosen) if all(chosen.values()) else None
+
+    def _usable(self, task: Task, best: Standing | None) -> Standing | None:
+        """`best`, unless it has since been found wrong, or has neither its code nor loops to build that from."""
         with self._database.reading() as connection:
-            default = standings.baseline(connection, self._job, task.workload)
-        return ChosenKernel(
-            code=code,
-            task=task.name,
-            variant=self.schedules[task.workload].variant,
-            trial_id=winner.trial_id if winner else None,
-            default_ms=default.latency_ms if default else None,
-            latency_ms=winner.latency_ms if winner else None,
+            own = [best] if best and standings.standing(connection, best.trial_id) else []
+            ranked = [*own, *standings.leaders(connection, self._job, task.workload, _DEEPEST)]
+            failure = standings.default_failure(connection, self._job, task.workload)
+        device = self.model.device
+        usable = (
+            one
+            for one in ranked
+            if kept_code(self._database, one.trial_id) or space_for(task, device).applies(one.schedule)
         )
-
-    def _ranked(self, task: Task) -> list[Standing]:
-        with self._database.reading() as connection:
-            return standings.leaders(connection, self._job, task.workload, _DEEPEST)
-
-    def usable(self, task: Task, ranked: Sequence[Standing] | None = None) -> Iterator[Standing]:
-        """The task's verified trials that apply to today's compiler, the best first."""
-        for standing in self._ranked(task) if ranked is None else ranked:
-            check = partial(calls.still_applies, task, standing.schedule, self._device, standing.variant_hash)
-            if self._call_all([check])[0]:
-                yield standing
-
-    def _winner(self, task: Task) -> Standing | None:
-        ranked = self._ranked(task)
-        winner = next(self.usable(task, ranked), None)
-        if ranked and winner != ranked[0]:
-            instead = f"trial {winner.trial_id} is used in its place" if winner else "nor does any other"
-            self.warnings.append(
-                f"{task.name}: its best record, trial {ranked[0].trial_id}, does not apply to this release's "
-                f"compiler; {instead}. Tune again with --no-history."
-            )
-        with self._database.reading() as connection:
-            failure = None if winner else standings.default_failure(connection, self._job, task.workload)
-        if failure:
+        chosen = next(usable, None)
+        if best and chosen != best:
+            cause = "was not kept, and this release cannot build it" if own else "has since given a wrong result"
+            instead = f"Trial {chosen.trial_id}" if chosen else "The default schedule"
+            self.warnings.append(f"{task.name}: the code of trial {best.trial_id} {cause}. {instead} takes its place.")
+        if failure and not chosen:
             raise TunefarmError(
-                f"{task.name} has no kernel that works on {self._device.label}; its default ended in {failure}. "
+                f"{task.name} has no kernel that works on {device.label}; its default ended in {failure}. "
                 f"Try more candidates with `tunefarm resume {self._job.id} --trials N`."
             )
-        return winner
+        return chosen
 
-    def order(self, weights: str | None) -> calls.BundleOrder:
-        job = self._job
-        spec = replace(job.model, weights=weights) if weights else job.model
-        return calls.BundleOrder(job.name, spec, job.folder, self._device, self.schedules, self.kernels)
+    def _kernels(self, chosen: Mapping[Task, Standing | None]) -> dict[Task, ChosenKernel]:
+        schedules = {
+            task: one.schedule if one else space_for(task, self.model.device).default() for task, one in chosen.items()
+        }
+        kept = {task: code for task, one in chosen.items() if one and (code := kept_code(self._database, one.trial_id))}
+        codes = {**kept, **self._built({task: schedules[task] for task in chosen if task not in kept})}
+        return {
+            task: ChosenKernel(
+                code=codes[task],
+                task=task.name,
+                variant=schedules[task].variant,
+                trial_id=one.trial_id if one and task in kept else None,
+                default_ms=default.latency_ms if (default := self.results[task].default) else None,
+                latency_ms=one.latency_ms if one else None,
+            )
+            for task, one in chosen.items()
+        }
+
+    def _built(self, schedules: Mapping[Task, Schedule]) -> dict[Task, KernelCode]:
+        # A job of format 1 was not checked when it was submitted.
+        if self.model.plan is None:
+            self._call_all([partial(calls.check_generic, task) for task in schedules if definition_of(task).origin])
+        builds = self._call_all(
+            [partial(calls.build_candidate, *pair, self.model.device) for pair in schedules.items()]
+        )
+        return {task: build.code for task, build in zip(schedules, builds, strict=True)}

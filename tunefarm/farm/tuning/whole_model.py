@@ -1,58 +1,141 @@
-"""The end of every job: one checked, timed run of the whole model on a board."""
+"""The end of every job: the whole model is checked, and timed in turn with its default schedules, on one board."""
 
 import shutil
 import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
-from tunefarm.core.arrays import TOLERANCE, make, relative_error
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.arrays import make, relative_error
+from tunefarm.core.errors import BoardLost, BoardRefused, TunefarmError
+from tunefarm.core.model_timing import ModelTiming, timed_alone, timed_in_turn
+from tunefarm.core.program import ChosenKernel, SelfTest
 from tunefarm.core.records import Job
 from tunefarm.core.runner import Board
+from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import Builders
 from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.drift import AdmittedBoard
+from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.pipeline import Pipeline
 from tunefarm.farm.tuning.selection import Selection
-from tunefarm.store import events, jobs
+from tunefarm.store import events, jobs, results
 from tunefarm.store.database import Database
 
-_TIMING_MS = 1000
-_MOST_RUNS = 20
 _TRANSFER_S = 60
+_TRIES = 10
 
 
-def run_whole_model(database: Database, job: Job, pipeline: Pipeline, local: Builders) -> None:
-    """`local` builders can read the job's folder."""
-    selection = Selection(database, job, partial(pipeline.call_all, builders=local))
-    for warning in selection.warnings:
-        events.log_event(database, job.id, "note", warning)
-    kernels_ms = sum(task.weight * (selection.kernels[task.kernel].latency_ms or 0) for task in selection.tasks)
-    repeat = max(1, min(_MOST_RUNS, int(_TIMING_MS / (kernels_ms or 1))))
-    folder = job.folder / "final-run"
-    shutil.rmtree(folder, ignore_errors=True)
-    (test,) = pipeline.call_all([partial(calls.write_bundle, selection.order(None), folder)], local)
-    inputs = {name: make(operand) for name, operand in test.inputs.items()}
+class _WrongOutput(TunefarmError):
+    pass
 
-    def run(bench: AdmittedBoard) -> Followup:
-        with bench.quiet():
-            result = bench.runner.run_bundle(folder, inputs, repeat)
-        for name, reference in test.outputs.items():
-            if (error := relative_error(result.outputs[name], reference)) > TOLERANCE:
-                raise TunefarmError(
-                    f"Each kernel is right alone, but the whole model's output {name} is off by {error:.2g} of its "
-                    f"largest value on {bench.runner.board.name}. Do not deploy it; please report this."
+
+@dataclass
+class Turns:
+    """One board's. They outlast a lease, so a lost link costs only the pair that it cut."""
+
+    tuned_ms: list[float] = field(default_factory=list)
+    default_ms: list[float] = field(default_factory=list)
+    spent_s: float = 0.0
+
+
+class InTurn:
+    """Each turn loads its bundle afresh, so the luck of one process's memory shows as noise and not as a gain."""
+
+    def __init__(self, tuned: Path, default: Path | None, test: SelfTest, kernels_ms: float) -> None:
+        self._tuned, self._default, self._test = tuned, default, test
+        self._inputs = {name: make(operand) for name, operand in test.inputs.items()}
+        self._warming, self._timed = timing.runs_in_a_turn(kernels_ms)
+        self._pair_s = _TRANSFER_S + 4 * (1 + self._warming + self._timed) * kernels_ms / 1000
+        self._by_board: defaultdict[str, Turns] = defaultdict(Turns)
+        self._work = BoardWork(self._take_turns, self._give_up, self._pair_s, _TRIES)
+        self._finished: Turns | None = None
+        self.default_failure: str | None = None
+
+    def run(self, pipeline: Pipeline) -> Turns:
+        while self._finished is None:
+            pipeline.measure(self._work)
+            pipeline.drain()
+        return self._finished
+
+    def _take_turns(self, board: AdmittedBoard) -> Followup:
+        turns = self._by_board[board.runner.board.identity]
+        while True:
+            started = time.monotonic()
+            with board.quiet():
+                tuned_ms, default_ms = self._turn_ms(board, self._tuned), self._default_turn_ms(board)
+            turns.tuned_ms.append(tuned_ms)
+            turns.default_ms += [default_ms] if default_ms else []
+            turns.spent_s += time.monotonic() - started
+            self._work.strikes = board.health.losses = 0
+            if timing.enough_turns(len(turns.tuned_ms), turns.spent_s):
+                self._finished = turns
+            if self._finished or board.runner.lease_left_s() < self._pair_s:
+                return lambda: None
+
+    def _turn_ms(self, board: AdmittedBoard, folder: Path) -> float:
+        result = board.runner.run_bundle(folder, self._inputs, self._warming + self._timed)
+        for name, reference in self._test.outputs.items():
+            if (error := relative_error(result.outputs[name], reference)) > self._test.tolerance:
+                raise _WrongOutput(
+                    f"output {name} is off by {error:.2g} of its largest value on {board.runner.board.name}"
                 )
-        return partial(jobs.set_model_ms, database, job.id, statistics.median(result.samples_ms))
+        return statistics.median(result.samples_ms[self._warming :])
 
-    def give_up(board: Board, cause: str) -> Followup:
+    def _default_turn_ms(self, board: AdmittedBoard) -> float | None:
+        if self._default is None or self.default_failure:
+            return None
+        try:
+            return self._turn_ms(board, self._default)
+        except (BoardLost, BoardRefused):
+            raise
+        except TunefarmError as error:
+            self.default_failure = f"the model failed with its default schedules: {str(error).rstrip('.')}"
+            return None
+
+    def _give_up(self, board: Board, cause: str) -> Followup:
         raise TunefarmError(
             f"The whole model takes board {board.name} down each time: {cause} Check its memory and its power supply, "
             "then resume the job. The trials are kept."
         )
 
+
+def _codes(kernels: Mapping[Task, ChosenKernel]) -> list[str]:
+    return [kernel.code.hash for kernel in kernels.values()]
+
+
+def _measure(selection: Selection, folder: Path, pipeline: Pipeline, local: Builders) -> ModelTiming:
+    tuned, default = selection.best(), selection.defaults()
+    same_code = default is not None and _codes(default) == _codes(tuned)
+    bundles = {"tuned": tuned} if same_code or default is None else {"tuned": tuned, "default": default}
+    writes = [partial(calls.write_bundle, selection.model, one, None, folder / name) for name, one in bundles.items()]
+    test = pipeline.call_all(writes, local)[0]
+    kernels_ms = sum(task.calls * (kernel.latency_ms or 0) for task, kernel in tuned.items())
+    in_turn = InTurn(folder / "tuned", folder / "default" if "default" in bundles else None, test, kernels_ms)
+    turns = in_turn.run(pipeline)
+    if failure := ("a default schedule does not work" if default is None else in_turn.default_failure):
+        selection.warnings.append(f"There is no speed-up to report, since {failure}.")
+    if same_code or failure:
+        return timed_alone(turns.tuned_ms, same_code)
+    return timed_in_turn(turns.tuned_ms, turns.default_ms)
+
+
+def time_whole_model(database: Database, job: Job, pipeline: Pipeline, local: Builders) -> None:
+    """`local` builders can read the job's folder."""
+    selection, folder = Selection(database, job, partial(pipeline.call_all, builders=local)), job.folder / "final-run"
+    shutil.rmtree(folder, ignore_errors=True)
     try:
-        pipeline.measure(BoardWork(run, give_up, _TRANSFER_S + 2 * (repeat + 1) * kernels_ms / 1000, tries=10))
-        pipeline.drain()
+        measured = _measure(selection, folder, pipeline, local)
+    except _WrongOutput as error:
+        message = f"Each kernel is right alone, but the whole model's {error}. Do not deploy it; please report this."
+        jobs.set_wrong_output(database, job.id, message)
+        raise TunefarmError(message) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+    for warning in selection.warnings:
+        events.log_event(database, job.id, "note", warning)
+    results.finish(database, job.id, {task.workload: one for task, one in selection.results.items()}, measured)

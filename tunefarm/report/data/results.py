@@ -22,7 +22,7 @@ _TRIAL_COLUMNS = [
     *("error", "board", "temp_c", "throttled", "measured_at", "propose_s", "build_s", "board_s"),
     *("variant", "knobs", "schedule_hash", "workload", "current_device", "simulated"),
 ]
-_FLOATS = ("_ms", "_s", "_c", "_gain", "_correlation", "drift")
+_FLOATS = ("_ms", "_s", "_c", "_gain", "_correlation", "drift", "speedup")
 _FLAGS = ("simulated", "throttled", "current_device")
 _INTEGERS = ("id", "weight", "flops", "trials", "trials_done", "trials_budget", "trials_per_hour")
 
@@ -37,7 +37,7 @@ def frame(columns: tables.Columns) -> pd.DataFrame:
             return pd.Series([bool(value) for value in values], dtype=bool)
         if name in _INTEGERS:
             return pd.Series(values, dtype="int64")
-        if name in ("samples_ms", "knobs"):
+        if name in ("samples_ms", "knobs", "model_range_ms", "speedup_range"):
             return pd.Series(values, dtype=object)
         if name.endswith(_FLOATS):
             return pd.Series(values, dtype=float)

@@ -1,9 +1,12 @@
 """What the figures and pages show of a job's timings. Nothing here draws."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from tunefarm.core.records import TrialKind
 from tunefarm.core.tuning import Outcome
@@ -13,7 +16,7 @@ _FEWEST_TO_RANK = 5
 
 
 def own_trials(job: JobResults) -> pd.DataFrame:
-    """Without those from before a `--retarget`, whose timings are another device's."""
+    """Without those from before a `--retarget`, or of an older revision, whose timings are of other code."""
     return job.trials[job.trials["current_device"]]
 
 
@@ -21,27 +24,37 @@ def heaviest_first(tasks: pd.DataFrame) -> pd.DataFrame:
     return tasks.sort_values("share", ascending=False, kind="stable")
 
 
+def _best_so_far(latencies_ms: NDArray[np.float64], default_ms: float, best_ms: float) -> NDArray[np.float64]:
+    """It starts at the default and never passes the best, as `status` has both: a first timing may have been lucky."""
+    return np.fmin.accumulate(np.fmin(np.maximum(latencies_ms, np.nan_to_num(best_ms)), default_ms))
+
+
+def _candidates_ms(trials: pd.DataFrame) -> NDArray[np.float64]:
+    return trials["latency_ms"].mask(trials["kind"] == TrialKind.DEFAULT).to_numpy(float)
+
+
 def model_curve(trials: pd.DataFrame, tasks: pd.DataFrame) -> pd.DataFrame:
-    """The trials, with `model_ms`: the sum of each task's fastest first timing so far, times its weight.
+    """The trials, with `model_ms`: the sum of each task's best kernel so far, as often as the model runs it.
 
     A default schedule counts from the start, whenever it was timed, since an export would have used it. The sum
     covers the tasks that have a timing by now, and is missing until all of those have one.
     """
     trials = trials[trials["current_device"]]
     total_ms = np.zeros(len(trials)) if trials["latency_ms"].notna().any() else np.full(len(trials), np.nan)
-    latency_ms = trials["latency_ms"].to_numpy()
-    is_default = (trials["kind"] == TrialKind.DEFAULT).to_numpy(bool)
-    rows_by_task = trials.groupby("workload").indices
-    for workload, weight, best_ms in zip(tasks["workload"], tasks["weight"], tasks["best_ms"], strict=True):
-        rows = np.asarray(rows_by_task.get(workload, ()), dtype=int)
-        if np.isnan(latency_ms[rows]).all():
-            total_ms += weight * np.nan_to_num(best_ms)
-            continue
+    latency_ms, rows_by_task = _candidates_ms(trials), trials.groupby("workload").indices
+    for task in tasks.to_dict("records"):
+        rows = np.asarray(rows_by_task.get(task["workload"], ()), dtype=int)
         own_ms = np.full(len(trials), np.nan)
         own_ms[rows] = latency_ms[rows]
-        own_ms[0] = np.fmin.reduce(latency_ms[rows[is_default[rows]]], initial=own_ms[0])
-        total_ms += weight * np.fmin.accumulate(own_ms)
+        so_far_ms = _best_so_far(own_ms, task["baseline_ms"], task["best_ms"])
+        total_ms += task["weight"] * (np.nan_to_num(task["best_ms"]) if np.isnan(so_far_ms).all() else so_far_ms)
     return trials.assign(model_ms=total_ms).dropna(subset="model_ms")
+
+
+def first_timings_ms(job: JobResults) -> float:
+    """The sum of kernels by each task's fastest first timing."""
+    fastest_ms = job.tasks["workload"].map(own_trials(job).groupby("workload")["latency_ms"].min())
+    return float((job.tasks["weight"] * fastest_ms.astype(float).fillna(job.tasks["best_ms"])).sum())
 
 
 def corners(curve: pd.DataFrame) -> pd.DataFrame:
@@ -51,11 +64,18 @@ def corners(curve: pd.DataFrame) -> pd.DataFrame:
     return curve[keep]
 
 
-def task_curve(trials: pd.DataFrame) -> pd.DataFrame:
-    """One task's trials, with `step`, the count of its search trials, and `best_ms` so far."""
+def task_curve(job: JobResults, task: Mapping[Any, Any]) -> pd.DataFrame:
+    """One task's trials, with `number`, the count of its search trials, and `best_ms` so far.
+
+    The default's row has the time that `status` gives it, so that every figure means the same by "default".
+    """
+    trials = own_trials(job)
+    trials = trials[trials["workload"] == str(task["workload"])]
+    timed_default = (trials["kind"] == TrialKind.DEFAULT) & trials["latency_ms"].notna()
     return trials.assign(
-        step=(trials["kind"] == TrialKind.SEARCH).astype("int64").cumsum(),
-        best_ms=np.fmin.accumulate(trials["latency_ms"].to_numpy()),
+        number=(trials["kind"] == TrialKind.SEARCH).astype("int64").cumsum(),
+        latency_ms=trials["latency_ms"].mask(timed_default, task["baseline_ms"]),
+        best_ms=_best_so_far(_candidates_ms(trials), task["baseline_ms"], task["best_ms"]),
     )
 
 

@@ -13,8 +13,7 @@ from tunefarm.report.data.results import JobResults
 
 TUNING, WAITING, SILENT, STOPPED = "tuning", "waiting", "no sign of life", "not running"
 _ACTIVITIES: dict[str, str] = {JobState.RUNNING: TUNING, JobState.WAITING: WAITING}
-_SHORTEST_SILENCE_S = 120.0
-_SILENCE_IN_USUAL_GAPS = 10
+_SHORTEST_SILENCE_S = 60.0
 _SMALLEST_PART = 0.01
 
 
@@ -41,36 +40,60 @@ def wall_s(job: JobResults, times: "pd.Series[Any]") -> NDArray[np.float64]:
     return np.asarray((times - started_at(job)).dt.total_seconds(), dtype=float)
 
 
-def spans(job: JobResults) -> list[Span]:
-    """From the job's start to its last trial or event, or to now if it is still going.
+def _state_spans(job: JobResults, end_s: float) -> list[Span]:
+    changes = job.events[job.events["kind"].isin(list(JobState))]
+    edges_s = pairwise([*wall_s(job, changes["at"]).clip(0), end_s])
+    return [
+        Span(_ACTIVITIES.get(state, STOPPED), *edges) for state, edges in zip(changes["kind"], edges_s, strict=True)
+    ]
 
-    A process that is killed outright leaves no event, so an unusually long gap in a running job is SILENT.
+
+def _silences(running: list[Span], signs_s: NDArray[np.float64], tuned_s: float) -> list[Span]:
+    """A process that is killed outright leaves no event, but its clock stops.
+
+    The time that the job's clock lacks is put in the longest gaps between its signs of life.
     """
+    missing_s = sum(span.end_s - span.start_s for span in running) - tuned_s
+    if missing_s < _SHORTEST_SILENCE_S:
+        return []
+    inside_s = (signs_s[(signs_s >= span.start_s) & (signs_s <= span.end_s)] for span in running)
+    found = []
+    for start_s, end_s in sorted(
+        (gap for times in inside_s for gap in pairwise(times)), key=lambda gap: gap[0] - gap[1]
+    ):
+        if (length_s := min(missing_s, end_s - start_s)) < _SHORTEST_SILENCE_S:
+            break
+        found.append(Span(SILENT, end_s - length_s, end_s))
+        missing_s -= length_s
+    return sorted(found, key=lambda span: span.start_s)
+
+
+def spans(job: JobResults) -> list[Span]:
+    """From the job's start to its last trial or event, or to now if it is still going."""
     signs_s = np.sort(np.concatenate([wall_s(job, job.trials["measured_at"]), wall_s(job, job.events["at"])]))
     if job.status.state in _ACTIVITIES:
         signs_s = np.append(signs_s, (job.read_at - started_at(job)).total_seconds())
     signs_s = signs_s[signs_s >= 0]
     if len(signs_s) < 2:
         return []
-    silence_s = max(_SHORTEST_SILENCE_S, _SILENCE_IN_USUAL_GAPS * float(np.median(np.diff(signs_s))))
-    changes = job.events[job.events["kind"].isin(list(JobState))]
-    edges_s = [*wall_s(job, changes["at"]).clip(0), signs_s[-1]]
+    states = _state_spans(job, signs_s[-1])
+    silences = _silences([span for span in states if span.activity == TUNING], signs_s, job.status.elapsed_s)
     found: list[Span] = []
-    for state, (start_s, end_s) in zip(changes["kind"], pairwise(edges_s), strict=True):
-        activity = _ACTIVITIES.get(state, STOPPED)
-        if activity == TUNING:
-            inside_s = signs_s[(signs_s >= start_s) & (signs_s <= end_s)]
-            for gap in np.flatnonzero(np.diff(inside_s) > silence_s):
-                found += [Span(TUNING, start_s, inside_s[gap]), Span(SILENT, inside_s[gap], inside_s[gap + 1])]
-                start_s = inside_s[gap + 1]
-        found.append(Span(activity, start_s, end_s))
+    for span in states:
+        start_s = span.start_s
+        for silence in (one for one in silences if span.start_s < one.end_s <= span.end_s):
+            found += [Span(TUNING, start_s, silence.start_s), silence]
+            start_s = silence.end_s
+        found.append(Span(span.activity, start_s, span.end_s))
     return [span for span in found if span.end_s > span.start_s]
 
 
 def wall_totals(job: JobResults) -> dict[str, float]:
+    """The tuning time is the job's own clock, as in `status`."""
     totals = dict.fromkeys((TUNING, WAITING, SILENT, STOPPED), 0.0)
     for span in spans(job):
         totals[span.activity] += span.end_s - span.start_s
+    totals[TUNING] = job.status.elapsed_s
     return {activity: seconds for activity, seconds in totals.items() if seconds}
 
 
@@ -91,7 +114,8 @@ def _wall_parts(job: JobResults) -> dict[str, float]:
         inside_s = trials_s[(trials_s >= span.start_s) & (trials_s <= span.end_s)]
         if span.activity == TUNING and len(inside_s):
             between_s += float(np.ptp(inside_s))
-    return {"trials": between_s, "starting and finishing": totals.pop(TUNING, 0) - between_s, **totals}
+    tuned_s = totals.pop(TUNING, 0)
+    return {"trials": min(between_s, tuned_s), "starting and finishing": tuned_s - between_s, **totals}
 
 
 def costs(job: JobResults) -> list[Cost]:

@@ -3,7 +3,7 @@
 import math
 
 from tunefarm.core.tuning import Outcome
-from tunefarm.report.data import series, timeline
+from tunefarm.report.data import series, timeline, verdicts
 from tunefarm.report.data.quantities import counted, duration, number
 from tunefarm.report.data.results import JobResults
 
@@ -33,10 +33,10 @@ def on_time(job: JobResults) -> list[str]:
 
 
 def _on_retiming(job: JobResults) -> list[str]:
-    curve, latency_ms = series.model_curve(job.trials, job.tasks), job.status.latency_ms
-    if curve.empty or latency_ms is None:
+    latency_ms = job.status.latency_ms
+    if latency_ms is None:
         return []
-    first_ms = curve["model_ms"].iloc[-1]
+    first_ms = series.first_timings_ms(job)
     change = latency_ms / first_ms - 1
     if abs(change) < 0.005:
         return []
@@ -45,7 +45,7 @@ def _on_retiming(job: JobResults) -> list[str]:
     else:
         cause = "finalists are timed again, and that timing is the one that counts"
     first = number(first_ms, " ms")
-    text = f"The latency is {change:+.1%} against the sum of the fastest first timings, {first}: {cause}."
+    text = f"The sum of kernels is {change:+.1%} against that of the fastest first timings, {first}: {cause}."
     return [
         text + (" So large a gap means noisy timings: is the board busy with other work?" if change > _NOISY else "")
     ]
@@ -58,7 +58,7 @@ def on_trust(job: JobResults) -> list[str]:
     found = ["These timings come from a simulated board, and say nothing of a real one."] if status.simulated else []
     if status.model_ms and status.latency_ms:
         found.append(
-            f"The whole model, checked and timed on the board, took {number(status.model_ms, ' ms')}: "
+            f"The whole model, checked and timed on the board, took {verdicts.whole_model(status)}: "
             f"{status.model_ms / status.latency_ms - 1:+.1%} against the sum of its kernels."
         )
         if status.model_ms / status.latency_ms - 1 > _NOISY:
@@ -66,6 +66,7 @@ def on_trust(job: JobResults) -> list[str]:
                 " Go by the whole model, unless the board was busy then: a kernel timed alone has the cache to itself, "
                 "and its time is corrected for a slow board."
             )
+        found.append(verdicts.speed_up_in_full(status))
     else:
         found.append("The whole model has not been timed on the board, so the latency is a sum of kernels.")
     found += _on_retiming(job)
@@ -86,7 +87,7 @@ def on_trust(job: JobResults) -> list[str]:
     if failed:
         found[-1] += f" The other {failed:,} failed, and cannot be exported."
     if earlier := len(job.trials) - len(trials):
-        found.append(f"The latency figures leave out {counted(earlier, 'trial')} from the job's earlier device.")
+        found.append(f"The latency figures leave out {counted(earlier, 'trial')} from an earlier device or revision.")
     return found
 
 

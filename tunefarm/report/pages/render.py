@@ -37,6 +37,7 @@ def environment(*loaders: jinja2.BaseLoader) -> jinja2.Environment:
         count="{:,}".format,
         moment=_moment,
         improvement=verdicts.improvement,
+        speed_up=verdicts.speed_up,
     )
     return templates
 

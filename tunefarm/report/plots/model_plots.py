@@ -10,7 +10,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from tunefarm.core.errors import InputError
-from tunefarm.report.data import series, timeline
+from tunefarm.report.data import series, timeline, verdicts
 from tunefarm.report.data.quantities import counted, number, time_unit
 from tunefarm.report.data.results import JobResults
 from tunefarm.report.plots import style
@@ -32,7 +32,7 @@ def _latency_axes(ax: Axes, against: Against, end: float) -> int:
     """Labels the axes, and gives what x is to be divided by."""
     unit, size = time_unit(end) if against == "time" else ("", 1)
     style.tidy(ax)
-    ax.set(xlabel=f"wall time ({unit})" if unit else "trials", ylabel="model latency (ms)")
+    ax.set(xlabel=f"wall time ({unit})" if unit else "trials", ylabel="sum of kernels (ms)")
     ax.set_xlim(0, 1.02 * (end or 1) / size)
     style.plain_ticks(ax.xaxis, integer=against == "trials")
     style.plain_ticks(ax.yaxis, bins=6)
@@ -42,11 +42,11 @@ def _latency_axes(ax: Axes, against: Against, end: float) -> int:
 def _latency_title(job: JobResults) -> str:
     status, timed = job.status, int(job.tasks["best_ms"].count())
     if status.latency_ms is None:
-        return f"Latency of the {timed} of {len(job.tasks)} tasks that have a timing" if timed else "Model latency"
-    if status.baseline_ms is None:
-        return f"Model latency: {number(status.latency_ms, ' ms')}"
-    speedup = status.baseline_ms / status.latency_ms
-    return f"Model latency: {number(status.baseline_ms)} → {number(status.latency_ms)} ms ({speedup:.2f}× as fast)"
+        return f"Latency of the {timed} of {len(job.tasks)} tasks that have a timing" if timed else "Sum of kernels"
+    if status.model_ms is None:
+        return f"Sum of kernels: {number(status.latency_ms, ' ms')}"
+    speed_up = f"; speed-up: {verdicts.speed_up(status)}" if status.speedup else ""
+    return f"Whole model: {number(status.model_ms, ' ms')}{speed_up}"
 
 
 def plot_progress(job: JobResults, against: Against = "trials", *, ax: Axes | None = None) -> Axes:
@@ -61,12 +61,13 @@ def plot_progress(job: JobResults, against: Against = "trials", *, ax: Axes | No
     size = _latency_axes(ax, against, end)
     xs, ys_ms = np.append(curve["x"], end) / size, np.append(curve["model_ms"], curve["model_ms"].iloc[-1])
     key: dict[str, Artist] = {}
-    (key["sum of the fastest timings so far"],) = ax.step(xs, ys_ms, where="post", color=style.BLUE, linewidth=2)
+    (key["sum of the best kernels so far"],) = ax.step(xs, ys_ms, where="post", color=style.BLUE, linewidth=2)
     if status.baseline_ms:
-        key["default schedules"] = ax.axhline(status.baseline_ms, color=style.GREY, linewidth=1, linestyle="--")
+        key["sum of the defaults"] = ax.axhline(status.baseline_ms, color=style.GREY, linewidth=1, linestyle="--")
     for name, value_ms, marker, colour in (
-        ("as exported", status.latency_ms, "o", style.BLUE),
-        ("whole model on the board", status.model_ms, "D", style.GREEN),
+        ("sum as exported", status.latency_ms, "o", style.BLUE),
+        ("whole model", status.model_ms, "D", style.GREEN),
+        ("whole model, defaults", status.default_model_ms, "d", style.GREY),
     ):
         if value_ms:
             (mark,) = ax.plot(end / size, value_ms, marker, color=colour, markeredgecolor="white", markersize=8)
@@ -84,7 +85,7 @@ def plot_comparison(jobs: Sequence[JobResults], against: Against = "trials", *, 
     """Several jobs' latency curves."""
     curves = [_curve(job, against) for job in jobs]
     ax = ax or style.new_axes(comparison_height_in(jobs))
-    style.heading(ax, "Model latency by job", "the sum of the fastest timings so far")
+    style.heading(ax, "Model latency by job", "the sum of the best kernels so far")
     if all(curve.empty for curve in curves):
         return style.nothing(ax, "No timings yet.")
     size = _latency_axes(ax, against, max(curve["x"].max() for curve in curves if not curve.empty))
@@ -111,13 +112,13 @@ def kernels_height_in(job: JobResults) -> float:
 
 
 def plot_kernels(job: JobResults, *, ax: Axes | None = None) -> Axes:
-    """Each kernel's time in one run of the model, by default and tuned, with its speed-up and GFLOPS."""
+    """Each kernel's time in one run of the model, by default and tuned, with their ratio and GFLOPS."""
     ax = ax or style.new_axes(kernels_height_in(job))
     tasks = _kernels(job).head(_MOST_KERNELS)
     some = f": the {len(tasks)} slowest of {len(job.tasks)}" if len(tasks) == _MOST_KERNELS else ""
     untimed = int(job.tasks["best_ms"].isna().sum())
     missing = f" ({counted(untimed, 'task')} not timed)" if untimed else ""
-    style.heading(ax, f"Default against tuned, by kernel{some}{missing}", style.caption(job.status))
+    style.heading(ax, f"Default against tuned, each kernel alone{some}{missing}", style.caption(job.status))
     if tasks.empty:
         return style.nothing(ax, "No timings yet.", job.status)
     style.tidy(ax, grid="x")

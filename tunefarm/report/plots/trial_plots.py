@@ -1,6 +1,7 @@
 """Figures with a mark for every trial."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.records import TrialKind
 from tunefarm.core.tuning import Outcome
 from tunefarm.report.data import series
 from tunefarm.report.data.results import JobResults
@@ -41,25 +41,26 @@ def _key() -> dict[str, Artist]:
     return {name: Line2D([], [], **look) for name, look in _MARKS.items()}
 
 
-def _draw_task(ax: Axes, trials: pd.DataFrame) -> None:
-    curve = series.task_curve(trials)
+def _draw_task(ax: Axes, job: JobResults, task: Mapping[Any, Any]) -> None:
+    curve = series.task_curve(job, task)
     timed, failed = curve[curve["latency_ms"] > 0], curve[curve["outcome"] != Outcome.OK]
     style.tidy(ax)
-    last = max(int(curve["step"].max()), 1)
+    last = max(int(curve["number"].max()), 1)
     ax.set_xlim(-0.03 * last, 1.03 * last)
     style.plain_ticks(ax.xaxis, bins=5, integer=True)
     size, alpha = _dots(len(curve))
     look = {**_MARKS["failed (no latency)"], "markersize": max(size, 3), "markeredgewidth": 0.8, "alpha": alpha}
-    ax.plot(failed["step"], np.full(len(failed), _FAILED_AT), transform=ax.get_xaxis_transform(), **look)
+    ax.plot(failed["number"], np.full(len(failed), _FAILED_AT), transform=ax.get_xaxis_transform(), **look)
     if timed.empty:
         ax.set_yticks([])
         ax.text(0.5, 0.5, "every trial failed", transform=ax.transAxes, ha="center", color=style.GREY)
         return
-    ax.plot(timed["step"], timed["latency_ms"], markersize=size, alpha=alpha, rasterized=True, **_MARKS["trial"])
-    ax.plot(curve["step"], curve["best_ms"], **_MARKS["best so far"])
-    for default_ms in timed.loc[timed["kind"] == TrialKind.DEFAULT, "latency_ms"]:
-        ax.axhline(default_ms, **_MARKS["default schedule"])
-    low, high = timed["latency_ms"].min(), timed["latency_ms"].max()
+    ax.plot(timed["number"], timed["latency_ms"], markersize=size, alpha=alpha, rasterized=True, **_MARKS["trial"])
+    ax.plot(curve["number"], curve["best_ms"], **_MARKS["best so far"])
+    if task["baseline_ms"] > 0:
+        ax.axhline(task["baseline_ms"], **_MARKS["default schedule"])
+    shown_ms = [*timed["latency_ms"], task["baseline_ms"]]
+    low, high = float(np.nanmin(shown_ms)), float(np.nanmax(shown_ms))
     ratio = max(high / low, 1.5)
     low, high = low / ratio**0.07, high * ratio**0.15
     ax.set_ylim(low, high)
@@ -81,7 +82,7 @@ def grid_height_in(job: JobResults) -> float:
 def _draw_grid(ax: Axes, job: JobResults) -> Axes:
     """Places the panels itself: a layout engine would take longer than all the drawing."""
     tasks, height_in = _panels(job), grid_height_in(job)
-    shown, trials = tasks.head(_MOST_PANELS), series.own_trials(job)
+    shown = tasks.head(_MOST_PANELS)
     which = f"the {len(shown)} slowest of {len(job.tasks)} tasks" if len(shown) < len(tasks) else "slowest task first"
     place: dict[str, Any] = {"transform": ax.transAxes, "va": "top"}
     ax.text(0.07, 1 - 0.1 / height_in, f"Latency of each trial, {which}", fontsize=12, fontweight="bold", **place)
@@ -96,7 +97,7 @@ def _draw_grid(ax: Axes, job: JobResults) -> Axes:
         bottom = 1 - (_TOP_IN + cell_in * (row + 1) - 0.33) / height_in
         width = 0.96 / columns
         panel = ax.inset_axes((0.07 + column * width, bottom, width - 0.055, (cell_in - 0.6) / height_in))
-        _draw_task(panel, trials[trials["workload"] == task["workload"]])
+        _draw_task(panel, job, task)
         panel.set_title(style.plain(task["name"], 126 // columns), loc="left", fontsize=style.SMALL_PT, y=1, pad=4)
         if column == 0:
             panel.set_ylabel("latency (ms)", fontsize=style.SMALL_PT)
@@ -114,11 +115,9 @@ def plot_trials(job: JobResults, task: str | None = None, *, ax: Axes | None = N
         raise InputError(f"Job {job.status.name} has no task {task!r}. Its tasks are: {'; '.join(job.tasks['name'])}.")
     ax = ax or style.new_axes()
     style.heading(ax, style.plain(task, 80), style.caption(job.status))
-    trials = series.own_trials(job)
-    trials = trials[trials["task"] == task]
-    if trials.empty:
+    if not (series.own_trials(job)["task"] == task).any():
         return style.nothing(ax, "No trials of this task yet.", job.status)
-    _draw_task(ax, trials)
+    _draw_task(ax, job, job.tasks[job.tasks["name"] == task].to_dict("records")[0])
     ax.set(xlabel="the task's trials", ylabel="latency (ms)")
     style.legend(ax, _key())
     return ax

@@ -1,0 +1,52 @@
+"""Each revision's loops, pinned on a few schedules. `python -m tests.compiler.variants.pins` adds what is new.
+
+It never changes a pin, so loops cannot change without a new revision.
+"""
+
+import hashlib
+import json
+import random
+from pathlib import Path
+
+import tvm_ffi
+
+from tests.compiler.devices import CPUS
+from tests.compiler.graphs import LAYERS, layer
+from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.variants.registry import kernel_for
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.tuning import Schedule
+
+FILE = Path(__file__).with_name("pins.jsonl")
+DEVICES = {"avx2": CPUS["avx2"], "neon": CPUS["neon"], "nano": profile("jetson-nano")}
+
+
+def read_pins():
+    """Each is a variant, its revision, a layer, a device, the knobs, and then the three hashes."""
+    return [json.loads(line) for line in FILE.read_text().splitlines()]
+
+
+def hashes(variant, revision, name, device, knobs):
+    """Of the task, the schedule and the loops."""
+    (task,) = find_tasks(layer(name))
+    schedule = Schedule(variant, knobs, revision)
+    kernel = kernel_for(task, schedule, DEVICES[device])
+    loops = repr((kernel.hash, tvm_ffi.structural_hash(kernel.scheduled().mod)))
+    return [task.workload, schedule.hash, hashlib.sha256(loops.encode()).hexdigest()[:16]]
+
+
+def main():
+    pinned, rng = {tuple(pin[:4]) for pin in read_pins()}, random.Random(0)
+    with FILE.open("a") as file:
+        for name in LAYERS:
+            for device in DEVICES:
+                members = list(space_for(find_tasks(layer(name))[0], DEVICES[device]).everything())
+                for one in {one.variant: one for one in rng.sample(members, len(members))}.values():
+                    case = [one.variant, one.revision, name, device, one.knobs]
+                    if tuple(case[:4]) not in pinned:
+                        print(json.dumps([*case, *hashes(*case)]), file=file)
+
+
+if __name__ == "__main__":
+    main()

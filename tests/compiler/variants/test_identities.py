@@ -1,0 +1,56 @@
+"""What stored trials are found by must not move."""
+
+import json
+from dataclasses import dataclass, replace
+
+import pytest
+
+from tests.compiler.graphs import layer
+from tests.compiler.variants.pins import DEVICES, hashes, read_pins
+from tunefarm.compiler.graph.definition import Definition, definition_of
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.loops import kernel_body
+from tunefarm.compiler.variants.registry import VARIANTS, kernel_for
+from tunefarm.core.tuning import KernelCode, Schedule
+from tunefarm.store.kernels import code_row
+from tunefarm.store.migrations.versions.identities import packings
+
+
+def current_pins(name):
+    return [pin for pin in read_pins() if pin[:2] == [name, VARIANTS[name].revision]]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_hashes_stay_and_loops_change_only_with_a_new_revision(name):
+    pins = current_pins(name)
+    assert pins, "pin the new revision with `python -m tests.compiler.variants.pins`"
+    for pin in pins:
+        workload, schedule, loops = hashes(*pin[:5])
+        assert [workload, schedule] == pin[5:7], f"stored trials of {pin[2]} would be lost"
+        assert loops == pin[7], f"the loops of {name} have changed for {pin[2:5]}: raise its revision"
+
+
+def test_the_pins_notice_a_change_in_a_shared_helper(monkeypatch):
+    pin = current_pins("gpu_gemm")[0]
+    finish = kernel_body.KernelBody.finish
+    monkeypatch.setattr(kernel_body.KernelBody, "finish", lambda body, value, *at: finish(body, value * value, *at))
+    assert hashes(*pin[:5])[2] != pin[7]
+
+
+def test_a_new_field_changes_only_the_tasks_that_use_it():
+    extended = dataclass(frozen=True)(
+        type("Definition", (Definition,), {"__annotations__": {"precision": str}, "precision": "float32"})
+    )
+    (task,) = find_tasks(layer("pooled"))
+    same = extended(**vars(definition_of(task)))
+    assert (same.workload, same.to_json()) == (task.workload, task.definition)
+    assert replace(same, precision="float16").workload != task.workload
+
+
+def test_the_migration_knows_how_each_first_revision_packed_its_weights():
+    pins = [pin for pin in read_pins() if pin[1] == VARIANTS[pin[0]].revision == 1]
+    for variant, _, name, device, knobs, *_ in pins:
+        (task,) = find_tasks(layer(name))
+        code = KernelCode("k", b"", packings=kernel_for(task, Schedule(variant, knobs), DEVICES[device]).packings)
+        assert packings(task.definition, variant, knobs) == json.loads(json.dumps(code_row(code)["packings"]))
+    assert pins

@@ -1,0 +1,125 @@
+"""Inputs to check kernels and models on: varied for every number type, and valid for the operators that read them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from onnx import helper
+
+from tunefarm.compiler.graph.definition import Argument, Constant, Conv, Definition, Node
+from tunefarm.compiler.graph.fusion import RESHAPES
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.onnx_form import kernel_shape
+from tunefarm.core.operands import Operand, TensorType
+
+
+class _Range(NamedTuple):
+    """Without its upper end."""
+
+    low: float
+    high: float
+
+
+_SIGNED, _PICTURE, _POSITIVE = _Range(-1, 1), _Range(0, 1), _Range(1, 2)
+_DIVISOR, _EXPONENT, _WHOLE = _Range(1, 8), _Range(0, 4), _Range(0, 100)
+_VARIED = {"bool": _Range(0, 2), "uint8": _Range(0, 256), "int8": _Range(-128, 128)}
+_FLAT_FLOATS, _FLAT_INTEGERS = _Range(0.797, 0.803), _Range(100, 103)
+
+_NEED_POSITIVE = frozenset(
+    {"Acosh", "BatchNormalization", "Div", "Log", "Mod", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt"}
+)
+_KEEP_VALUES = frozenset({*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"})
+
+_TypeOf = Callable[[str], TensorType | None]
+
+
+def _is_float(kind: TensorType | None) -> bool:
+    return kind is None or kind.dtype.startswith("float")
+
+
+def _is_whole(onnx_type: int) -> bool:
+    return helper.tensor_dtype_to_np_dtype(onnx_type).kind in "iu"
+
+
+def _demands(node: Node, type_of: _TypeOf) -> Iterator[tuple[str, _Range]]:
+    """What a node needs of its own inputs."""
+    if node.op.startswith(("Gather", "Scatter")):
+        data, indices = (kind.shape if (kind := type_of(name)) else (1,) for name in node.inputs[:2])
+        if node.op.endswith("ND"):
+            sizes = data[node.attributes.get("batch_dims", 0) :][: indices[-1]]
+        else:
+            sizes = data[node.attributes.get("axis", 0) :][:1]
+        yield node.inputs[1], _Range(0, min(sizes, default=1))
+    elif node.op in ("Div", "Mod"):
+        yield node.inputs[1], _POSITIVE if _is_float(type_of(node.inputs[1])) else _DIVISOR
+    elif node.op in ("Pow", "BitShift") and not _is_float(type_of(node.inputs[1])):
+        yield node.inputs[1], _EXPONENT
+    elif node.op == "Cast" and _is_float(type_of(node.inputs[0])) and _is_whole(node.attributes["to"]):
+        yield node.inputs[0], _WHOLE
+
+
+def _valid_ranges(nodes: Sequence[Node], type_of: _TypeOf) -> dict[str, _Range]:
+    """For each value that must be an index, a divisor or the like, or that one is made from."""
+    ranges: dict[str, _Range] = {}
+
+    def narrow(name: str, wanted: _Range) -> None:
+        low, high = ranges.get(name, wanted)
+        low = max(low, wanted.low)
+        ranges[name] = _Range(low, max(low + 1, min(high, wanted.high)))
+
+    for node in reversed(nodes):
+        for name, wanted in _demands(node, type_of):
+            narrow(name, wanted)
+        for wanted in [ranges[name] for name in node.outputs if name in ranges]:
+            for name in filter(None, node.inputs):
+                if node.op in _KEEP_VALUES:
+                    narrow(name, wanted)
+                elif not _is_float(type_of(name)):
+                    # Arithmetic can take an index anywhere, so only the lowest is safe. A divisor stays positive.
+                    narrow(name, wanted if wanted.low else _Range(0, 1))
+    return ranges
+
+
+def _operand(kind: TensorType, seed: int, values: _Range) -> Operand:
+    width = values.high - values.low
+    if kind.dtype == "float32":
+        return Operand(kind.shape, seed, offset=values.low / width, scale=width)
+    return Operand(kind.shape, seed, offset=values.low, dtype=kind.dtype, spread=width)
+
+
+def _varied(kind: TensorType, floats: _Range) -> _Range:
+    if _is_float(kind):
+        return floats
+    return _VARIED.get(kind.dtype, _Range(-100, 100) if kind.dtype.startswith("int") else _WHOLE)
+
+
+def task_inputs(definition: Definition, flat: bool = False) -> dict[str, Operand]:
+    """By argument, before any packing, in ranges that keep every result finite and of a size near one.
+
+    With `flat`, what is not a weight, an index or a divisor is bright and nearly constant.
+    """
+    operator = definition.operator
+    read: list[Argument | Constant] = [*definition.inputs, *definition.constants]
+    types = {each.name: TensorType(each.shape, each.dtype) for each in read}
+    valid = _valid_ranges(definition.nodes, types.get)
+    positive = operator is None and any(node.op in _NEED_POSITIVE for node in definition.nodes)
+    operands = {}
+    for seed, argument in enumerate(definition.inputs, 1):
+        kind = TensorType(kernel_shape(definition, argument), argument.dtype)
+        if isinstance(operator, Conv) and argument.name == operator.weights:
+            values = _Range(-2 / operator.depth**0.5, 2 / operator.depth**0.5)
+        elif argument.name in valid:
+            values = valid[argument.name]
+        elif flat and not argument.weight and argument.dtype != "bool":
+            values = _FLAT_FLOATS if _is_float(kind) else _FLAT_INTEGERS
+        else:
+            values = _varied(kind, _POSITIVE if positive else _SIGNED)
+        operands[argument.name] = _operand(kind, seed, values)
+    return operands
+
+
+def model_inputs(network: Network) -> dict[str, Operand]:
+    valid, types = _valid_ranges(network.nodes, network.types.get), network.types
+    return {
+        name: _operand(types[name], seed, valid.get(name) or _varied(types[name], _PICTURE))
+        for seed, name in enumerate(network.inputs, 1)
+    }

@@ -1,0 +1,34 @@
+"""A model as calls of tasks, in order. A job stores its plan, so a later rule for cutting graphs cannot strand it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from pydantic import TypeAdapter
+
+
+@dataclass(frozen=True)
+class PlannedCall:
+    workload: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """The model's own names for the task's arguments."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    calls: tuple[PlannedCall, ...]
+    aliases: Mapping[str, str]
+    """Values that are another value's bytes."""
+
+    def tensor(self, name: str) -> str:
+        while name in self.aliases:
+            name = self.aliases[name]
+        return name
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+
+def read_plan(stored: str) -> Plan:
+    return TypeAdapter(Plan).validate_json(stored)

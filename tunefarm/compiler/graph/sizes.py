@@ -1,0 +1,46 @@
+"""Arithmetic on which a space and its kernels must agree."""
+
+from tunefarm.compiler.graph.definition import Conv, Definition, Pool
+from tunefarm.target.limits import ceil_div
+
+FLOAT_BYTES = 4
+FLOAT4 = 4
+"""The floats in a GPU's widest load."""
+WIDEST_UNROLLED_WINDOW = 9
+SHORTEST_VECTOR_LOOP = 8
+LONGEST_SUM = 1024
+"""So many nearly equal float32 terms can be added one by one, and lose at most 3e-5 of their sum."""
+
+
+def band_rows(conv: Conv, pixels: int) -> int:
+    """The most rows of the padded image that so many consecutive stored pixels read."""
+    height, width = conv.stored
+    rows = min(height, ceil_div(pixels - 1, width) + 1)
+    return conv.window.reach(0, rows * (2 if conv.pooled else 1))
+
+
+def is_planar(definition: Definition, name: str) -> bool:
+    """Whether a pixel's channels lie apart in memory."""
+    argument, operator = definition.argument(name), definition.operator
+    if argument.channels_last or (isinstance(operator, Conv) and operator.matrix):
+        return False
+    return len(argument.shape) == 4 and argument.shape[1] > 1 and argument.shape[2:] != (1, 1)
+
+
+def load_width(definition: Definition, conv: Conv) -> int:
+    """How many input channels a GPU thread can take in one aligned load."""
+    aligned = conv.channels // conv.groups % FLOAT4 == 0
+    return FLOAT4 if aligned and not is_planar(definition, conv.source) else 1
+
+
+def winograd_grid(conv: Conv, size: int) -> tuple[int, int, int]:
+    """How many tiles of `size`² outputs cover the batch, the height and the width."""
+    height, width = conv.window.output
+    return conv.batch, ceil_div(height, size), ceil_div(width, size)
+
+
+def summing_knobs(operator: Conv | Pool) -> dict[str, int]:
+    """A mean over a large window is proposed only with a sum for each row, since one long sum drifts."""
+    if isinstance(operator, Conv):
+        return {}
+    return {"by_rows": int(operator.mode != "max" and operator.window.taps > LONGEST_SUM)}

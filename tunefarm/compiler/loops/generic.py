@@ -1,0 +1,106 @@
+"""Any other operator: TVM's own definition of it."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, s_tir, te, tirx
+from tvm.relax.frontend.onnx import from_onnx
+
+from tunefarm.compiler.graph.definition import Definition, read_definition
+from tunefarm.compiler.graph.onnx_form import to_onnx
+from tunefarm.compiler.loops.sums import LOWERINGS
+
+
+def generic_function(definition: Definition) -> tirx.PrimFunc:
+    """One function that takes the task's inputs and then its outputs."""
+    return _lowered(definition.to_json())
+
+
+@lru_cache(maxsize=64)
+def _lowered(stored: str) -> tirx.PrimFunc:
+    definition = read_definition(stored)
+    with warnings.catch_warnings(action="ignore"):
+        module = from_onnx(to_onnx(definition))
+    passes = relax.transform
+    module = tvm.transform.Sequential([passes.DecomposeOpsForInference(), passes.LegalizeOps(LOWERINGS)])(module)
+    rewriter = _ConstantsAsCode(module)
+    inner = relax.analysis.remove_all_unused(rewriter.visit_expr(module["main"]))
+    builder = relax.BlockBuilder(rewriter.builder_.get())
+    for binding in (binding for block in inner.body.blocks for binding in block.bindings):
+        if isinstance(binding.value, relax.Call) and binding.value.op != tvm.ir.Op.get("relax.call_tir"):
+            raise NotImplementedError(f"TVM has no kernel for {getattr(binding.value.op, 'name', 'it')}")
+    fused = builder.add_func(inner.without_attr("global_symbol").with_attr("Primitive", 1), "fused")
+    parameters = [relax.Var(parameter.name, parameter.ty) for parameter in inner.params]
+    with builder.function("caller", parameters):
+        with builder.dataflow():
+            result = builder.emit_output(relax.Call(fused, parameters))
+        builder.emit_func_output(result)
+    module = builder.get()
+    del module["main"]
+    function = passes.FuseTIR()(module)["fused"]
+    _check_signature(function, definition)
+    return function.with_attr("global_symbol", "main")
+
+
+def _check_signature(function: tirx.PrimFunc, definition: Definition) -> None:
+    taken = [(tuple(map(int, buffer.shape)), str(buffer.dtype)) for buffer in function.params]
+    given = [(argument.shape, argument.dtype) for argument in (*definition.inputs, *definition.outputs)]
+    if taken != given:
+        raise NotImplementedError(f"TVM's kernel takes {taken}, where ONNX has {given}")
+
+
+@relax.expr_functor.mutator
+class _ConstantsAsCode(relax.PyExprMutator):  # type: ignore[misc]
+    """A kernel has no constant data, so each small table becomes an expression."""
+
+    def visit_generic_const_(self, constant: tvm.ir.GenericConst) -> relax.Expr:
+        return self._table(constant.value.numpy()) if isinstance(constant.value, tvm.runtime.Tensor) else constant
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        if call.op == tvm.ir.Op.get("relax.shape_to_tensor"):
+            return self._table(np.array([int(size) for size in call.args[0].ty.values], dtype=np.int64))
+        return self.visit_expr_post_order(call)
+
+    def _table(self, values: Any) -> relax.Expr:
+        return self.builder_.emit_te(lambda: te.compute(values.shape, lambda *at: _look_up(values, at), name="table"))
+
+
+def _look_up(values: Any, at: tuple[Any, ...]) -> Any:
+    first = values.flat[0]
+    found = tirx.const(first.item(), str(values.dtype))
+    for position in np.argwhere(values != first):
+        here = tirx.all(*(index.equal(int(wanted)) for index, wanted in zip(at, position, strict=True)))
+        found = tirx.Select(here, tirx.const(values[tuple(position)].item(), str(values.dtype)), found)
+    return found
+
+
+def inlined_blocks(schedule: s_tir.Schedule, most_repeats: int) -> Iterator[tuple[Any, list[Any]]]:
+    """Inlines each block whose work that repeats at most so often. Gives the others, with their independent loops."""
+    root = schedule.get_sblock("root")
+    for block in reversed(schedule.get_child_blocks(root)):
+        uses = sum(extent(schedule, schedule.get_loops(consumer)) for consumer in schedule.get_consumers(block))
+        if uses <= most_repeats * extent(schedule, schedule.get_loops(block)) or not schedule.get(block).reads:
+            with suppress(s_tir.ScheduleError):
+                schedule.compute_inline(block)
+    for block in schedule.get_child_blocks(root):
+        yield block, _independent_loops(schedule, block)
+
+
+def extent(schedule: s_tir.Schedule, loops: list[Any]) -> int:
+    return math.prod(int(schedule.get(loop).extent) for loop in loops)
+
+
+def _independent_loops(schedule: s_tir.Schedule, block: Any) -> list[Any]:
+    """The outermost loops, as far as the first that sums."""
+    loops = []
+    for loop, axis in zip(schedule.get_loops(block), schedule.get(block).iter_vars, strict=False):
+        if axis.iter_type != tirx.IterVar.DataPar:
+            break
+        loops.append(loop)
+    return loops

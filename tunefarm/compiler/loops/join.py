@@ -1,0 +1,22 @@
+"""Concatenation along the channels, with slices and nearest upsampling folded in, and elementwise tasks."""
+
+from collections.abc import Iterator
+
+from tunefarm.compiler.graph.definition import Join, Piece
+from tunefarm.compiler.loops.kernel_body import KernelBody
+from tunefarm.compiler.loops.nest import Expr
+
+
+def placed(join: Join) -> Iterator[tuple[Piece, int]]:
+    first = 0
+    for piece in join.pieces:
+        yield piece, first
+        first += piece.channels
+
+
+def copy_element(body: KernelBody, piece: Piece, first: int, position: tuple[Expr, Expr, Expr, Expr]) -> None:
+    """`position` is the batch, row and column in the output, and the channel within the piece."""
+    (batch, y, x, channel), width = position, body.definition.outputs[0].shape[3]
+    pixel = y // piece.scale[0] * (width // piece.scale[1]) + x // piece.scale[1]
+    value = body.image(piece.source).at(batch, pixel, piece.first + channel)
+    body.write(value, batch, y * width + x, first + channel)

@@ -1,0 +1,102 @@
+"""Depthwise convolution and pools, in which a window slides over each channel by itself."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from tunefarm.compiler.graph.definition import Conv, Pool
+from tunefarm.compiler.graph.sizes import WIDEST_UNROLLED_WINDOW
+from tunefarm.compiler.loops.elementwise import number
+from tunefarm.compiler.loops.kernel_body import KernelBody, inside
+from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, both, larger, load_if, smaller
+from tunefarm.target.limits import ceil_div
+
+_LOWEST = -3.4028234663852886e38
+
+
+class SlidingWindow:
+    """A run is `run` adjacent outputs of a row, which share their loads. The last run of a row is moved back to fit."""
+
+    def __init__(self, body: KernelBody, operator: Conv | Pool, knobs: Mapping[str, int], lanes: int) -> None:
+        self.body, self.nest, self.operator, self.window = body, body.nest, operator, operator.window
+        self.run, self.lanes, self.by_rows = knobs["run"], lanes, knobs.get("by_rows")
+        self.runs = ceil_div(self.window.output[1], self.run)
+        self.source = body.image(operator.source)
+        self.mode = operator.mode if isinstance(operator, Pool) else "weighted"
+        self.neutral = number(_LOWEST) if self.mode == "max" else ZERO
+        if isinstance(operator, Conv):
+            self.weights = body.pack(operator, ("tap", self.window.taps, 1), ("group", operator.channels, 1))
+
+    def compute(self, batch: Expr, y: Expr, run: Expr, first_channel: Expr) -> None:
+        nest, window, width = self.nest, self.window, self.window.output[1]
+        x = smaller(run * self.run, width - self.run) if width % self.run else run * self.run
+        results = nest.scratch("results", self.run * self.lanes)
+        rows = nest.scratch("rows", self.run * self.lanes) if self.by_rows else None
+        with nest.vector(self.lanes) as lane:
+            channel = first_channel + lane
+            with nest.unrolled(self.run) as step:
+                nest.store(results, step * self.lanes + lane, self.neutral)
+            with nest.loop(window.kernel[0]) as ky:
+                row = y * window.stride[0] + ky * window.dilation[0] - window.pad[0]
+                lowest = window.reach(0, window.output[0]) - 1 - window.pad[0]
+                exists = both(*inside(row, -window.pad[0], lowest, window.image[0]))
+                with nest.when(exists), self._row_sums(results, rows, lane) as sums:
+                    self._add_row(sums, lane, self.source.index(batch, row * window.image[1], channel), ky, x, channel)
+            with nest.loop(self.run, self.body.finishing) as step:
+                value = self._average(results[step * self.lanes + lane], y, x + step)
+                self.body.write(value, batch, y * width + x + step, channel)
+
+    @contextmanager
+    def _row_sums(self, results: Buffer, rows: Buffer | None, lane: Expr) -> Iterator[Buffer]:
+        """Where one row of the window is added up: in `rows` if there are any, and else straight in `results`."""
+        if rows is None:
+            yield results
+            return
+        places = [step * self.lanes + lane for step in range(self.run)]
+        for place in places:
+            self.nest.store(rows, place, self.neutral)
+        yield rows
+        for place in places:
+            self.nest.store(results, place, self._combined(results[place], rows[place]))
+
+    def _combined(self, so_far: Expr, value: Expr) -> Expr:
+        return tirx.max(so_far, value) if self.mode == "max" else so_far + value
+
+    def _add_row(self, results: Buffer, lane: Expr, start: Expr, ky: Expr, x: Expr, channel: Expr) -> None:
+        nest, window = self.nest, self.window
+        (_, stride), (_, dilation), (_, pad), taps = window.stride, window.dilation, window.pad, window.kernel[1]
+        last_x = window.output[1] - self.run
+
+        def load(offset: Expr, least: int, most: int) -> Expr:
+            column = x * stride + offset - pad
+            exists = both(*inside(column, least - pad, last_x * stride + most - pad, window.image[1]))
+            return nest.let(load_if(exists, self.source.buffer, start + column * self.source.pixel_step, self.neutral))
+
+        def add(step: int, kx: Expr, value: Expr) -> None:
+            place = step * self.lanes + lane
+            if self.mode == "weighted":
+                value = value * self.weights[(ky * taps + kx) * self.operator.channels + channel]
+            nest.store(results, place, self._combined(results[place], value))
+
+        if taps > WIDEST_UNROLLED_WINDOW:
+            with nest.loop(taps) as kx:
+                for step in range(self.run):
+                    add(step, kx, load(step * stride + kx * dilation, 0, step * stride + (taps - 1) * dilation))
+            return
+        uses = [(step * stride + kx * dilation, step, kx) for step in range(self.run) for kx in range(taps)]
+        for offset in sorted({use[0] for use in uses}):
+            value = load(offset, offset, offset)
+            for _, step, kx in (use for use in uses if use[0] == offset):
+                add(step, kx, value)
+
+    def _average(self, total: Expr, y: Expr, x: Expr) -> Expr:
+        window = self.window
+        if self.mode != "mean":
+            return total * number(1 / window.taps) if self.mode == "mean_with_padding" else total
+        starts = [position * window.stride[axis] - window.pad[axis] for axis, position in enumerate((y, x))]
+        counts = [
+            smaller(at + window.kernel[axis], window.image[axis]) - larger(at, 0) for axis, at in enumerate(starts)
+        ]
+        return total / tirx.Cast("float32", math.prod(counts))

@@ -1,0 +1,1 @@
+"""Convolution as a register-tiled matrix product."""

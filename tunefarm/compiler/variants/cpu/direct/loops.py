@@ -1,0 +1,143 @@
+"""Convolution on a CPU as a register-tiled matrix product over the output's pixels, read where they lie."""
+
+from functools import reduce
+
+from tvm import tirx
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.sizes import band_rows
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.loops.kernel_body import Image, KernelBody, digits
+from tunefarm.compiler.loops.nest import ZERO, Expr, both, smaller
+from tunefarm.compiler.variants.cpu.direct.space import Direct, Tiling
+from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, panel_widths, spread
+from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.target.limits import vector_unit
+
+
+class _Direct:
+    """A tile that would pass the last pixel is moved back over its neighbour, which spares every bounds check."""
+
+    def __init__(self, body: KernelBody, conv: Conv, tiling: Tiling, knobs: Knobs) -> None:
+        self.body, self.nest, self.conv, self.window = body, body.nest, conv, conv.window
+        self.rows, self.columns, self.unroll = knobs["rows"], knobs["columns"], knobs["unroll"]
+        self.block, self.staged = knobs["block"], knobs["staged"]
+        self.sharing = "parallel" if knobs["parallel"] else "serial"
+        self.lanes = vector_unit(body.device.cpu).lanes
+        self.pixels, self.tile_pixels = conv.stored[0] * conv.stored[1], self.rows // conv.fold
+        self.tiles, self.blocks, self.panels = tiling
+        self.filters = conv.filters // conv.groups
+        self.shrink = 2 if conv.pooled else 1
+        self.weights = body.pack_panels(conv, self.columns)
+        self.source = body.image(conv.source)
+        self.pitch = self.window.reach(1, self.window.output[1]) if self.window.padded else self.window.image[1]
+
+    def emit(self) -> None:
+        nest, conv, panels = self.nest, self.conv, self.conv.groups * self.panels
+        if self.window.padded and not self.staged:
+            with nest.loop(conv.batch * self.blocks, self.sharing) as job:
+                batch, block = digits(job, conv.batch, self.blocks)
+                top = self._first_pixel(block * self.block) // conv.stored[1] * self.shrink * self.window.stride[0]
+                height = band_rows(conv, self.block * self.tile_pixels)
+                band = self._padded(1, height)
+                with nest.loop(height) as row:
+                    self._copy_row(band, batch, row, top + row)
+                with nest.loop(panels) as panel:
+                    self._block(band, top, batch, block, panel)
+            return
+        image = self.source
+        if self.window.padded:
+            height = self.window.reach(0, self.window.output[0])
+            image = self._padded(conv.batch, height)
+            with nest.loop(conv.batch * height, self.sharing) as job:
+                batch, row = digits(job, conv.batch, height)
+                self._copy_row(image, batch, row, row)
+        with nest.loop(conv.batch * self.blocks * panels, self.sharing) as job:
+            self._block(image, 0, *digits(job, conv.batch, self.blocks, panels))
+
+    def _first_pixel(self, tile: Expr) -> Expr:
+        first = tile * self.tile_pixels
+        return smaller(first, self.pixels - self.tile_pixels) if self.pixels % self.tile_pixels else first
+
+    def _padded(self, batch: int, height: int) -> Image:
+        """Room for rows of the padded image, in the source's layout."""
+        channels, pixels = self.conv.channels, height * self.pitch
+        buffer = self.nest.scratch("padded", batch * pixels * channels, scope="global")
+        steps = (channels, 1) if self.source.channel_step == 1 else (1, pixels)
+        return Image(buffer, (batch > 1) * pixels * channels, *steps)
+
+    def _copy_row(self, padded: Image, batch: Expr, row: Expr, padded_row: Expr) -> None:
+        nest, (height, width), (top, left) = self.nest, self.window.image, self.window.pad
+        depth, y = padded.pixel_step, padded_row - top
+        left = min(left, self.pitch)
+        kept = min(width, self.pitch - left)
+        with nest.loop(self.conv.channels // depth) as plane:
+            start = padded.index(batch, row * self.pitch, plane)
+
+            def clear(first: int, count: int) -> None:
+                for at, _ in spread(nest, count * depth, self.lanes, "serial"):
+                    nest.store(padded.buffer, start + first * depth + at, ZERO)
+
+            exists = both(y >= 0, y < height)
+            with nest.when(exists):
+                clear(0, left)
+                for at, _ in spread(nest, kept * depth, self.lanes, "serial"):
+                    value = self.source.buffer[self.source.index(batch, y * width, plane) + at]
+                    nest.store(padded.buffer, start + left * depth + at, value)
+                clear(left + kept, self.pitch - left - kept)
+            with nest.when(not exists if isinstance(exists, bool) else tirx.Not(exists)):
+                clear(0, self.pitch)
+
+    def _block(self, image: Image, top: Expr, batch: Expr, block: Expr, panel: Expr) -> None:
+        nest, conv = self.nest, self.conv
+        group, part = digits(panel, conv.groups, self.panels)
+        with nest.loop(self.block) as step:
+            index = block * self.block + step
+            with nest.when(self.tiles % self.block == 0 or index < self.tiles):
+                first = self._first_pixel(index)
+                origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
+                tile = self._multiply(image, origin, first, panel)
+                for width in panel_widths(nest, part, self.columns, self.filters):
+                    with nest.loop(self.tile_pixels, self.body.finishing) as pixel:
+                        for column, _ in spread(nest, width, self.lanes, self.body.finishing):
+                            sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
+                            channel = group * self.filters + part * self.columns + column
+                            self.body.write(reduce(tirx.max, sums), batch, first + pixel, channel)
+
+    def _multiply(self, image: Image, origin: Expr, first: Expr, panel: Expr) -> RegisterTile:
+        nest, conv, window = self.nest, self.conv, self.window
+        down, across = window.stride[0] * self.pitch, window.stride[1]
+        adjacent = not conv.pooled and down == across * conv.stored[1]
+        # Worked out once and kept in an array, or TVM would simplify the divisions again in every unrolled copy.
+        starts = nest.scratch("starts", 1 if adjacent else self.tile_pixels, dtype="int32")
+        if adjacent:
+            nest.store(starts, 0, origin + first * across * image.pixel_step)
+        else:
+            with nest.unrolled(self.tile_pixels) as pixel:
+                y, x = digits(first + pixel, *conv.stored)
+                nest.store(starts, pixel, origin + (y * down + x * across) * self.shrink * image.pixel_step)
+
+        def start(row: Expr) -> Expr:
+            if adjacent:
+                return starts[0] + row * across * image.pixel_step
+            pixel, lower, right = digits(row, self.tile_pixels, self.shrink, self.shrink)
+            return starts[pixel] + (lower * down + right * across) * image.pixel_step
+
+        tile, channels = RegisterTile(nest, self.rows, self.columns, self.lanes), conv.channels // conv.groups
+        with (
+            nest.loop(window.kernel[0]) as ky,
+            nest.loop(window.kernel[1]) as kx,
+            nest.loop(channels // self.unroll) as outer,
+            nest.unrolled(self.unroll) as inner,
+        ):
+            channel = outer * self.unroll + inner
+            offset = image.index(0, ky * window.dilation[0] * self.pitch + kx * window.dilation[1], channel)
+            line = (panel * conv.depth + (ky * window.kernel[1] + kx) * channels + channel) * self.columns
+            tile.add_product(lambda row: image.buffer[start(row) + offset], lambda column: self.weights[line + column])
+        return tile
+
+
+def kernel(choices: Direct, knobs: Knobs) -> Kernel:
+    body = KernelBody(choices.definition, choices.device)
+    _Direct(body, choices.operator, choices.tiling(knobs), knobs).emit()
+    return body.kernel()

@@ -1,0 +1,107 @@
+"""The knobs of a direct convolution on a CPU, and an estimate of what each choice costs."""
+
+import math
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.sizes import (
+    FLOAT_BYTES,
+    band_rows,
+    is_planar,
+)
+from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, OnCpu
+from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
+from tunefarm.target.limits import ceil_div
+
+
+class Tiling(NamedTuple):
+    strips: int
+    """Register tiles along the pixels of one image."""
+    blocks: int
+    panels: int
+    """Register tiles along the filters of one group."""
+
+
+class Direct(OnCpu[Conv]):
+    @cached_property
+    def _pixels(self) -> int:
+        return self.operator.window.output[0] * self.operator.window.output[1]
+
+    @cached_property
+    def _store_cycles(self) -> float:
+        """For each sum."""
+        scattered = is_planar(self.definition, self.definition.outputs[0].name)
+        return (1 if scattered else 2 / self.machine.unit.lanes) / self.operator.fold
+
+    def tiling(self, knobs: Knobs) -> Tiling:
+        strips = ceil_div(self._pixels, knobs["rows"])
+        panels = ceil_div(self.operator.filters // self.operator.groups, knobs["columns"])
+        return Tiling(strips, ceil_div(strips, knobs["block"]), panels)
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        conv, rows = self.operator, knobs["rows"]
+        return rows % conv.fold == 0 and rows <= self._pixels and conv.channels // conv.groups % knobs["unroll"] == 0
+
+    def members(self) -> list[dict[str, int]]:
+        conv, machine, found = self.operator, self.machine, []
+        channels = conv.channels // conv.groups
+        unrolls = [channels] if channels <= 4 else sorted({1, math.gcd(channels, 4)})
+        for rows, columns in machine.tiles(self._pixels, conv.filters // conv.groups, conv.fold):
+            strips = ceil_div(self._pixels, rows)
+            for block, staged in product(machine.blocks(strips), (0, 1) if conv.window.padded else (1,)):
+                fixed = {"rows": rows, "columns": columns, "block": block, "staged": staged}
+                tiling = self.tiling(fixed)
+                jobs = conv.batch * tiling.blocks * (conv.groups * tiling.panels if staged else 1)
+                if staged or jobs > 1:
+                    found += combinations(fixed, unroll=unrolls, parallel=machine.sharings(jobs))
+        return found
+
+    def _padding_cycles(self, block_rows: int, blocks: int, staged: int) -> float:
+        conv, (height, width) = self.operator, self.operator.window.image
+        if not conv.window.padded:
+            return 0
+        copies, rows = (1, conv.batch * height) if staged else (blocks, band_rows(conv, block_rows // conv.fold))
+        size = rows * width * conv.channels * FLOAT_BYTES
+        return copies * (size / self.machine.unit.lanes / FLOAT_BYTES + self.machine.reread_cycles(size, size))
+
+    def estimate(self, knobs: Knobs) -> Traits:
+        conv, machine = self.operator, self.machine
+        rows, columns, block, staged = knobs["rows"], knobs["columns"], knobs["block"], knobs["staged"]
+        tiling = self.tiling(knobs)
+        strips, blocks, panels = tiling.strips, conv.batch * tiling.blocks, conv.groups * tiling.panels
+        jobs = blocks * (panels if staged else 1)
+        tile_cycles = conv.depth * machine.step_cycles(rows, columns, knobs["unroll"])
+        tile_cycles += rows * columns * self._store_cycles + 2 * conv.window.taps + 12
+        panel_bytes, block_bytes = conv.depth * columns * FLOAT_BYTES, block * rows * conv.channels * FLOAT_BYTES
+        waiting = (
+            machine.reread_cycles(blocks * panels * panel_bytes, panels * panel_bytes)
+            + machine.reread_cycles(blocks * panels * (block - 1) * panel_bytes, panel_bytes)
+            + machine.reread_cycles(blocks * (panels - 1) * block_bytes, block_bytes + panel_bytes)
+            + self._padding_cycles(block * rows, blocks, staged)
+        )
+        if knobs["parallel"] and blocks < machine.cpu.cores:
+            # Split by channel, the cores trade pixels with those that run the layers before and after.
+            waiting += conv.batch * self._pixels * (conv.channels + conv.filters) * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE
+        cycles = conv.batch * strips * panels * tile_cycles + waiting + jobs * 10
+        balance = machine.balance(jobs, knobs["parallel"], conv.batch * strips / (blocks * block))
+        row_waste, column_waste = strips * rows / self._pixels, panels * columns / conv.filters
+        return Traits(
+            machine.elapsed(cycles, balance, knobs["parallel"] * (1 + (staged and conv.window.padded))),
+            work=row_waste * column_waste,
+            block_rows=block * rows,
+            block_columns=columns if staged else conv.filters,
+            step=knobs["unroll"],
+            row_waste=row_waste,
+            column_waste=column_waste,
+            jobs=jobs,
+            balance=balance,
+            parallel=knobs["parallel"],
+            staged=staged,
+            inner_footprint=panel_bytes / machine.cpu.l1_bytes,
+            outer_footprint=block_bytes / machine.cpu.l2_bytes,
+            weight_footprint=panels * panel_bytes / machine.cpu.l2_bytes,
+            memory_share=waiting / cycles,
+            **machine.tile_traits(rows, columns),
+        )

@@ -1,0 +1,101 @@
+"""A rough model of a CPU: which register tiles fit it, and what loops and cache misses cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from tunefarm.compiler.graph.definition import Definition
+from tunefarm.core.device import Cpu, Device
+from tunefarm.target.limits import VectorUnit, ceil_div, vector_unit
+
+# Round figures for an out-of-order core with two vector pipes.
+FMA_LATENCY = 4
+_ISSUE_WIDTH = 4
+_LAUNCH_CYCLES = 2000
+_L2_BYTES_PER_CYCLE = 96
+OUTER_BYTES_PER_CYCLE = 24
+_MEMORY_BYTES_PER_CYCLE = 6
+_OUTER_CACHE_IN_L2S = 16
+_CHEAP_ROWS = 8
+_ROW_PENALTY = 0.05
+_MOST_ROWS = 12
+"""Each row of a tile may need a general register for its address."""
+
+Operator = TypeVar("Operator")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: Cpu
+
+    @property
+    def unit(self) -> VectorUnit:
+        return vector_unit(self.cpu)
+
+    def sharings(self, jobs: int) -> tuple[int, ...]:
+        return (1, 0) if jobs > 1 and self.cpu.cores > 1 else (0,)
+
+    def balance(self, jobs: int, parallel: int, fullness: float = 1) -> float:
+        """Each core takes an equal run of the jobs, of which the average one is `fullness` of the largest."""
+        cores = self.cpu.cores
+        return fullness * jobs / (ceil_div(jobs, cores) * cores) if parallel else 1 / cores
+
+    def elapsed(self, cycles: float, balance: float, launches: int) -> float:
+        return cycles / (balance * self.cpu.cores) + launches * _LAUNCH_CYCLES
+
+    def tiles(self, rows: int, columns: int, fold: int) -> Iterator[tuple[int, int]]:
+        """The shapes that fit the registers and fill a fair part of them, for a product of this size."""
+        lanes, narrow = self.unit.lanes, max(4, 1 << (columns - 1).bit_length())
+        widths = [narrow] if narrow < lanes else range(lanes, min(columns + lanes, 6 * lanes + 1), lanes)
+        for width in widths:
+            vectors = ceil_div(width, lanes)
+            fitting = (self.unit.registers - vectors - (1 if self.unit.fused else 2)) // vectors
+            most = min(fitting, rows, _MOST_ROWS)
+            most -= most % fold
+            yield from ((height, width) for height in range(fold, most + 1, fold) if height * 3 >= most * 2 - 1)
+
+    def blocks(self, strips: int) -> list[int]:
+        """Counts of register tiles for a job, growing in steps, each dividing the work evenly among the cores."""
+        cores, sizes = self.cpu.cores, {strips}
+        for wanted in (1, 2, 4, 8, 16, 64, 256):
+            sizes.add(ceil_div(strips, ceil_div(strips, wanted * cores) * cores))
+        return sorted(sizes)
+
+    def step_cycles(self, rows: int, columns: int, unroll: int) -> float:
+        vectors = ceil_div(columns, self.unit.lanes)
+        products, loads = rows * vectors, rows + vectors
+        cycles = max(products / 2, loads / 2, FMA_LATENCY) + (loads + 3 / unroll) / _ISSUE_WIDTH / 4
+        # The more rows a tile reads, the likelier the compiler is to run out of registers for their addresses.
+        return cycles * (1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS))
+
+    def tile_traits(self, rows: int, columns: int) -> dict[str, float]:
+        vectors = ceil_div(columns, self.unit.lanes)
+        return {
+            "tile_rows": rows,
+            "tile_columns": columns,
+            "registers": (rows * vectors + vectors + 1) / self.unit.registers,
+            "reuse": rows * vectors / (rows + vectors),
+        }
+
+    def reread_cycles(self, moved: float, footprint: float) -> float:
+        """The cost of reading `moved` bytes again from the cache that `footprint` bytes fit in."""
+        if footprint <= self.cpu.l1_bytes * 0.75:
+            return 0
+        if footprint <= self.cpu.l2_bytes * 0.75:
+            return moved / _L2_BYTES_PER_CYCLE
+        in_cache = footprint <= self.cpu.l2_bytes * _OUTER_CACHE_IN_L2S
+        return moved / (OUTER_BYTES_PER_CYCLE if in_cache else _MEMORY_BYTES_PER_CYCLE)
+
+
+@dataclass(frozen=True)
+class OnCpu(Generic[Operator]):
+    """What the choices of every CPU variant start from."""
+
+    definition: Definition
+    operator: Operator
+    device: Device
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(self.device.cpu)

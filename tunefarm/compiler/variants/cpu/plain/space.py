@@ -1,0 +1,60 @@
+"""The knobs of copies and generic tasks on a CPU. The main one is whether more threads repay their launch."""
+
+import math
+
+from tunefarm.compiler.graph.definition import Definition, Join
+from tunefarm.compiler.graph.describe import count_flops
+from tunefarm.compiler.graph.sizes import (
+    FLOAT_BYTES,
+    SHORTEST_VECTOR_LOOP,
+)
+from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, OnCpu
+from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
+
+
+def _estimate(task: "Copy | Generic", jobs: int, knobs: Knobs, work_cycles: float = 0) -> Traits:
+    moved = sum(argument.size for argument in (*task.definition.inputs, *task.definition.outputs))
+    cycles = 50 + moved * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE + work_cycles
+    balance = task.machine.balance(jobs, knobs["parallel"])
+    elapsed = task.machine.elapsed(cycles, balance, knobs["parallel"])
+    return Traits(elapsed, jobs=jobs, balance=balance, parallel=knobs["parallel"])
+
+
+class Copy(OnCpu[Join]):
+    @property
+    def _jobs(self) -> int:
+        batch, _, height, _ = self.definition.outputs[0].shape
+        return batch * height
+
+    def members(self) -> list[dict[str, int]]:
+        return combinations({}, parallel=self.machine.sharings(self._jobs))
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        return True
+
+    def estimate(self, knobs: Knobs) -> Traits:
+        return _estimate(self, self._jobs, knobs)
+
+
+class Generic(OnCpu[None]):
+    def members(self) -> list[dict[str, int]]:
+        orders = (1, 0) if _sums_across_rows(self.definition) else (0,)
+        return combinations({}, parallel=self.machine.sharings(self.definition.outputs[0].size), sum_outside=orders)
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        return True
+
+    def estimate(self, knobs: Knobs) -> Traits:
+        work_cycles = count_flops(self.definition) / (1 + knobs["sum_outside"])
+        traits = _estimate(self, self.definition.outputs[0].size, knobs, work_cycles)
+        return traits._replace(by_channel=knobs["sum_outside"])
+
+
+def _sums_across_rows(definition: Definition) -> bool:
+    """Whether a generic task sums along an axis other than the last, so that its loops could be swapped."""
+    node, shape = definition.nodes[0], definition.outputs[0].shape
+    if len(shape) < 2 or shape[-1] < SHORTEST_VECTOR_LOOP or math.prod(shape[:-1]) == 1:
+        return False
+    if node.op in ("Softmax", "LogSoftmax"):
+        return bool(node.attributes.get("axis", -1) % len(shape) != len(shape) - 1)
+    return node.op in ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose") or node.op.startswith("Reduce")

@@ -1,0 +1,1 @@
+"""3×3 convolution by Winograd's method."""

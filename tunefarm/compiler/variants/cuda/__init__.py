@@ -1,0 +1,1 @@
+"""Variants for NVIDIA GPUs."""

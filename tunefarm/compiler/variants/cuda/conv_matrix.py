@@ -1,0 +1,60 @@
+"""A convolution as a matrix product, whose left matrix is never written out."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from tvm import tirx
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.sizes import FLOAT4, load_width
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits, inside
+from tunefarm.compiler.loops.nest import Expr, both
+
+Sums = Callable[[int, Expr], Expr]
+
+
+class ConvMatrix:
+    """A convolution's input as a matrix, with a row for each sum's pixel. The four pixels of a pool are adjacent."""
+
+    def __init__(self, body: KernelBody, conv: Conv) -> None:
+        self.body, self.conv, self.source = body, conv, body.image(conv.source)
+        self.channels, self.filters = conv.channels // conv.groups, conv.filters // conv.groups
+        self.pixels = conv.stored[0] * conv.stored[1]
+        self.rows = conv.batch * self.pixels * conv.fold
+        self.width = load_width(body.definition, conv)
+
+    def at(self, group: Expr, row: Expr, tap: Expr, channel: Expr) -> tuple[Expr, Expr]:
+        """Whether the value exists, and its index."""
+        conv, window, shrink = self.conv, self.conv.window, 2 if self.conv.pooled else 1
+        channel = group * self.channels + channel
+        if window.image == window.output == conv.stored and window.taps == 1 and window.stride == (1, 1):
+            batch, pixel = digits(row, conv.batch, self.pixels)
+            return True, self.source.index(batch, pixel, channel)
+        batch, y, x, lower, right = digits(row, conv.batch, *conv.stored, shrink, shrink)
+        conditions, place = [], []
+        for axis, (output, offset) in enumerate(
+            zip((y * shrink + lower, x * shrink + right), digits(tap, *window.kernel), strict=True)
+        ):
+            place.append(output * window.stride[axis] + offset * window.dilation[axis] - window.pad[axis])
+            furthest = window.reach(axis, window.output[axis]) - 1 - window.pad[axis]
+            conditions += inside(place[axis], -window.pad[axis], furthest, window.image[axis])
+        return both(*conditions), self.source.index(batch, place[0] * window.image[1] + place[1], channel)
+
+    def put(self, group: Expr, row: Expr, column: Expr, sums: Sums) -> None:
+        """Finishes four adjacent filters of one pixel."""
+        body, nest, output = self.body, self.body.nest, self.body.output
+        batch, pixel = digits(row, self.conv.batch, self.pixels)
+        channel, whole = group * self.filters + column, self.filters % FLOAT4 == 0
+
+        def value(lane: Expr) -> Expr:
+            return reduce(tirx.max, [sums(corner, lane) for corner in range(self.conv.fold)])
+
+        if not whole or output.channel_step != 1:
+            with nest.unrolled(FLOAT4) as lane, nest.when(whole or column + lane < self.filters):
+                body.write(value(lane), batch, pixel, channel + lane)
+            return
+        finished = nest.scratch("finished", FLOAT4)
+        with nest.unrolled(FLOAT4) as lane:
+            nest.store(finished, lane, body.finish(value(lane), batch, pixel, channel + lane))
+        with nest.vector(FLOAT4) as lane:
+            nest.store(output.buffer, output.index(batch, pixel, channel + lane), finished[lane])

@@ -1,0 +1,1 @@
+"""Convolution in registers alone."""

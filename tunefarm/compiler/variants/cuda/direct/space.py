@@ -1,0 +1,56 @@
+"""The knobs of a direct convolution on a GPU, and an estimate of what each choice costs."""
+
+from itertools import product
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.sizes import FLOAT4, FLOAT_BYTES, load_width
+from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, Launch, OnGpu, block_sizes, moved_bytes
+from tunefarm.compiler.variants.variant import Knobs, Traits
+from tunefarm.target.limits import ceil_div
+
+
+class GpuDirect(OnGpu[Conv]):
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """Thread tiles along the pixels, and along the filters of all groups."""
+        conv, (height, width) = self.operator, self.operator.window.output
+        return ceil_div(conv.batch * height * width, rows), conv.groups * ceil_div(conv.filters // conv.groups, columns)
+
+    def _registers(self, rows: int, columns: int) -> int:
+        return rows * columns + rows * (load_width(self.definition, self.operator) + 3) + columns + 16
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        return knobs["rows"] % self.operator.fold == 0 and knobs["columns"] % FLOAT4 == 0
+
+    def members(self) -> list[dict[str, int]]:
+        conv, found = self.operator, []
+        for rows, columns in product((1, 2, 4, 8), (4, 8, 16)):
+            strips, panels = self.grid(rows, columns)
+            useful = rows < 2 * self.grid(1, 1)[0] and (columns == FLOAT4 or columns < 2 * conv.filters // conv.groups)
+            if useful and rows % conv.fold == 0 and rows * columns <= 64:
+                sizes = block_sizes(strips * panels, self.gpu, self._registers(rows, columns))
+                found += [{"rows": rows, "columns": columns, "threads": threads} for threads in sizes]
+        return found
+
+    def estimate(self, knobs: Knobs) -> Traits:
+        conv, rows, columns, threads = self.operator, knobs["rows"], knobs["columns"], knobs["threads"]
+        (strips, panels), width = self.grid(rows, columns), load_width(self.definition, self.operator)
+        loads = rows / width + columns / FLOAT4
+        instructions = (
+            conv.depth * (rows * columns + 10 * loads) + conv.window.taps * rows * 8 + rows * (4 * columns + 20)
+        )
+        blocks = ceil_div(strips * panels, threads)
+        reread = blocks * conv.depth * min(panels, threads) * columns * FLOAT_BYTES * (1 - L2_HIT_SHARE)
+        row_waste, column_waste = strips * rows / self.grid(1, 1)[0], panels * columns / conv.filters
+        launch = Launch(
+            blocks, threads, self._registers(rows, columns), instructions, moved_bytes(self.definition) + reread
+        )
+        return launch.traits(
+            self.gpu,
+            work=row_waste * column_waste,
+            tile_rows=rows,
+            tile_columns=columns,
+            step=width,
+            reuse=rows * columns / loads,
+            row_waste=row_waste,
+            column_waste=column_waste,
+        )

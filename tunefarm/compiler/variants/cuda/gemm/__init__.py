@@ -1,0 +1,1 @@
+"""Convolution as a matrix product through shared memory."""

@@ -1,0 +1,131 @@
+"""The knobs of a tiled matrix product on a GPU, its geometry, and an estimate of what each choice costs."""
+
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.sizes import FLOAT4, FLOAT_BYTES, load_width
+from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, Launch, OnGpu, moved_bytes
+from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
+from tunefarm.target.limits import MAX_SHARED_BYTES, MAX_THREADS, WARP, ceil_div, multiprocessor
+
+_MOST_REGISTERS = 168
+"""Well under the hardware's 255, since the count is an estimate and a spill costs far more than it saves."""
+_SPARE_REGISTERS = 8
+_MOST_UNROLLED_PRODUCTS = 1024
+
+
+class Shape(NamedTuple):
+    """A batch of matrix products."""
+
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    left_width: int
+    """How many values along the depth one load of the left matrix may take."""
+    fold: int
+    """How many adjacent rows make one result."""
+
+
+class Tiling:
+    """A block's share of a product. The estimate and the loops both read it."""
+
+    def __init__(self, shape: Shape, knobs: Knobs) -> None:
+        self.shape, self.prefetch = shape, knobs["prefetch"]
+        self.rows, self.columns, self.step = knobs["rows"], knobs["columns"], knobs["step"]
+        self.grid = knobs["threads_down"], knobs["threads_across"]
+        self.threads = self.grid[0] * self.grid[1]
+        self.height, self.width = self.rows * self.grid[0], self.columns * self.grid[1]
+        self.pitch = self.height + FLOAT4
+        self.strips, self.panels = ceil_div(shape.rows, self.height), ceil_div(shape.columns, self.width)
+        self.steps = ceil_div(shape.depth, self.step)
+        # The loads of one step: the block's, and a thread's.
+        self.left_units, self.right_units = (
+            self.height * self.step // shape.left_width,
+            self.width * self.step // FLOAT4,
+        )
+        self.left_loads = ceil_div(self.left_units, self.threads)
+        self.right_loads = ceil_div(self.right_units, self.threads)
+        self.shared_bytes = self.step * (self.pitch + self.width) * FLOAT_BYTES
+
+
+def _registers(tiling: Tiling) -> int:
+    rows, columns = tiling.rows, tiling.columns
+    in_flight = tiling.left_loads * tiling.shape.left_width + tiling.right_loads * FLOAT4
+    return int(
+        rows * columns + rows + columns + in_flight * (1 if tiling.prefetch else 0.5) + 3 * tiling.left_loads + 20
+    )
+
+
+class GpuGemm(OnGpu[Conv]):
+    @cached_property
+    def shape(self) -> Shape:
+        conv, (height, width) = self.operator, self.operator.window.output
+        sizes = conv.groups, conv.batch * height * width, conv.filters // conv.groups, conv.depth
+        return Shape(*sizes, load_width(self.definition, conv), conv.fold)
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        tiling = Tiling(self.shape, knobs)
+        aligned = not any(size % FLOAT4 for size in (tiling.height, tiling.columns, tiling.step))
+        whole_runs = FLOAT4 % tiling.rows == 0 or tiling.rows % FLOAT4 == 0
+        fits = tiling.threads <= MAX_THREADS and tiling.shared_bytes <= MAX_SHARED_BYTES
+        return aligned and whole_runs and tiling.rows % self.shape.fold == 0 and fits
+
+    def members(self) -> list[dict[str, int]]:
+        shape, found = self.shape, []
+        steps = [step for step in (4, 8, 16, 32) if step == 4 or step < 2 * shape.depth]
+        for rows, columns, down, across in product((1, 2, 4, 8), (4, 8), (2, 4, 8, 16, 32, 64), (2, 4, 8, 16, 32)):
+            too_large = rows * down >= max(2 * shape.rows, 4) or columns * across >= max(2 * shape.columns, 16)
+            if not too_large and WARP <= down * across <= 256:
+                fixed = {"rows": rows, "columns": columns, "threads_down": down, "threads_across": across}
+                found += combinations(fixed, step=steps, prefetch=(1, 0))
+        return [knobs for knobs in found if self.is_legal(knobs) and self._is_sensible(Tiling(shape, knobs))]
+
+    def _is_sensible(self, tiling: Tiling) -> bool:
+        registers, sm = _registers(tiling), multiprocessor(self.gpu.arch)
+        return (
+            registers <= _MOST_REGISTERS
+            and sm.resident_blocks(tiling.threads, registers + _SPARE_REGISTERS, tiling.shared_bytes) > 0
+            and tiling.rows * tiling.columns * tiling.step <= _MOST_UNROLLED_PRODUCTS
+            and (tiling.steps > 1 or not tiling.prefetch)
+        )
+
+    def estimate(self, knobs: Knobs) -> Traits:
+        conv = self.operator
+        addressing = 4 if conv.window.taps == 1 else 10 if conv.channels // conv.groups % knobs["step"] == 0 else 25
+        return self._product_traits(knobs, addressing, moved_bytes(self.definition))
+
+    def _product_traits(self, knobs: Knobs, addressing: int, moved: float, extra_cycles: float = 0) -> Traits:
+        """`addressing` is the instructions that find one load of the left matrix."""
+        conv, shape, tiling = self.operator, self.shape, Tiling(self.shape, knobs)
+        rows, columns, step, height, width = tiling.rows, tiling.columns, tiling.step, tiling.height, tiling.width
+        # Shared memory delivers a float for every four multiply-adds; a warp's equal addresses count about half.
+        multiplying = step * max(rows * columns + ceil_div(rows, FLOAT4) + columns / FLOAT4, 2.5 * (rows + columns))
+        fetching = tiling.left_loads * (addressing + 2 * shape.left_width) + tiling.right_loads * 6 + 12
+        blocks = shape.batches * tiling.strips * tiling.panels
+        launch = Launch(
+            blocks,
+            tiling.threads,
+            _registers(tiling),
+            tiling.steps * (multiplying + fetching) + 4 * rows * columns + 20 * tiling.left_loads + 30,
+            moved + blocks * shape.depth * (height + width) * FLOAT_BYTES * (1 - L2_HIT_SHARE),
+            tiling.shared_bytes,
+            (1 + tiling.prefetch) * (rows * columns / 16) ** 0.5,
+        )
+        pixels = conv.batch * conv.window.output[0] * conv.window.output[1]
+        return launch.traits(
+            self.gpu,
+            extra_cycles,
+            work=blocks * height * width * tiling.steps * step / (pixels * conv.filters * conv.depth),
+            tile_rows=rows,
+            tile_columns=columns,
+            block_rows=height,
+            block_columns=width,
+            step=step,
+            reuse=rows * columns / (ceil_div(rows, FLOAT4) + columns / FLOAT4),
+            row_waste=tiling.strips * height / shape.rows,
+            column_waste=tiling.panels * width / shape.columns,
+            prefetch=tiling.prefetch,
+        )

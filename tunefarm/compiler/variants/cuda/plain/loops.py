@@ -1,0 +1,47 @@
+"""Copies and generic tasks on a GPU: a thread for each element."""
+
+from typing import Any
+
+from tvm import s_tir
+
+from tunefarm.compiler.graph.definition import Join
+from tunefarm.compiler.loops.generic import extent, generic_function, inlined_blocks
+from tunefarm.compiler.loops.join import copy_element, placed
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.nest import both
+from tunefarm.compiler.variants.cuda.plain.space import GpuPlain
+from tunefarm.compiler.variants.variant import Knobs
+
+_REPEATS_WORTH_A_LAUNCH = 4
+
+
+def copy_kernel(choices: GpuPlain[Join], knobs: Knobs) -> Kernel:
+    body, join = KernelBody(choices.definition, choices.device), choices.operator
+    output = body.definition.outputs[0]
+    batches, channels, height, width = output.shape
+    with body.thread_each(output.size, knobs["threads"]) as item:
+        if output.channels_last:
+            batch, y, x, channel = digits(item, batches, height, width, channels)
+        else:
+            batch, channel, y, x = digits(item, *output.shape)
+        for piece, first in placed(join):
+            end = first + piece.channels
+            with body.nest.when(both(first == 0 or channel >= first, end == channels or channel < end)):
+                copy_element(body, piece, first, (batch, y, x, channel - first))
+    return body.kernel()
+
+
+def generic_kernel(choices: GpuPlain[None], knobs: Knobs) -> Kernel:
+    def apply(schedule: s_tir.Schedule) -> None:
+        for block, loops in inlined_blocks(schedule, _REPEATS_WORTH_A_LAUNCH):
+            _bind(schedule, block, loops, knobs["threads"])
+
+    return Kernel(generic_function(choices.definition), {}, apply)
+
+
+def _bind(schedule: s_tir.Schedule, block: Any, loops: list[Any], threads: int) -> None:
+    whole = schedule.fuse(*loops) if loops else schedule.add_unit_loop(next(iter(schedule.get_loops(block)), block))
+    blocks, each = schedule.split(whole, [None, min(threads, extent(schedule, [whole]))])
+    schedule.bind(blocks, "blockIdx.x")
+    schedule.bind(each, "threadIdx.x")

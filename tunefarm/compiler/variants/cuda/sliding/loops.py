@@ -1,0 +1,19 @@
+"""Depthwise convolution and pools on a GPU: a thread for a run of outputs of one channel."""
+
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.sliding import SlidingWindow
+from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
+from tunefarm.compiler.variants.variant import Knobs
+
+
+def kernel(choices: GpuSliding, knobs: Knobs) -> Kernel:
+    body, operator = KernelBody(choices.definition, choices.device), choices.operator
+    sliding, height = SlidingWindow(body, operator, knobs, 1), operator.window.output[0]
+    with body.thread_each(choices.items(knobs["run"]), knobs["threads"]) as item:
+        if sliding.source.channel_step == 1:
+            batch, y, run, channel = digits(item, operator.batch, height, sliding.runs, operator.channels)
+        else:
+            batch, channel, y, run = digits(item, operator.batch, operator.channels, height, sliding.runs)
+        sliding.compute(batch, y, run, channel)
+    return body.kernel()

@@ -1,0 +1,46 @@
+"""Winograd's method on a GPU, in three kernels: the input's transform, a product for each point, and the output's."""
+
+from tunefarm.compiler.graph.sizes import FLOAT4
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.nest import Expr
+from tunefarm.compiler.loops.winograd import Slots, Winograd
+from tunefarm.compiler.variants.cuda.conv_matrix import Sums
+from tunefarm.compiler.variants.cuda.gemm.product import Product, multiply
+from tunefarm.compiler.variants.cuda.gemm.space import Tiling
+from tunefarm.compiler.variants.cuda.winograd.space import GpuWinograd
+from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.target.limits import ceil_div
+
+_TRANSFORM_THREADS = 128
+
+
+def kernel(choices: GpuWinograd, knobs: Knobs) -> Kernel:
+    body, conv = KernelBody(choices.definition, choices.device), choices.operator
+    nest, winograd, tiling = body.nest, Winograd(body, conv, choices.size), Tiling(choices.shape, knobs)
+    points, tiles, channels = winograd.points, winograd.tiles, conv.channels
+    width, pitch = tiling.width, ceil_div(conv.filters, FLOAT4) * FLOAT4
+    axes = ("tap", points, 1), ("filter", ceil_div(conv.filters, width), width), ("channel", channels, 1)
+    weights = body.pack(conv, *axes, ("filter", width, 1), mix=winograd.mix)
+    inputs = nest.scratch("transformed", points * tiles * channels, scope="global")
+    products = nest.scratch("products", points * tiles * pitch, scope="global")
+
+    with body.thread_each(tiles * channels, _TRANSFORM_THREADS) as item:
+        half = Slots(nest.scratch("between", points), 0, 1)
+        tile, channel = digits(item, tiles, channels)
+        winograd.transform_input(tile, channel, half, Slots(inputs, item, tiles * channels))
+
+    def left_at(point: Expr, row: Expr, step: Expr, depth: Expr) -> tuple[Expr, Expr]:
+        return True, (point * tiles + row) * channels + step * knobs["step"] + depth
+
+    def put(point: Expr, row: Expr, column: Expr, sums: Sums) -> None:
+        with nest.vector(FLOAT4) as lane:
+            nest.store(products, (point * tiles + row) * pitch + column + lane, sums(0, lane))
+
+    multiply(nest, Product(inputs, left_at, weights, put), tiling)
+
+    with body.thread_each(tiles * conv.filters, _TRANSFORM_THREADS) as item:
+        half = Slots(nest.scratch("between", points), 0, 1)
+        tile, channel = digits(item, tiles, conv.filters)
+        winograd.transform_output(tile, channel, Slots(products, tile * pitch + channel, tiles * pitch), half)
+    return body.kernel()

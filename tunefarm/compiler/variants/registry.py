@@ -1,0 +1,108 @@
+"""Every variant, and the only place that names one. docs/kernels.md says how to add or change one."""
+
+import pkgutil
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tunefarm.compiler.graph.definition import Conv, Definition, Join, Operator, Pool, definition_of
+from tunefarm.compiler.graph.sizes import FLOAT4
+from tunefarm.compiler.variants.cpu.direct.space import Direct
+from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
+from tunefarm.compiler.variants.cpu.sliding.space import Sliding
+from tunefarm.compiler.variants.cpu.winograd.space import Winograd
+from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
+from tunefarm.compiler.variants.cuda.gemm.space import GpuGemm
+from tunefarm.compiler.variants.cuda.plain.space import GpuPlain
+from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
+from tunefarm.compiler.variants.cuda.winograd.space import GpuWinograd
+from tunefarm.compiler.variants.variant import Knob, Variant
+from tunefarm.core.device import Device
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.tuning import Schedule, Task
+from tunefarm.target.limits import MAX_THREADS
+
+if TYPE_CHECKING:
+    from tunefarm.compiler.loops.kernel import Kernel
+
+
+def _conv(operator: Operator | None) -> bool:
+    return isinstance(operator, Conv) and not operator.depthwise
+
+
+def _conv3x3(operator: Operator | None) -> bool:
+    if not isinstance(operator, Conv):
+        return False
+    window = operator.window
+    plain = (window.kernel, window.stride, window.dilation, operator.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    return plain and operator.channels % FLOAT4 == 0 and min(operator.channels, operator.filters) >= 8
+
+
+def _depthwise(operator: Operator | None) -> bool:
+    return isinstance(operator, Conv) and operator.depthwise
+
+
+def _pool(operator: Operator | None) -> bool:
+    return isinstance(operator, Pool)
+
+
+def _join(operator: Operator | None) -> bool:
+    return isinstance(operator, Join)
+
+
+def _other(operator: Operator | None) -> bool:
+    return operator is None
+
+
+_SIZE, _SWITCH = Knob(), Knob(0, 1)
+_TILE = {"rows": _SIZE, "columns": _SIZE}
+_SHARED = {"parallel": _SWITCH}
+_BLOCKED = {**_TILE, "block": _SIZE, "staged": _SWITCH, **_SHARED}
+_DIRECT = {**_BLOCKED, "unroll": _SIZE}
+_WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
+_SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
+_BY_ROWS = {"by_rows": Knob(0, 1, neutral=0)}
+_GENERIC = {**_SHARED, "sum_outside": Knob(0, 1, neutral=0)}
+_THREADS = {"threads": Knob(most=MAX_THREADS)}
+_RUNS = {"run": _SIZE, **_THREADS}
+_PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SIZE, "prefetch": _SWITCH}
+
+_ALL = (
+    Variant("direct", 1, _conv, _DIRECT, Direct, "cpu.direct.loops:kernel"),
+    Variant("winograd2", 1, _conv3x3, _WINOGRAD, partial(Winograd, size=2), "cpu.winograd.loops:kernel"),
+    Variant("winograd4", 1, _conv3x3, _WINOGRAD, partial(Winograd, size=4), "cpu.winograd.loops:kernel"),
+    Variant("depthwise", 1, _depthwise, _SLIDING, Sliding, "cpu.sliding.loops:kernel"),
+    Variant("pool", 1, _pool, {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),
+    Variant("copy", 1, _join, _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
+    Variant("generic", 2, _other, _GENERIC, Generic, "cpu.plain.loops:generic_kernel"),
+    Variant("gpu_direct", 1, _conv, {**_TILE, **_THREADS}, GpuDirect, "cuda.direct.loops:kernel"),
+    Variant("gpu_gemm", 1, _conv, _PRODUCT, GpuGemm, "cuda.gemm.loops:kernel"),
+    Variant("gpu_winograd2", 1, _conv3x3, _PRODUCT, partial(GpuWinograd, size=2), "cuda.winograd.loops:kernel"),
+    Variant("gpu_winograd4", 1, _conv3x3, _PRODUCT, partial(GpuWinograd, size=4), "cuda.winograd.loops:kernel"),
+    Variant("gpu_depthwise", 1, _depthwise, _RUNS, GpuSliding, "cuda.sliding.loops:kernel"),
+    Variant("gpu_pool", 1, _pool, {**_RUNS, **_BY_ROWS}, GpuSliding, "cuda.sliding.loops:kernel"),
+    Variant("gpu_copy", 1, _join, _THREADS, GpuPlain, "cuda.plain.loops:copy_kernel"),
+    Variant("gpu_generic", 2, _other, _THREADS, GpuPlain, "cuda.plain.loops:generic_kernel"),
+)
+VARIANTS = {variant.name: variant for variant in _ALL}
+
+
+def revisions() -> dict[str, int]:
+    return {name: variant.revision for name, variant in VARIANTS.items()}
+
+
+def variants_for(definition: Definition, device: Device) -> list[Variant]:
+    family = "cuda." if device.gpu else "cpu."
+    return [each for each in VARIANTS.values() if each.loops.startswith(family) and each.accepts(definition.operator)]
+
+
+def kernel_for(task: Task, schedule: Schedule, device: Device) -> "Kernel":
+    """Imports TVM."""
+    definition, variant = definition_of(task), VARIANTS.get(schedule.variant)
+    if variant is None or variant.revision != schedule.revision or variant not in variants_for(definition, device):
+        raise TunefarmError(
+            f"This release has no revision {schedule.revision} of {schedule.variant} for {task.name} on "
+            f"{device.label}. Resume the job, to tune it again."
+        )
+    loops = pkgutil.resolve_name(f"{__package__}.{variant.loops}")
+    kernel: Kernel = loops(variant.choices(definition, definition.operator, device), variant.completed(schedule.knobs))
+    return kernel

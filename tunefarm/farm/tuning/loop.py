@@ -1,0 +1,147 @@
+"""A job's work in order: defaults, results from elsewhere, the budget, the finalists, and the whole model."""
+
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+from tunefarm.boards.session.connect import Place, connect
+from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.core.address import DEFAULT_TRACKER, Address
+from tunefarm.core.records import Job, TrialKind
+from tunefarm.core.runner import Runner
+from tunefarm.core.settings import JobSettings
+from tunefarm.farm.builders import calls
+from tunefarm.farm.builders.cores import HostCores, default_builders
+from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, Builders, LocalBuilders
+from tunefarm.farm.fleet.admission import Admission
+from tunefarm.farm.fleet.board_work import Followup
+from tunefarm.farm.fleet.leasing import Fleet
+from tunefarm.farm.fleet.members import Members
+from tunefarm.farm.tuning.finalists import Finalists
+from tunefarm.farm.tuning.monitor import Monitor
+from tunefarm.farm.tuning.pipeline import Pipeline
+from tunefarm.farm.tuning.restore import Restored, adopt_revisions, restore
+from tunefarm.farm.tuning.trial import Trials
+from tunefarm.farm.tuning.whole_model import time_whole_model
+from tunefarm.search.proposals import Proposal, Tactics
+from tunefarm.search.search import Search
+from tunefarm.store import events, history, jobs
+from tunefarm.store.database import Database
+from tunefarm.store.trials import allow_retry
+
+_FINISHING = "The search is over. Timing the finalists again, which may raise the sum, and then the whole model."
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What tests and benchmarks replace: hardware that is not there, and tactics to compare."""
+
+    connector: Callable[..., Runner] = connect
+    builders: Callable[[], Builders] | None = None
+    tactics: Tactics | None = None
+
+
+def _place(settings: JobSettings) -> AbstractContextManager[Place]:
+    if settings.server_address:
+        return nullcontext(Place(server=Address.parse(settings.server_address)))
+    if settings.key:
+        return nullcontext(
+            Place(settings.key, Address.parse(settings.tracker) if settings.tracker else DEFAULT_TRACKER)
+        )
+    return private_farm()
+
+
+def _builders(database: Database, job: Job, workers: int, cores: HostCores) -> Builders:
+    settings = job.settings
+    if isinstance(settings.builders, str):
+        from tunefarm.farm.builders.dask import DaskBuilders
+
+        return DaskBuilders(
+            settings.builders, settings.build_timeout, partial(events.log_event, database, job.id, "note")
+        )
+    return LocalBuilders(workers, settings.build_timeout, cores.building)
+
+
+def tune(database: Database, job: Job, stop: threading.Event, on_progress: Callable[[], None], parts: Parts) -> None:
+    job = adopt_revisions(database, job)
+    settings, ending = job.settings, threading.Event()
+    inbox: queue.SimpleQueue[Followup] = queue.SimpleQueue()
+    workers = settings.builders if isinstance(settings.builders, int) else default_builders()
+    cores = HostCores(database.folder, max(workers, default_builders()), ending)
+    with ExitStack() as running:
+        builders = parts.builders() if parts.builders else _builders(database, job, workers, cores)
+        admission = Admission(builders)
+        members = Members(database, job, admission, cores)
+        fleet = Fleet(partial(_place, settings), members, inbox, ending, parts.connector)
+        monitor = Monitor(database, job, fleet, builders, stop, on_progress)
+        running.callback(monitor.save)
+        running.callback(fleet.close)
+        running.callback(builders.shutdown, wait=False, cancel_futures=True)
+        running.callback(ending.set)
+        pipeline = Pipeline(builders, fleet, inbox, monitor.tick)
+
+        tasks = jobs.job_tasks(database, job.id)
+        checks = pipeline.call_all([partial(calls.checks_of, task) for task in tasks])
+        pipeline.wait_until(lambda: members.job.device is not None)
+        job = members.job
+        restored = restore(database, job, parts.tactics)
+        monitor.rank_correlation = restored.search.rank_correlation
+        by_workload = {task.workload: pair for task, pair in zip(tasks, checks, strict=True)}
+        trials = Trials(database, job, pipeline, restored, by_workload)
+        _measure_defaults(trials, restored)
+        _measure_suggestions(trials, restored.search)
+        _spend_budget(trials, restored.search, monitor)
+        _time_finalists(trials, restored.search)
+
+        local = parts.builders() if parts.builders else LocalBuilders(1, EXPORT_TIMEOUT_S, cores.building)
+        running.callback(local.shutdown, wait=False, cancel_futures=True)
+        # A board may yet join, or come back.
+        admission.builders = local
+        builders.shutdown(cancel_futures=True)
+        time_whole_model(database, job, pipeline, local)
+
+
+def _measure_defaults(trials: Trials, restored: Restored) -> None:
+    """One that any job has verified is known. One that failed gets a new try whenever the job runs."""
+    for workload, progress in restored.search.tasks.items():
+        if workload not in restored.defaults_ms:
+            default = progress.space.default()
+            allow_retry(trials.database, trials.job.id, workload, default)
+            progress.seen.add(default.hash)
+            trials.start(Proposal(progress.task, default, progress.space.features(default)), TrialKind.DEFAULT)
+    trials.pipeline.drain()
+
+
+def _measure_suggestions(trials: Trials, search: Search) -> None:
+    for workload, suggested in history.suggested(trials.database, trials.job.id):
+        progress = search.tasks[workload]
+        space = progress.space
+        for schedule in (suggested if space.applies(suggested) else None, space.adapt(suggested)):
+            if schedule and schedule.hash not in progress.seen:
+                progress.seen.add(schedule.hash)
+                trials.start(Proposal(progress.task, schedule, space.features(schedule)), TrialKind.RECHECK)
+    trials.pipeline.drain()
+
+
+def _spend_budget(trials: Trials, search: Search, monitor: Monitor) -> None:
+    stopped: set[str] = set()
+
+    def feed(room: int) -> int:
+        started = trials.propose(room, monitor.time_share()) if monitor.time_share() < 1 else 0
+        for workload, progress in search.tasks.items():
+            if workload not in stopped and (reason := progress.stop_reason(search.limits)):
+                stopped.add(workload)
+                jobs.stop_task(trials.database, trials.job.id, progress.task, reason)
+        return started
+
+    trials.pipeline.drain(feed)
+
+
+def _time_finalists(trials: Trials, search: Search) -> None:
+    events.log_event(trials.database, trials.job.id, "note", _FINISHING)
+    for progress in search.tasks.values():
+        Finalists(trials, progress).start()
+    trials.pipeline.drain()

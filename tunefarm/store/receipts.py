@@ -1,0 +1,20 @@
+"""What has been done and must not be done again: API requests by their key, and webhook deliveries."""
+
+from sqlalchemy import select
+from sqlalchemy.dialects.sqlite import insert
+
+from tunefarm.store.database import Database
+from tunefarm.store.events import append_event
+from tunefarm.store.schema import receipts
+
+
+def receipted_job(database: Database, kind: str, key: str) -> int | None:
+    query = select(receipts.c.job_id).where(receipts.c.kind == kind, receipts.c.key == key)
+    with database.reading() as connection:
+        return connection.execute(query).scalar()
+
+
+def add_receipt(database: Database, kind: str, key: str, job_id: int, note: str) -> None:
+    with database.writing() as connection:
+        connection.execute(insert(receipts).values(kind=kind, key=key, job_id=job_id).on_conflict_do_nothing())
+        append_event(connection, job_id, "note", note)

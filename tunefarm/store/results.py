@@ -1,0 +1,85 @@
+"""Each task's best and default kernel: as the standings have them while a job runs, and as they were when it ended."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+
+from sqlalchemy import Connection, delete, insert, select, update
+
+from tunefarm.core.model_timing import ModelTiming
+from tunefarm.core.records import Job, Standing, TaskResult, TrialKind
+from tunefarm.store import standings
+from tunefarm.store.database import Database
+from tunefarm.store.schema import jobs, results, tasks, trials
+
+NOTABLE_GAIN = 0.02
+"""Smaller gains are about the size of the noise in a timing."""
+
+
+def _first_recent_id(connection: Connection, job: Job) -> int | None:
+    """Where the last quarter of the job's trials begins."""
+    done = sum(standings.trials_by_task(connection, job.id).values())
+    if done < 4:
+        return None
+    searched = select(trials.c.id).where(trials.c.job_id == job.id, trials.c.kind == TrialKind.SEARCH)
+    return connection.execute(searched.order_by(trials.c.id.desc()).offset(done // 4 - 1).limit(1)).scalar()
+
+
+def _live(connection: Connection, job: Job, workload: str, recent_id: int | None) -> TaskResult:
+    best = next(iter(standings.leaders(connection, job, workload, 1)), None)
+    default = standings.default(connection, job, workload)
+    if best and default and (best.schedule == default.schedule or (best.code_hash or 0) == default.code_hash):
+        default = best
+    return TaskResult(best, default, standings.gain_since(connection, job, workload, recent_id) if recent_id else None)
+
+
+def _final(connection: Connection, job: Job) -> dict[str, TaskResult]:
+    def as_it_stood(trial_id: int, latency_ms: float) -> Standing:
+        row = connection.execute(select(*standings.STANDING_COLUMNS).where(trials.c.id == trial_id)).one()
+        return standings.standing_of(row, latency_ms)
+
+    return {
+        row.workload: TaskResult(
+            as_it_stood(row.best_id, row.best_ms),
+            as_it_stood(row.default_id, row.default_ms) if row.default_id else None,
+            row.recent_gain,
+        )
+        for row in connection.execute(select(results).where(results.c.job_id == job.id)).all()
+    }
+
+
+def task_results(connection: Connection, job: Job) -> dict[str, TaskResult]:
+    """By workload."""
+    final, recent_id = _final(connection, job), _first_recent_id(connection, job)
+    workloads = connection.execute(select(tasks.c.workload).where(tasks.c.job_id == job.id)).scalars().all()
+    return {workload: final.get(workload) or _live(connection, job, workload, recent_id) for workload in workloads}
+
+
+def later_news(connection: Connection, job: Job) -> str | None:
+    """What other jobs have found since this one ended, if that is a reason to resume it."""
+    calls = dict(connection.execute(select(tasks.c.workload, tasks.c.weight).where(tasks.c.job_id == job.id)).all())
+    own_ms = best_ms = 0.0
+    for workload, result in _final(connection, job).items():
+        own = result.best and standings.standing(connection, result.best.trial_id)
+        if own is None:
+            return "One of its kernels has since given a wrong result. Resume it, to choose another."
+        (best,) = standings.leaders(connection, job, workload, 1)
+        own_ms += calls[workload] * own.latency_ms
+        best_ms += calls[workload] * (own if best.code_hash == own.code_hash else best).latency_ms
+    if best_ms >= own_ms * (1 - NOTABLE_GAIN):
+        return None
+    return f"Better kernels have since been found, {1 - best_ms / own_ms:.0%} faster in sum. Resume it, to take them."
+
+
+def finish(database: Database, job_id: int, timed: Mapping[str, TaskResult], timing: ModelTiming) -> None:
+    """Fixes the job's figures, and the kernels that it exports, until it is resumed."""
+    details = asdict(timing)
+    values = {"model_ms": details.pop("model_ms"), "timing": details, "wrong_output": None}
+    with database.writing() as connection:
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+        connection.execute(delete(results).where(results.c.job_id == job_id))
+        for workload, result in timed.items():
+            row = {"job_id": job_id, "workload": workload, "recent_gain": result.recent_gain}
+            for name, one in (("best", result.best), ("default", result.default)):
+                row |= {f"{name}_id": one.trial_id, f"{name}_ms": one.latency_ms} if one else {}
+            if result.best:
+                connection.execute(insert(results).values(row))
