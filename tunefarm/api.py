@@ -22,7 +22,6 @@ def submit(model: str | Path, *, results: str | Path | None = None, **options: A
     """Tunes a model, and returns when the job is done, paused or cancelled.
 
     A job that fails, or that a fault of this machine pauses, raises TunefarmError.
-
     `model` is a built-in name, or a .cfg, .onnx or job .toml file. `options` are a job file's fields, such as
     `name`, `key`, `trials`, `time_limit` and `weights`. KeyboardInterrupt pauses the job.
     """

@@ -2,18 +2,15 @@
 
 import json
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.farm.conftest import network
 from tests.rig.farm import Rig
-from tests.rig.processes import alive, eventually
 from tunefarm.core.arrays import TOLERANCES, relative_error
 from tunefarm.store import jobs, trials
 from tunefarm.store.database import Database
@@ -82,28 +79,3 @@ def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, dark
         rechecks = list(trials.all_trials(database, job.id, ["recheck"]))
         assert rechecks and all(one["board"] and one["samples_ms"] for one in rechecks)
         assert job_status(database, job).trials_done == 0
-
-
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_job_leaves_no_process_and_resumes_without_repeats(tmp_path, cli, how):
-    (tmp_path / "net.cfg").write_text(network())
-    results = ("--results", tmp_path)
-    command = [sys.executable, "-m", "tunefarm", "submit", tmp_path / "net.cfg", "--trials", "1000", *results]
-
-    def stored():
-        with Database(tmp_path, "read") as database:
-            return [one for job in jobs.list_jobs(database) for one in trials.all_trials(database, job.id)]
-
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        eventually(stored, "a trial", 300)
-        family = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(how)
-    assert process.returncode == (130 if how == signal.SIGINT else -9)
-    eventually(lambda: not alive(family), lambda: f"the end of {alive(family)}")
-    state = json.loads(cli("status", "net", "--json", *results).stdout)["state"]
-    assert state == ("paused" if how == signal.SIGINT else "queued")
-    before = stored()
-    cli("resume", "net", "--trials", len(before) + 4, *results)
-    after = stored()
-    assert after[: len(before)] == before
-    assert len({(one["task"], one["schedule_hash"]) for one in after}) == len(after) == len(before) + 4

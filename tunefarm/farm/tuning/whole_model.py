@@ -70,11 +70,12 @@ class InTurn:
                 tuned_ms, default_ms = self._turn_ms(board, self._tuned), self._default_turn_ms(board)
             turns.tuned_ms.append(tuned_ms)
             turns.default_ms += [default_ms] if default_ms else []
-            turns.spent_s += time.monotonic() - started
+            took_s = time.monotonic() - started
+            turns.spent_s += took_s
             self._work.strikes = board.health.losses = 0
             if timing.enough_turns(len(turns.tuned_ms), turns.spent_s):
                 self._finished = turns
-            if self._finished or board.runner.lease_left_s() < self._pair_s:
+            if self._finished or board.runner.lease_left_s() < max(self._pair_s, 2 * took_s):
                 return lambda: None
 
     def _turn_ms(self, board: AdmittedBoard, folder: Path) -> float:
