@@ -13,7 +13,7 @@ _TURN_S = 0.5
 
 def load(kind: str, path: str, image: np.ndarray) -> Callable[[], list[np.ndarray]]:
     if kind == "onnxruntime":
-        import onnxruntime
+        from tunefarm.core.onnx_runtime import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = len(os.sched_getaffinity(0))

@@ -12,11 +12,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 from benchmarks.peers import tunefarm_cli
 from tests.rig.farm import Rig
 from tunefarm.core.arrays import TOLERANCES, relative_error
+from tunefarm.core.onnx_runtime import onnxruntime
 
 
 def case(model: Path, folder: Path) -> tuple[list[object], dict, dict]:

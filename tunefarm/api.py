@@ -52,10 +52,16 @@ def _drive_until_interrupted(database: Database, job: Job) -> None:
 
 
 def export(
-    job: JobResults, folder: str | Path, *, weights: str | Path | None = None, random_weights: bool = False
+    job: JobResults,
+    folder: str | Path,
+    *,
+    weights: str | Path | None = None,
+    random_weights: bool = False,
+    board: str | None = None,
 ) -> Path:
     """Writes the job's bundle, and returns its folder. An unfinished job gives its best verified trials so far.
 
+    With `board`, a profile's name, it is cross-compiled for that board.
     Whatever the bundle cannot vouch for is reported through `warnings`.
     """
     with Database(job.folder) as database:
@@ -65,6 +71,7 @@ def export(
             Path(folder),
             weights=None if weights is None else os.fspath(weights),
             random_weights=random_weights,
+            board=board,
         )
     for warning in remarks:
         warnings.warn(warning, stacklevel=2)

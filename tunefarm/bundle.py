@@ -38,6 +38,13 @@ class _Selftest(BaseModel):
     tolerance: float
 
 
+class _Kernel(BaseModel):
+    name: str
+    task: str
+    variant: str
+    flops: NonNegativeInt = 0
+
+
 class _Graph(BaseModel):
     """The fields that Python reads. The calls and the memory plan are the C runtime's to check."""
 
@@ -51,6 +58,7 @@ class _Graph(BaseModel):
     heads: list[Head]
     letterbox: bool
     selftest: _Selftest
+    kernels: list[_Kernel]
 
 
 @contextmanager
@@ -96,6 +104,13 @@ def read_inputs(graph: Mapping[str, Any], path: Path | None) -> dict[str, Array]
     return {name: np.frombuffer(tensor.data, tensor.dtype).reshape(tensor.shape) for name, tensor in tensors.items()}
 
 
+def read_probes(folder: Path) -> bytes | None:
+    """None for a bundle from before there were any."""
+    with _our_errors():
+        listed = members.PROBES in members.read_sums(os.fspath(folder))
+        return members.read_checked(os.fspath(folder), members.PROBES) if listed else None
+
+
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     tensors = {name: Tensor(array.shape, array.dtype.name, array.tobytes()) for name, array in arrays.items()}
     with _our_errors():
@@ -110,6 +125,14 @@ def host_runtime() -> ctypes.CDLL:
         file.write(image)
         file.flush()
         return native.open_runtime(file.name)
+
+
+@contextmanager
+def loaded_here(folder: Path) -> Iterator[executor.Bundle]:
+    """For commands, which use more of the executor than the Python API offers."""
+    read_graph(folder)
+    with _our_errors(), executor.Bundle(folder, host_runtime()) as bundle:
+        yield bundle
 
 
 class Bundle:

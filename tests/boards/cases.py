@@ -25,8 +25,8 @@ def row_sums(runner, kernel, **changes):
 
 def check_bundle(runner, bundles):
     """A convolution whose weights, input and output each need more than one frame."""
-    from tests.compiler.graphs import Graph
     from tests.device.runtime.bundles import bundle_of_model
+    from tunefarm.compiler.graph.examples import Graph
     from tunefarm.compiler.reference import model_outputs
 
     graph, shape = Graph(0), (1, 384, 20, 20)

@@ -9,9 +9,9 @@ from tvm import te
 
 from tests.compiler import board
 from tests.compiler.devices import HOST
-from tests.compiler.graphs import Graph
 from tunefarm.compiler import build
 from tunefarm.compiler.graph.check_inputs import model_inputs
+from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.loops import generic

@@ -5,9 +5,9 @@ import struct
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from tunefarm.core.model import ModelSpec
+from tunefarm.core.onnx_runtime import onnxruntime
 from tunefarm.models import load_model
 from tunefarm.models.darknet.cfg import read_cfg
 from tunefarm.models.darknet.reader import build_network

@@ -138,7 +138,7 @@ def test_the_stand_ins_export_what_the_runtime_looks_up_and_nothing_else(tmp_pat
     sim.environment(jetson(), tmp_path)
     looked_up = re.findall(r"X\((\w+),", (ROOT / "tunefarm/device/runtime/cuda_calls.h").read_text())
     for name, prefix in (("libcuda.so.1", "cu"), ("libnvrtc.so.10.2", "nvrtc")):
-        with (tmp_path / "lib" / name).open("rb") as file:
+        with next(tmp_path.glob(f"lib-*/{name}")).open("rb") as file:
             symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
             exported = {symbol.name for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"}
         assert exported == {symbol for symbol in looked_up if symbol.startswith(prefix)}

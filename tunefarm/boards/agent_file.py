@@ -1,15 +1,12 @@
-"""Joins the modules of `tunefarm.device.agent` into the one file that a board runs."""
+"""Joins the agent's modules, and those that it shares with a bundle, into the one file that a board runs."""
 
 import ast
 from collections import defaultdict
 from functools import cache
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from tunefarm.device import agent
 from tunefarm.device.agent.settings import Settings
-
-_PACKAGE = "tunefarm.device.agent."
-_FOLDER = Path(agent.__file__).parent
 
 _HEAD = '''\
 #!/usr/bin/env python3
@@ -44,7 +41,10 @@ def _joined() -> str:
 
     def add(module: str) -> None:
         """After the modules that it imports."""
-        text = (_FOLDER / f"{module}.py").read_text(encoding="utf-8")
+        package, _, name = module.rpartition(".")
+        spec = find_spec(module)
+        assert spec is not None and spec.origin is not None
+        text = Path(spec.origin).read_text(encoding="utf-8")
         tree = ast.parse(text)
         head_lines = tree.body[0].end_lineno
         for node in tree.body:
@@ -52,16 +52,16 @@ def _joined() -> str:
                 modules.update(alias.name for alias in node.names)
             elif not isinstance(node, ast.ImportFrom) or node.module is None:
                 continue
-            elif not node.module.startswith(_PACKAGE):
-                names[node.module].update(alias.name for alias in node.names)
-            elif node.module.removeprefix(_PACKAGE) not in sections:
-                add(node.module.removeprefix(_PACKAGE))
+            elif not (source := resolve_name("." * node.level + node.module, package)).startswith("tunefarm."):
+                names[source].update(alias.name for alias in node.names)
+            elif source not in sections:
+                add(source)
             head_lines = node.end_lineno
-        title = [f"{'-' * 4} {module} ".ljust(118, "-"), *(ast.get_docstring(tree) or "").splitlines()]
+        title = [f"{'-' * 4} {name} ".ljust(118, "-"), *(ast.get_docstring(tree) or "").splitlines()]
         body = "\n".join(text.splitlines()[head_lines:]).strip("\n")
         sections[module] = "".join(f"# {line}\n" for line in title) + f"\n{body}\n"
 
-    add("main")
+    add("tunefarm.device.agent.main")
     imports = [f"import {module}\n" for module in sorted(modules)]
     imports += [f"from {module} import {', '.join(sorted(names[module]))}\n" for module in sorted(names)]
     return "\n\n".join(["".join(imports), *sections.values()])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tunefarm.cli.options import Json, Key, ServerAddress, Tracker
+from tunefarm.cli.options import place as named_place
 from tunefarm.core.errors import BoardLost, InputError, TunefarmError
 from tunefarm.device.onboard.detect_options import HELP, MAX_BOXES, MAX_OVERLAP, MIN_SCORE, DetectError, Options
 
@@ -48,7 +49,7 @@ def detect(
     except ImportError as error:
         raise TunefarmError(f"detect needs OpenCV ({error}). Install tunefarm's `detect` extra.") from error
 
-    place = _place(key, tracker, server_address)
+    place = named_place(key, tracker, server_address)
     options = Options(source, names, output, min_score, max_overlap, max_boxes, letterbox, frames, as_json)
     try:
         detector = Detector(read_graph(bundle), options, host_runtime())
@@ -60,16 +61,6 @@ def detect(
                 detector.run(loaded.run)
     except DetectError as error:
         raise InputError(str(error)) from error
-
-
-def _place(key: str | None, tracker: str | None, server_address: str | None) -> "Place | None":
-    if not (key or tracker or server_address):
-        return None
-    from tunefarm.boards.session.connect import Place
-    from tunefarm.core.address import Address
-    from tunefarm.core.config import tracker_address
-
-    return Place(key, tracker_address(tracker), Address.parse(server_address) if server_address else None)
 
 
 class _BoardInference:

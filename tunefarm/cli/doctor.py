@@ -1,13 +1,17 @@
 """`tunefarm doctor`: why a board does or does not work."""
 
+import json
+import re
 from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tunefarm.cli import options
-from tunefarm.cli.text import one_line, print_json
+from tunefarm.cli.kit import show_builds
+from tunefarm.cli.text import one_line, plain, print_json, say, write_file
 from tunefarm.core.address import Address
 
 commands = typer.Typer()
@@ -21,6 +25,9 @@ def doctor(
     wait_s: Annotated[
         int, typer.Option("--wait", metavar="SECONDS", min=0, max=86400, help="How long to queue for a busy board.")
     ] = 90,
+    full: Annotated[
+        bool, typer.Option("--full", help="Then run the hardware kit through each agent, and write report-BOARD.json.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Check each step from the tracker to a right result on the boards, and say what to do at the first that fails."""
@@ -28,7 +35,7 @@ def doctor(
     from tunefarm.farm.jobs.doctor import Doctor
 
     findings = []
-    with closing(Doctor(wait_s)) as examiner:
+    with closing(Doctor(wait_s, full, show_builds)) as examiner:
         if server_address:
             walk = examiner.examine_server(Address.parse(server_address), key)
         else:
@@ -37,8 +44,13 @@ def doctor(
             if not as_json:
                 if finding.step == "registration" and finding.subject:
                     print(f"\nkey {one_line(finding.subject)}")
-                print(f"{finding.verdict:<7}{finding.step:<14}{one_line(finding.message)}", flush=True)
+                message = plain(finding.message) if finding.step == "figures" else one_line(finding.message)
+                print(f"{finding.verdict:<7}{finding.step:<14}{message}", flush=True)
             findings.append(finding)
+    for board, report in examiner.reports.items():
+        path = Path(f"report-{re.sub(r'[^A-Za-z0-9_-]+', '_', board)}.json")
+        write_file(path, json.dumps(report, indent=1).encode())
+        say(f"Wrote {path}.")
     if as_json:
         print_json([asdict(finding) for finding in findings])
     if any(finding.verdict == "failed" for finding in findings):

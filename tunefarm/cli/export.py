@@ -20,7 +20,13 @@ _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")
 
 
 def _export(
-    job: str, folder: Path, weights: str | None, random_weights: bool, results: Path | None, server: str | None
+    job: str,
+    folder: Path,
+    weights: str | None,
+    random_weights: bool,
+    board: str | None,
+    results: Path | None,
+    server: str | None,
 ) -> Sequence[str]:
     """Writes the bundle, and gives the warnings."""
     from tunefarm.compiler.bundle import check_destination
@@ -31,7 +37,7 @@ def _export(
         from tunefarm.daemon.unpacking import unpack
 
         with RemoteFarm(url) as farm, download_progress() as progress:
-            archive, warnings = farm.bundle(job, weights, random_weights, progress)
+            archive, warnings = farm.bundle(job, weights, random_weights, progress, board)
         unpack(archive, folder)
         return warnings
     from tunefarm.core.config import results_folder
@@ -41,7 +47,9 @@ def _export(
 
     with Database(results_folder(results), "read") as database, download_progress() as progress:
         found = find_job(database, job)
-        return export_job(database, found, folder, weights=weights, random_weights=random_weights, progress=progress)
+        return export_job(
+            database, found, folder, weights=weights, random_weights=random_weights, board=board, progress=progress
+        )
 
 
 def _print_kernels(graph: Mapping[str, Any]) -> None:
@@ -83,6 +91,10 @@ def export(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="For a job without weights: a bundle that is good for timing only.")
     ] = False,
+    board: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Cross-compile for this profile instead. The bundle is marked unverified."),
+    ] = None,
     as_archive: Annotated[bool, typer.Option("--archive", help="Also pack the bundle as DIR.tar.gz.")] = False,
     as_json: Json = False,
     results: Results = None,
@@ -101,7 +113,7 @@ def export(
     with tempfile.TemporaryDirectory() as scratch:
         # Absolute, since an export into the working directory replaces that directory.
         folder = Path(scratch, "bundle") if only_packed else output.absolute()
-        warnings = _export(job, folder, weights, random_weights, results, server)
+        warnings = _export(job, folder, weights, random_weights, board, results, server)
         graph = read_graph(folder)
         if packed:
             archive(folder, packed)

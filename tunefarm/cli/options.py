@@ -1,9 +1,14 @@
 """Options that several commands share. `tunefarm.core.config` resolves the ones left out."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from tunefarm.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tunefarm.boards.session.connect import Place
 
 Results = Annotated[
     Path | None,
@@ -23,3 +28,20 @@ ServerAddress = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A job's name or id.")]
+BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, as `tunefarm export` writes it.")]
+
+COMMAND_LEASE_S = 3600.0
+"""Only a limit: the board is free again as soon as the command ends or dies."""
+
+
+def place(key: str | None, tracker: str | None, server_address: str | None) -> "Place | None":
+    """None where the options name no board."""
+    if not (key or server_address):
+        if tracker:
+            raise InputError("--tracker needs --key, which says which of its boards to use.")
+        return None
+    from tunefarm.boards.session.connect import Place
+    from tunefarm.core.address import Address
+    from tunefarm.core.config import tracker_address
+
+    return Place(key, tracker_address(tracker), Address.parse(server_address) if server_address else None)

@@ -7,19 +7,14 @@ import typer
 
 from tunefarm.cli.farms import Server, open_farm
 from tunefarm.cli.options import JobName, Results
-from tunefarm.core.errors import InputError
+from tunefarm.cli.text import write_file
 from tunefarm.report.plots.formats import FigureFormat
 
 commands = typer.Typer()
 
 
 def _write(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        cause = f"{path.parent} is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"{path} cannot be written: {cause}. Choose another place with -o.") from error
+    write_file(path, content)
     print(path)
 
 

@@ -17,40 +17,25 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_LEASE_S = 3600.0
-"""Only a limit: the board is free again as soon as this command ends or dies."""
-
-
-def _place(key: str | None, tracker: str | None, server_address: str | None) -> "Place | None":
-    if not (key or server_address):
-        if tracker:
-            raise InputError("--tracker needs --key, which says which of its boards to use.")
-        return None
-    from tunefarm.boards.session.connect import Place
-    from tunefarm.core.address import Address
-    from tunefarm.core.config import tracker_address
-
-    return Place(key, tracker_address(tracker), Address.parse(server_address) if server_address else None)
-
 
 def _run_here(folder: Path, inputs: dict[str, "Array"], repeat: int) -> "BundleRun":
-    from tunefarm.bundle import Bundle
+    from tunefarm.bundle import loaded_here
     from tunefarm.core.runner import BundleRun
 
-    with Bundle(folder) as bundle:
-        return BundleRun(bundle.run(inputs), tuple(bundle.benchmark(repeat)))
+    with loaded_here(folder) as bundle:
+        return BundleRun(bundle.run(inputs), tuple(bundle.benchmark(repeat)), energy=bundle.energy())
 
 
 def _run_there(place: "Place", folder: Path, inputs: dict[str, "Array"], repeat: int) -> tuple["BundleRun", "Board"]:
     from tunefarm.boards.session.connect import wait_for_board
 
-    with closing(wait_for_board(place, lease_s=_LEASE_S, say=say)) as runner:
-        return runner.run_bundle(folder, inputs, repeat), runner.board
+    with closing(wait_for_board(place, lease_s=options.COMMAND_LEASE_S, say=say)) as runner:
+        return runner.run_bundle(folder, inputs, repeat, energy=True), runner.board
 
 
 @commands.command()
 def run(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, as `tunefarm export` writes it.")],
+    folder: options.BundleFolder,
     inputs: Annotated[
         Path | None, typer.Option(metavar="IN.npz", help="The inputs, by name. Default: seeded values.")
     ] = None,
@@ -64,9 +49,11 @@ def run(
     """Run and time a bundle, on this machine or on a board."""
     from tunefarm.bundle import read_graph, read_inputs, write_outputs
     from tunefarm.device.onboard.executor import cautions
+    from tunefarm.device.onboard.power import NO_ENERGY
     from tunefarm.device.onboard.run import timing_line, timing_summary
+    from tunefarm.device.onboard.system_files import is_simulated
 
-    place = _place(key, tracker, server_address)
+    place = options.place(key, tracker, server_address)
     graph = read_graph(folder)
     arrays = read_inputs(graph, inputs)
     if outputs and (outputs.is_dir() or not outputs.parent.is_dir()):
@@ -75,7 +62,8 @@ def run(
     result, board = _run_there(place, folder, arrays, repeat) if place else (_run_here(folder, arrays, repeat), None)
     if outputs:
         write_outputs(outputs, result.outputs)
-    summary = timing_summary(result.samples_ms, graph["simulated"] or bool(board and board.device.simulated))
+    on_simulator = board.device.simulated if board else bool(graph["target"]["gpu"]) and is_simulated()
+    summary = timing_summary(result.samples_ms, graph["simulated"] or on_simulator, result.energy or NO_ENERGY)
     for caution in cautions(graph):
         say(f"note: {caution}")
     if as_json:

@@ -5,7 +5,10 @@ import re
 import shlex
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import IO, TYPE_CHECKING
+
+from tunefarm.core.errors import InputError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -73,3 +76,12 @@ def duration(span_s: float) -> str:
     minutes, seconds = divmod(round(span_s), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        cause = f"{path.parent} is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"{path} cannot be written: {cause}. Choose another place.") from error

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from tunefarm.compiler.graph.check_inputs import model_inputs, task_inputs
 from tunefarm.compiler.graph.definition import Definition, definition_of
@@ -13,6 +12,7 @@ from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape, to_onnx
 from tunefarm.core.arrays import Array, make, tolerance_of
 from tunefarm.core.model import Model
+from tunefarm.core.onnx_runtime import plain_session
 from tunefarm.core.operands import TensorType
 from tunefarm.core.program import SelfTest
 from tunefarm.core.runner import Check, Checks, Expected
@@ -25,12 +25,7 @@ _Evaluate = Callable[[Definition, Mapping[str, Array]], Mapping[str, Array]]
 
 
 def _run(serialised: bytes, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    options = onnxruntime.SessionOptions()
-    # Idle threads of a larger pool spin, which would disturb a board that is this machine.
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
+    session = plain_session(serialised)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, dict(inputs)), strict=True))
 

@@ -1,5 +1,6 @@
 """A model as the readers hand it to the compiler."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -40,3 +41,5 @@ class Model:
     """False when the initializers are seeded stand-ins, good for tuning only."""
     heads: tuple[Head, ...] = ()
     letterbox: bool = False
+    places: Mapping[str, str] = field(default_factory=dict)
+    """Where a node comes from, by its name, if the user's file is not ONNX: `line 25 [convolutional]`."""

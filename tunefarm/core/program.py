@@ -26,6 +26,8 @@ class Call:
     kernel: str
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
+    nodes: tuple[str, ...] = ()
+    """What it computes, as the user's file names it."""
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,5 @@ class ChosenKernel:
     """None for code that no board has checked."""
     default_ms: float | None
     latency_ms: float | None
+    flops: int = 0
+    """What this code really does, which padding adds to and Winograd's method takes from."""

@@ -2,11 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from tunefarm.core.device import Device
 from tunefarm.core.operands import Operand, TensorType
@@ -26,6 +26,8 @@ class Sensors:
     power_mw: float | None = None
     power_mode: str | None = None
     throttled: bool = False
+    over_current_events: int | None = None
+    """How often the board cut its clocks during the trial, for drawing too much. None where it does not count."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Board:
     """It shares its cores with this process."""
     notes: tuple[str, ...] = ()
     """What the board noticed about itself, with remedies: a GPU that it cannot open, a low power mode."""
+    features: frozenset[str] = frozenset()
+    """What its agent can do beyond the first release: `profile` and `programs`."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class MeasureRequest:
-    """Poison the outputs, run once, compare with `expected`, and time the kernel if it matches."""
+    """Poison the outputs, run once, compare with `expected` if there is any, and time the kernel if it matches."""
 
     library: bytes = field(repr=False)
     kernel: str
@@ -110,8 +114,6 @@ class Measurement:
     samples_ms: tuple[float, ...] = ()
     error: str | None = None
     sensors: Sensors = field(default_factory=Sensors)
-    cubin: bytes | None = field(default=None, repr=False)
-    """What the board made of PTX or source."""
     phases_s: Mapping[str, float] = field(default_factory=dict)
     """`run` is the time spent in the kernel; the others, such as `prepare`, `compile` and `cool`, are overhead."""
     killed: bool = False
@@ -122,6 +124,18 @@ class Measurement:
 class BundleRun:
     outputs: Mapping[str, "Array"]
     samples_ms: tuple[float, ...]
+    memory_bytes: int | None = None
+    energy: Mapping[str, float | None] | None = None
+    profile: Mapping[str, Any] | None = None
+    """These three are None from an agent without the feature `profile`. docs/agent-protocol.md has their fields."""
+
+
+class Answer(Protocol):
+    @property
+    def fields(self) -> dict[str, Any]: ...
+
+    @property
+    def blobs(self) -> Sequence[memoryview]: ...
 
 
 class Runner(Protocol):
@@ -138,8 +152,16 @@ class Runner(Protocol):
     def measure(self, request: MeasureRequest) -> Measurement:
         """A kernel that crashes, hangs or is wrong is an outcome, and leaves the runner usable."""
 
-    def run_bundle(self, folder: Path, inputs: Mapping[str, "Array"], repeat: int) -> BundleRun:
-        """With `repeat` timed runs after the first. The bundle stays loaded, so a second call moves only tensors."""
+    def run_bundle(
+        self, folder: Path, inputs: Mapping[str, "Array"], repeat: int, *, profile: int = 0, energy: bool = False
+    ) -> BundleRun:
+        """With `repeat` timed runs after the first, and `profile` rounds in which each call is timed.
+
+        The bundle stays loaded, so a second call moves only tensors.
+        """
+
+    def ask(self, fields: dict[str, Any], blobs: Sequence[bytes], files: Mapping[str, Callable[[], bytes]]) -> Answer:
+        """Any request of the agent's protocol. Of the `files` that it names by digest, those not yet there are sent."""
 
     def close(self) -> None:
         """Frees the board. Safe to call twice, and from another thread, where it ends a wait with BoardLost."""

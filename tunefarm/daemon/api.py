@@ -146,8 +146,8 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
 def _bundles(database: Database, transfers: Transfers) -> APIRouter:
     routes = APIRouter()
 
-    def send(job: str, weights: Upload | None, random_weights: bool) -> FileResponse:
-        path, warnings = transfers.export(find_job(database, job), weights, random_weights)
+    def send(job: str, weights: Upload | None, random_weights: bool, board: str | None) -> FileResponse:
+        path, warnings = transfers.export(find_job(database, job), weights, random_weights, board)
         if len(warnings) > _WARNINGS_SENT:
             warnings[_WARNINGS_SENT:] = [f"There are {len(warnings) - _WARNINGS_SENT} more warnings."]
         return FileResponse(
@@ -159,14 +159,14 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
         )
 
     @routes.get("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
-    def bundle(job: str, random_weights: bool = False) -> FileResponse:
-        """Exports the job as it stands. The Tunefarm-Warnings header is a JSON list of sentences."""
-        return send(job, None, random_weights)
+    def bundle(job: str, random_weights: bool = False, board: str | None = None) -> FileResponse:
+        """Exports the job as it stands, or for the profile `board`. The Tunefarm-Warnings header is a JSON list."""
+        return send(job, None, random_weights, board)
 
     @routes.post("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
-    def bundle_with_weights(job: str, weights: UploadFile) -> FileResponse:
+    def bundle_with_weights(job: str, weights: UploadFile, board: str | None = None) -> FileResponse:
         """The same with other weights, which the job does not keep."""
-        return send(job, _upload(weights), False)
+        return send(job, _upload(weights), False, board)
 
     return routes
 

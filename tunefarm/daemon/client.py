@@ -135,7 +135,12 @@ class RemoteFarm:
         return self._ask(JobStatus, "POST", "/jobs", data={"job": json.dumps(fields)}, files=files, timeout=_SLOW_S)
 
     def bundle(
-        self, job: str, weights: str | None, random_weights: bool, progress: Progress | None = None
+        self,
+        job: str,
+        weights: str | None,
+        random_weights: bool,
+        progress: Progress | None = None,
+        board: str | None = None,
     ) -> tuple[bytes, list[str]]:
         """The bundle as a .tar.gz, and the export's warnings."""
         path = f"{_job_path(job)}/bundle"
@@ -143,9 +148,11 @@ class RemoteFarm:
             model, health = self.status(job).model, self._ask(Health, "GET", "/health")
             with tempfile.TemporaryDirectory() as folder:
                 files = _uploads({"weights": _weights_file(model, weights, Path(folder), progress)}, health)
-            response = self._request("POST", path, files=files, timeout=_SLOW_S)
+            response = self._request("POST", path, params={"board": board}, files=files, timeout=_SLOW_S)
         else:
-            response = self._request("GET", path, params={"random_weights": random_weights}, timeout=_SLOW_S)
+            response = self._request(
+                "GET", path, params={"random_weights": random_weights, "board": board}, timeout=_SLOW_S
+            )
         return response.content, self._decode(list[str], response.headers.get(WARNINGS_HEADER, ""))
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:

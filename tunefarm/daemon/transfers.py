@@ -90,13 +90,15 @@ def _create(results: Path, submission: Submission) -> int:
         return create_job(database, submission.spec, submission.settings, submission.name).id
 
 
-def _export(results: Path, job_id: int, path: Path, weights: str | None, random_weights: bool) -> list[str]:
+def _export(
+    results: Path, job_id: int, path: Path, weights: str | None, random_weights: bool, board: str | None
+) -> list[str]:
     from tunefarm.compiler.bundle import archive
     from tunefarm.farm.jobs.export import export_job
 
     with Database(results) as database:
         job, bundle = find_job(database, job_id), path.parent / "bundle"
-        warnings = export_job(database, job, bundle, weights=weights, random_weights=random_weights)
+        warnings = export_job(database, job, bundle, weights=weights, random_weights=random_weights, board=board)
     archive(bundle, path)
     return warnings
 
@@ -113,11 +115,13 @@ class Transfers:
         shutil.rmtree(folder)
         return job_id
 
-    def export(self, job: Job, weights: Upload | None, random_weights: bool) -> tuple[Path, list[str]]:
+    def export(
+        self, job: Job, weights: Upload | None, random_weights: bool, board: str | None
+    ) -> tuple[Path, list[str]]:
         """The archive, whose folder is the caller's to remove, and the export's warnings."""
         with self._scratch() as folder:
             path = folder / f"{re.sub(r'[^A-Za-z0-9_-]+', '_', job.name)}.tar.gz"
-            return path, self._apart(_export, job.id, path, _save_weights(weights, folder), random_weights)
+            return path, self._apart(_export, job.id, path, _save_weights(weights, folder), random_weights, board)
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tunefarm.core.device import Device
+from tunefarm.core.device import Cpu, Device
 from tunefarm.core.errors import InputError
 from tunefarm.core.folders import cache_folder
 from tunefarm.sim.kernels import SOURCES, THIS_CPU, cpu_flags
@@ -21,19 +21,19 @@ DRIVER_SOURCES = [SOURCES / name for name in ("driver.c", "modules.c", "blocks.c
 NVRTC_SOURCES = [SOURCES / name for name in ("nvrtc.c", "compiler.c")]
 
 
-def environment(device: Device, folder: Path) -> dict[str, str]:
-    """Fills `folder`, and returns the variables to add for a new process that is to see the device's GPU."""
+def environment(device: Device, folder: Path, cpu: Cpu = THIS_CPU) -> dict[str, str]:
+    """Fills `folder`, and returns the variables to add for a process of `cpu` that is to see the device's GPU."""
     gpu = device.gpu
     if gpu is None:
         raise InputError(f"{device.model} has no GPU to simulate. To tune for this machine's CPU, leave out --key.")
     if THIS_CPU.triple.split("-")[0] not in ("x86_64", "aarch64"):
         raise InputError(f"The simulator runs on x86-64 and aarch64, not on {THIS_CPU.triple}.")
     major, minor = release(gpu.cuda_version)
-    libraries, root = folder.absolute() / "lib", folder.absolute() / "root"
+    libraries, root = folder.absolute() / f"lib-{cpu.triple}", folder.absolute() / "root"
     # With the kernels' CPU flags, zig builds its support code now, and not while the first kernel waits.
-    flags = ["-O2", "-fvisibility=hidden", *cpu_flags()]
-    write_whole(libraries / "libcuda.so.1", cached_shared(THIS_CPU, DRIVER_SOURCES, flags))
-    write_whole(libraries / f"libnvrtc.so.{major}.{minor}", cached_shared(THIS_CPU, NVRTC_SOURCES, flags))
+    flags = ["-O2", "-fvisibility=hidden", *cpu_flags(cpu)]
+    write_whole(libraries / "libcuda.so.1", cached_shared(cpu, DRIVER_SOURCES, flags))
+    write_whole(libraries / f"libnvrtc.so.{major}.{minor}", cached_shared(cpu, NVRTC_SOURCES, flags))
     for name, text in system_files(device).items():
         write_whole(root / name, text.encode())
     memory_bytes = (4 if capability(gpu.arch) == 53 else 8) << 30
@@ -43,8 +43,9 @@ def environment(device: Device, folder: Path) -> dict[str, str]:
         "TUNEFARM_SYSROOT": str(root),
         "TUNEFARM_SIM_GPU": f"sm_{capability(gpu.arch)} sms={gpu.sms} cuda={major * 1000 + minor * 10} "
         f"registers={multiprocessor(gpu.arch).registers_per_block} memory={memory_bytes}",
+        "TUNEFARM_SIM_CPU": cpu.triple,
         "TUNEFARM_SIM_PYTHON": sys.executable,
-        "XDG_CACHE_HOME": str(cache_folder().parent.absolute()),
+        "TUNEFARM_SIM_CACHE": str(cache_folder().parent.absolute()),
     }
 
 

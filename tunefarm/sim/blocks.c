@@ -52,6 +52,7 @@ static struct {
     const sim_launch *launch;
     sim_index block;
     unsigned count, current, unfinished;
+    bool backwards;
     fiber fibers[MAX_THREADS];
     char *stacks;
     void *caller;
@@ -71,7 +72,13 @@ static bool complete_exchange(fiber *warp, unsigned lanes) {
     return any;
 }
 
-/* A warp runs until all of it is at the barrier or finished. After the last warp, the barrier opens. */
+/* Every other block takes its warps last to first, so a missing barrier shows whichever warp writes and reads. */
+static unsigned warp_in_turn(unsigned turn) {
+    unsigned warps = (grid.count + WARP - 1) / WARP;
+    return grid.backwards ? warps - 1 - turn : turn;
+}
+
+/* A warp runs on alone until all of it is at the barrier or finished. After the last warp, the barrier opens. */
 static unsigned next_ready(unsigned index) {
     for (;;) {
         unsigned first = index / WARP * WARP;
@@ -79,10 +86,14 @@ static unsigned next_ready(unsigned index) {
         if (index % WARP == 0 || index == grid.count) {
             if (complete_exchange(grid.fibers + first, index - first)) {
                 index = first;
-            } else if (index == grid.count) {
-                for (unsigned other = 0; other < grid.count; other++)
-                    if (grid.fibers[other].state == AT_BARRIER) grid.fibers[other].state = READY;
-                index = 0;
+            } else {
+                unsigned turn = warp_in_turn(first / WARP) + 1;
+                if (turn * WARP >= grid.count) {
+                    for (unsigned other = 0; other < grid.count; other++)
+                        if (grid.fibers[other].state == AT_BARRIER) grid.fibers[other].state = READY;
+                    turn = 0;
+                }
+                index = warp_in_turn(turn) * WARP;
             }
         }
         if (grid.fibers[index].state == READY) return index;
@@ -120,9 +131,10 @@ static void run_fibers(void) {
         grid.fibers[index].stack = frame;
         grid.fibers[index].state = READY;
     }
-    grid.current = 0;
+    grid.backwards = (grid.block.x + grid.block.y + grid.block.z) % 2;
+    grid.current = warp_in_turn(0) * WARP;
     grid.unfinished = grid.count;
-    switch_stack(&grid.caller, grid.fibers[0].stack);
+    switch_stack(&grid.caller, grid.fibers[grid.current].stack);
 }
 
 static void run_blocks(bool synchronises) {

@@ -7,11 +7,12 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tunefarm.core.device import Gpu
 from tunefarm.core.errors import TunefarmError
-from tunefarm.sim.kernels import compiled_kernels, symbol_of
+from tunefarm.sim.kernels import THIS_CPU, compiled_kernels, symbol_of
 from tunefarm.target import gpu_code, limits
 
 _HEADING = struct.Struct("64sQ")
@@ -43,7 +44,9 @@ def _link(ptx: bytes, gpu: Gpu) -> bytes:
 
 
 def _load(code: bytes, gpu: Gpu) -> bytes:
-    image, source = _accepted(code, gpu, "CUDA_ERROR_INVALID_IMAGE")
+    image, source = _accepted(
+        code, gpu, "CUDA_ERROR_INVALID_IMAGE" if code[:1] == b"\x7f" else "CUDA_ERROR_INVALID_PTX"
+    )
     lines = [os.fsencode(_library(source, "CUDA_ERROR_NOT_SUPPORTED"))]
     for kernel in gpu_code.source_kernels(source):
         figures = (kernel.threads or limits.MAX_THREADS, kernel.shared_bytes, image.entries[kernel.name])
@@ -71,7 +74,7 @@ def _accepted(code: bytes, gpu: Gpu, invalid: str) -> tuple[gpu_code.Image, str]
 
 def _library(source: str, failure: str) -> Path:
     try:
-        return compiled_kernels(source)
+        return compiled_kernels(source, replace(THIS_CPU, triple=os.environ["TUNEFARM_SIM_CPU"]))
     except (TunefarmError, OSError) as error:
         raise _Refused(failure, str(error)) from error
 
@@ -97,6 +100,8 @@ def _serve() -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The simulated board may keep its own files elsewhere.
+    os.environ["XDG_CACHE_HOME"] = os.environ["TUNEFARM_SIM_CACHE"]
     # A pipe of the parent's that stayed open here would hide the parent's end from whoever reads it.
     os.closerange(3, 1024)
     with suppress(ConnectionError):

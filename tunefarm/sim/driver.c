@@ -1,4 +1,4 @@
-/* The stand-in for libcuda.so.1: the device, its context and its memory. */
+/* The stand-in for libcuda.so.1: the device, its context, its events and its memory. */
 #define _GNU_SOURCE
 #include "driver.h"
 
@@ -9,12 +9,18 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "launch.h"
 
 struct CUctx_st {
     pthread_mutex_t lock;
+};
+
+struct CUevent_st {
+    bool recorded;
+    struct timespec time;
 };
 
 typedef struct allocation {
@@ -112,6 +118,33 @@ EXPORTED CUresult cuCtxSetCurrent(CUcontext context) {
 EXPORTED CUresult cuCtxSynchronize(void) {
     IN_CONTEXT;
     return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    IN_CONTEXT;
+    if (!event || flags) return CUDA_ERROR_INVALID_VALUE;
+    return (*event = calloc(1, sizeof **event)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+/* Kernels end within their launch, so all the work before an event is done. */
+EXPORTED CUresult cuEventRecord(CUevent event, CUstream stream) {
+    IN_CONTEXT;
+    if (!event || stream) return CUDA_ERROR_INVALID_HANDLE;
+    event->recorded = clock_gettime(CLOCK_MONOTONIC, &event->time) == 0;
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {
+    IN_CONTEXT;
+    if (!start || !end || !start->recorded || !end->recorded) return CUDA_ERROR_INVALID_HANDLE;
+    if (!ms) return CUDA_ERROR_INVALID_VALUE;
+    *ms = (float)((end->time.tv_sec - start->time.tv_sec) * 1e3 + (end->time.tv_nsec - start->time.tv_nsec) * 1e-6);
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuEventDestroy_v2(CUevent event) {
+    free(event);
+    return event ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
 static size_t rounded_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }

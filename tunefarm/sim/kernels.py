@@ -1,4 +1,4 @@
-"""CUDA source compiled as C++ for this machine's CPU, and kept by its hash."""
+"""CUDA source compiled as C++ for the CPU that the simulator runs on, and kept by its hash."""
 
 import hashlib
 import os
@@ -16,27 +16,28 @@ from tunefarm.target.gpu_code import SourceKernel, source_kernels
 
 SOURCES = Path(__file__).parent
 THIS_CPU = Cpu(f"{platform.machine()}-linux-gnu", "generic", 1, OLDEST_GLIBC)
+ARM_CPU = Cpu("aarch64-linux-gnu", "generic", 1, OLDEST_GLIBC)
 
 _KEPT_LIBRARIES = 2000
 _FLAGS = ("-O2", "-std=c++17", "-w", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fno-math-errno")
 
 
 @cache
-def cpu_flags() -> list[str]:
+def cpu_flags(cpu: Cpu) -> list[str]:
     """Fused multiply-adds where an x86 has them. They are quicker, and round as a GPU's do."""
     features = set(Path("/proc/cpuinfo").read_text(errors="replace").split())
-    return ["-mavx2", "-mfma"] if {"avx2", "fma"} <= features else []
+    return ["-mavx2", "-mfma"] if cpu == THIS_CPU and {"avx2", "fma"} <= features else []
 
 
 def symbol_of(kernel: SourceKernel) -> str:
     return f"sim_thread_{kernel.name}"
 
 
-def compiled_kernels(source: str) -> Path:
+def compiled_kernels(source: str, cpu: Cpu) -> Path:
     """A library that has a `sim_thread` of launch.h for each kernel. Raises TunefarmError with the compiler's log."""
-    text, flags = _as_cpp(source), [*_FLAGS, *cpu_flags()]
+    text, flags = _as_cpp(source), [*_FLAGS, *cpu_flags(cpu)]
     headers = [(SOURCES / name).read_text(encoding="utf-8") for name in ("kernel.h", "launch.h")]
-    digest = hashlib.sha256(repr([text, headers, flags, THIS_CPU]).encode()).hexdigest()
+    digest = hashlib.sha256(repr([text, headers, flags, cpu]).encode()).hexdigest()
     kept = cache_folder() / "simulated-kernels" / f"{digest[:24]}.so"
     with suppress(FileNotFoundError):
         os.utime(kept)
@@ -45,7 +46,7 @@ def compiled_kernels(source: str) -> Path:
     with tempfile.TemporaryDirectory(prefix="tunefarm-") as folder:
         file = Path(folder, "kernel.cpp")
         file.write_text(text, encoding="utf-8")
-        library = link_shared(THIS_CPU, [file], [*flags, f"-I{SOURCES}", "-lm"])
+        library = link_shared(cpu, [file], [*flags, f"-I{SOURCES}", "-lm"])
     with tempfile.NamedTemporaryFile(dir=kept.parent, delete=False) as partial:
         partial.write(library)
     os.replace(partial.name, kept)

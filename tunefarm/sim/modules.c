@@ -1,4 +1,4 @@
-/* The stand-in for libcuda.so.1: linking, loading and launching. */
+/* The stand-in for libcuda.so.1: loading and launching, and the linker that bundles of release 0.1 call. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <elf.h>
@@ -13,9 +13,13 @@
 
 enum { MAX_SHARED_BYTES = 48 * 1024, MAX_BLOCK_Z = 64, MAX_GRID_YZ = 65535 };
 
+typedef struct {
+    char *text;
+    size_t bytes;
+} error_log;
+
 struct CUlinkState_st {
-    char *log;
-    size_t log_bytes;
+    error_log log;
     answer cubin;
 };
 
@@ -37,14 +41,27 @@ static CUresult result_of(const answer *reply) {
     return DRIVER_RESULTS(BY_NAME) CUDA_ERROR_UNKNOWN;
 }
 
+static error_log log_among(unsigned count, const CUjit_option *options, void **values) {
+    error_log log = {NULL, 0};
+    for (unsigned index = 0; index < count; index++) {
+        if (options[index] == CU_JIT_ERROR_LOG_BUFFER) log.text = values[index];
+        if (options[index] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) log.bytes = (uintptr_t)values[index];
+    }
+    return log;
+}
+
+static void write_log(error_log log, const char *message) {
+    if (message && log.text)
+        snprintf(log.text, log.bytes, "%s", message);
+    else if (message)
+        fprintf(stderr, "simulated driver: %s\n", message);
+}
+
 EXPORTED CUresult cuLinkCreate_v2(unsigned count, CUjit_option *options, void **values, CUlinkState *state) {
     IN_CONTEXT;
     if (!state || (count && !(options && values))) return CUDA_ERROR_INVALID_VALUE;
     if (!(*state = calloc(1, sizeof **state))) return CUDA_ERROR_OUT_OF_MEMORY;
-    for (unsigned index = 0; index < count; index++) {
-        if (options[index] == CU_JIT_ERROR_LOG_BUFFER) (*state)->log = values[index];
-        if (options[index] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) (*state)->log_bytes = (uintptr_t)values[index];
-    }
+    (*state)->log = log_among(count, options, values);
     return CUDA_SUCCESS;
 }
 
@@ -62,7 +79,7 @@ EXPORTED CUresult cuLinkAddData_v2(CUlinkState state, CUjitInputType type, void 
         state->cubin = reply;
         return result;
     }
-    if (state->log && reply.body) snprintf(state->log, state->log_bytes, "%s", reply.body);
+    write_log(state->log, reply.body);
     free(reply.body);
     return result;
 }
@@ -125,23 +142,28 @@ static CUresult open_kernels(CUmodule module, char *listing) {
     return CUDA_SUCCESS;
 }
 
-EXPORTED CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
+EXPORTED CUresult cuModuleLoadDataEx(CUmodule *loaded, const void *image, unsigned count, CUjit_option *options,
+                                     void **values) {
     IN_CONTEXT;
-    if (!loaded || !image) return CUDA_ERROR_INVALID_VALUE;
+    if (!loaded || !image || (count && !(options && values))) return CUDA_ERROR_INVALID_VALUE;
     CUmodule module = calloc(1, sizeof *module);
     if (!module) return CUDA_ERROR_OUT_OF_MEMORY;
     answer reply = ask_compiler("load", image, image_bytes(image));
     CUresult result = result_of(&reply);
     if (result == CUDA_SUCCESS)
         result = open_kernels(module, reply.body);
-    else if (reply.body)
-        fprintf(stderr, "simulated driver: %s\n", reply.body); /* This call has no log of its own. */
+    else
+        write_log(log_among(count, options, values), reply.body);
     free(reply.body);
     if (result == CUDA_SUCCESS)
         *loaded = module;
     else
         free_module(module);
     return result;
+}
+
+EXPORTED CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
+    return cuModuleLoadDataEx(loaded, image, 0, NULL, NULL);
 }
 
 EXPORTED CUresult cuModuleUnload(CUmodule module) {

@@ -11,6 +11,16 @@ struct _nvrtcProgram {
     char *source, *log, *ptx;
 };
 
+EXPORTED nvrtcResult nvrtcVersion(int *major, int *minor) {
+    const char *gpu = getenv("TUNEFARM_SIM_GPU");
+    int version;
+    if (!major || !minor) return NVRTC_ERROR_INVALID_INPUT;
+    if (!gpu || sscanf(gpu, "%*s %*s cuda=%d", &version) != 1) return NVRTC_ERROR_INTERNAL_ERROR;
+    *major = version / 1000;
+    *minor = version % 1000 / 10;
+    return NVRTC_SUCCESS;
+}
+
 EXPORTED nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const char *name, int header_count,
                                         const char *const *headers, const char *const *header_names) {
     (void)name, (void)headers, (void)header_names;

@@ -89,7 +89,8 @@ def add_job(
             "heartbeat_at": heartbeat_at,
             "revisions": dict(revisions or {}),
         }
-        row = connection.execute(insert(jobs).values(values).returning(jobs)).one()
+        job_id = connection.execute(insert(jobs).values(values)).lastrowid
+        row = connection.execute(select(jobs).where(jobs.c.id == job_id)).one()
         for position, task in enumerate(job_tasks):
             stated = {"workload": task.workload, "name": task.name, "flops": task.flops, "definition": task.definition}
             connection.execute(insert(tasks).values(job_id=row.id, position=position, weight=task.calls, **stated))
@@ -202,8 +203,8 @@ def set_wrong_output(database: Database, job_id: int, message: str) -> None:
 
 def count_crash(database: Database, job_id: int) -> int:
     with database.writing() as connection:
-        statement = update(jobs).where(jobs.c.id == job_id).values(crashes=jobs.c.crashes + 1)
-        return int(connection.execute(statement.returning(jobs.c.crashes)).scalar_one())
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(crashes=jobs.c.crashes + 1))
+        return int(connection.execute(select(jobs.c.crashes).where(jobs.c.id == job_id)).scalar_one())
 
 
 def stop_task(database: Database, job_id: int, task: Task, reason: str) -> None:

@@ -187,6 +187,14 @@ receipts = Table(
     Column("job_id", ForeignKey("jobs.id"), nullable=False),
 )
 
+measurements = Table(
+    "measurements",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id"), primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("figures", JSON, nullable=False),
+)
+
 suggestions = Table(
     "suggestions",
     metadata,

@@ -39,6 +39,7 @@ def trial_columns(database: Database, job: Job) -> Columns:
             boards.c.name.label("board"),
             trials.c.sensors["temp_c"].as_float().label("temp_c"),
             trials.c.sensors["throttled"].as_boolean().label("throttled"),
+            trials.c.sensors["over_current_events"].as_integer().label("over_current_events"),
             *(trials.c.phases_s[phase].as_float().label(f"{phase}_s") for phase in ("propose", "build", "board")),
             devices.c.description["simulated"].as_boolean().label("simulated"),
         )

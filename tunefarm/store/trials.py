@@ -76,7 +76,7 @@ def decode_trial(row: Row[Any]) -> Trial:
 def add_trial(database: Database, trial: Trial, device: Device, code: KernelCode | None = None) -> int:
     """`trial.board` is the board's identity. `code` is for a trial that export may come to want."""
     with database.writing() as connection:
-        trial_id: int = connection.execute(insert(trials).returning(trials.c.id), trial_row(trial, device)).scalar_one()
+        trial_id = connection.execute(insert(trials), trial_row(trial, device)).lastrowid
         if code:
             keep_code(connection, trial_id, code)
         if trial.board:

@@ -115,7 +115,7 @@ def simulated_cubin(gpu: Gpu, source: str) -> bytes:
     return with_source(header, source)
 
 
-def is_simulated(cubin: bytes) -> bool:
+def _is_simulated(cubin: bytes) -> bool:
     return _is_cubin(cubin) and cubin.startswith(_SOURCE_HEADING, _ELF_HEADER.size)
 
 
@@ -185,7 +185,7 @@ def _read_cubin(code: bytes) -> Image:
     moved = ident[8] >= 8
     arch = f"sm_{(flags >> 8 if moved else flags) & 0xFF}"
     version = None if moved else (toolkit // 10, toolkit % 10)
-    if is_simulated(code):
+    if _is_simulated(code):
         kernels = source_kernels(carried_source(code) or "")
         return Image("cubin", arch, version, {kernel.name: 0 for kernel in kernels}, simulated=True)
 

@@ -11,19 +11,16 @@ import tvm
 import tvm_ffi
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
-from hypothesis import given
-from hypothesis import strategies as st
 from tvm import relax, topi
 
-from tests.compiler.cuda.cases import ARM, HERE, SHAPE, elementwise, jetson, softmax, softmax_of
+from tests.compiler.cuda.cases import HERE, SHAPE, elementwise, jetson, softmax, softmax_of
 from tests.conftest import require
 from tunefarm.compiler.binary.codegen import compile_kernel, serialise_vm, target_for
 from tunefarm.compiler.binary.library import read_library
-from tunefarm.compiler.binary.link import link_library, with_cubin
+from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.cuda.source import portable_source
 from tunefarm.core.device import Cpu
 from tunefarm.core.errors import TunefarmError
-from tunefarm.target.gpu_code import carried_source, read_image, simulated_cubin
 
 DATA = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
 
@@ -95,20 +92,6 @@ def test_a_library_for_32_bit_arm_carries_its_modules():
     assert (library.machine, library.modules[0].body) == ("arm", b"program")
 
 
-def test_a_boards_cubin_replaces_the_ptx_but_the_simulators_does_not(with_cuda102):
-    device = jetson("ptx", "sm_87", "12.2")
-    code = compile_kernel(softmax(on_gpu=True), "k", device)
-    assert with_cubin(code, simulated_cubin(device.gpu, code.device.source)) == code
-
-    made = compile_kernel(softmax(on_gpu=True), "k", jetson("cubin", "sm_87", "12.2")).device.code
-    bare = made[: made.index(b"\n// tunefarm source")]
-    (module,) = read_library(link_library([with_cubin(code, bare)], ARM), "lib.so").cuda
-    assert (module.format, module.code) == ("cubin", made)
-    assert carried_source(module.code) == code.device.source
-    assert sorted(read_image(module.code).entries) == sorted(module.kernels) == ["k_kernel", "k_kernel_1", "k_kernel_2"]
-
-
-@given(st.floats(min_value=0, allow_infinity=False, width=32))
 def test_constants_keep_every_bit(value):
     preamble = "  #define ushort unsigned short\n#endif\n"
     last_line = portable_source(f"{preamble}x = -{value.hex()}f/*{value:e}*/;").splitlines()[-1]

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from tests.compiler.devices import HOST
-from tests.compiler.graphs import Graph
 from tests.device.runtime.bundles import bundle_of_model
 from tunefarm.bundle import Bundle
+from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.reference import model_outputs
 from tunefarm.core.arrays import make, relative_error
 from tunefarm.core.operands import Operand
@@ -16,7 +16,7 @@ from tunefarm.core.operands import Operand
 def detector(g):
     padded = g.op("Pad", g.image(1, 3, 24, 16), [0, 0, 0, 0, 0, 0, 1, 1])
     stem = g.op("Relu", g.conv(padded, 3, 16, strides=[2, 2], auto_pad="VALID"))
-    left, right = g.op("Split", g.op("Identity", stem), [8, 8], axis=1, outputs=2)
+    left, right = g.node("Split", 2, g.op("Identity", stem), [8, 8], axis=1)
     y = g.conv(right, 8, 8)
     joined = g.op("Concat", left, g.op("Add", g.op("Mul", y, g.op("Sigmoid", y)), right), axis=1)
     gate = g.op("HardSigmoid", g.conv(g.op("GlobalAveragePool", joined), 16, 16, (1, 1)))

@@ -8,8 +8,8 @@ from dataclasses import replace
 import onnx
 import pytest
 
-from tests.compiler.graphs import Graph, layer
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.examples import Graph, layer
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model, ModelSpec

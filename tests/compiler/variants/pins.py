@@ -11,8 +11,8 @@ from pathlib import Path
 import tvm_ffi
 
 from tests.compiler.devices import CPUS
-from tests.compiler.graphs import LAYERS, layer
 from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.graph.examples import LAYERS, layer
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from tests.compiler.graphs import layer
 from tests.compiler.variants.pins import DEVICES, hashes, read_pins
 from tunefarm.compiler.graph.definition import Definition, definition_of
+from tunefarm.compiler.graph.examples import layer
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.loops import kernel_body
 from tunefarm.compiler.variants.registry import VARIANTS, kernel_for

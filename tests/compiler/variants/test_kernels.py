@@ -16,10 +16,11 @@ from tvm import s_tir
 
 from tests.compiler import board
 from tests.compiler.devices import CPUS, HOST, SIMULATED_NANO, SIMULATED_ORIN
-from tests.compiler.graphs import LAYERS, Graph, layer, random_layer
+from tests.compiler.graphs import random_layer
 from tunefarm.compiler import build
 from tunefarm.compiler.build import build_candidate, check_generic
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.examples import LAYERS, Graph, layer
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.registry import kernel_for, variants_for

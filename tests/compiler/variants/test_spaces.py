@@ -6,8 +6,9 @@ import random
 import pytest
 
 from tests.compiler.devices import CPUS
-from tests.compiler.graphs import LAYERS, Graph, layer, random_layer
+from tests.compiler.graphs import random_layer
 from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.graph.examples import LAYERS, Graph, layer
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.tuning import Schedule

@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.compiler.graphs import Graph
 from tests.device.agent.rig import Counting, request
 from tests.device.runtime.bundles import bundle_of_model
 from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.reference import model_outputs
 from tunefarm.core.arrays import TOLERANCES, make, relative_error
 from tunefarm.core.errors import InputError

@@ -38,7 +38,7 @@ def check_trials_on_the_gpu(runner):
 
     good = measure()
     assert (good.outcome, len(good.samples_ms)) == ("ok", 2), good.error
-    assert good.cubin.startswith(b"\x7fELF") and good.phases_s["compile"] > 0
+    assert good.phases_s["compile"] > 0
     assert measure(b"").outcome == "wrong_result"
     broken = measure(b"no_such_name = 1;")
     assert broken.outcome == "build_error" and "no_such_name" in broken.error

@@ -56,7 +56,7 @@ def test_the_real_nvrtc_10_2_works_from_a_folder_off_the_loaders_path(bundle, wi
         (tmp_path / "jetpack" / library.name).symlink_to(library)
     with_jetpack_folder(bundle, tmp_path / "jetpack")
     message = run_py(bundle, env=without_nvrtc, status=1).stderr
-    assert "cuLink" in message or "cuModuleLoadData" in message
+    assert "cuModuleLoadDataEx" in message
     assert "NVRTC" not in message
 
     library = (bundle / "lib.so").read_bytes()

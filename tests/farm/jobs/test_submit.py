@@ -2,8 +2,8 @@ from datetime import time
 
 import pytest
 
-from tests.compiler.graphs import Graph
 from tests.farm.conftest import network
+from tunefarm.compiler.graph.examples import Graph
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.settings import JobSettings

@@ -13,11 +13,11 @@ import pytest
 from sqlalchemy import delete, select
 
 from tests.compiler.devices import HOST
-from tests.compiler.graphs import layer
 from tests.farm.synthetic import SyntheticBoard
 from tests.rig.processes import eventually
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler import build
+from tunefarm.compiler.graph.examples import layer
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.compiler.verdict import verdict

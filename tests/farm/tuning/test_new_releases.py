@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 from sqlalchemy import delete, select
 
-from tests.compiler.graphs import Graph
 from tests.device.runtime.bundles import run_py
 from tunefarm.compiler.graph import partition
+from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.registry import VARIANTS

@@ -8,15 +8,18 @@ from typing import Literal
 from pydantic import BaseModel
 
 from tunefarm.boards.catalog import cpus
-from tunefarm.boards.catalog.jetsons import CACHE_KIB, jetpack_of, recognise
+from tunefarm.boards.catalog.jetsons import CACHE_KIB, Jetson, guess, jetpack_of, recognise
 from tunefarm.core.device import Cpu, Device, Gpu, tvm_version
 from tunefarm.core.errors import BoardRefused
 from tunefarm.core.runner import Board
-from tunefarm.device.agent.facts import BOOT_ID, read_system_file
+from tunefarm.device.agent.facts import BOOT_ID
+from tunefarm.device.onboard.system_files import read_system_file
 from tunefarm.target.cross_compiler import OLDEST_GLIBC
 
 NO_GPU = "Its GPU cannot be opened"
 """How the note about a GPU that should be there begins."""
+EITHER = " or "
+"""Joins the models that a board may be, where nothing tells them apart."""
 
 
 class Facts(BaseModel):
@@ -39,6 +42,9 @@ class Facts(BaseModel):
     power_mode: str
     power_modes: list[str]
     simulated: bool
+    gpu_clock_node: str = ""
+    gpu_max_clock_mhz: float | None = None
+    over_current_events: int | None = None
 
 
 class GpuFacts(BaseModel):
@@ -89,15 +95,21 @@ def describe_board(facts: Facts, probed: Probed, address: str, kind: Literal["ag
     if found := probed.gpu:
         gpu = Gpu(f"sm_{found.arch}", found.sms, f"{found.driver_version // 1000}.{found.driver_version % 1000 // 10}")
     cpu = replace(describe_cpu(facts, address), cores=probed.threads)
-    device = Device(
-        _model(facts, probed), cpu, gpu, jetpack_of(facts.l4t), facts.power_mode, facts.simulated, tvm_version()
+    hidden = not (facts.compatible or facts.model)
+    guesses = (
+        guess(facts.l4t, facts.gpu_clock_node, gpu.arch if gpu else None, gpu.sms if gpu else None) if hidden else []
     )
+    model, power_mode = EITHER.join(jetson.model for jetson in guesses) or _model(facts, probed), facts.power_mode
+    if guesses and not power_mode and facts.gpu_max_clock_mhz:
+        # This keeps the timings of two modes apart, as their names would.
+        power_mode = f"GPU up to {facts.gpu_max_clock_mhz:.0f} MHz"
+    device = Device(model, cpu, gpu, jetpack_of(facts.l4t), power_mode, facts.simulated, tvm_version())
     # The port alone, so that a new address from DHCP leaves the board the same.
     instance = facts.instance or address.rpartition(":")[2]
     identity = hashlib.sha256(f"{facts.hardware} {instance}".encode()).hexdigest()[:16]
     is_host = bool(facts.boot_id) and facts.boot_id == read_system_file(BOOT_ID)
     name = f"{_plain(facts.hostname).partition('.')[0][:20]}-{identity[:4]}"
-    return Board(identity, name, address, kind, device, is_host, _notes(facts, probed))
+    return Board(identity, name, address, kind, device, is_host, _notes(facts, probed, guesses))
 
 
 def _plain(text: str) -> str:
@@ -113,13 +125,26 @@ def _model(facts: Facts, probed: Probed) -> str:
     return _plain(f"{machine} with {probed.gpu.name}" if probed.gpu else machine)
 
 
-def _notes(facts: Facts, probed: Probed) -> tuple[str, ...]:
+def _notes(facts: Facts, probed: Probed, guesses: list[Jetson]) -> tuple[str, ...]:
     notes = []
-    if probed.gpu_error and (facts.nvidia_driver or any("tegra" in entry for entry in facts.compatible)):
+    if probed.gpu_error and (guesses or facts.nvidia_driver or any("tegra" in entry for entry in facts.compatible)):
         notes.append(f"{NO_GPU}, so it offers only its CPU. {probed.gpu_error}")
-    if faster := _faster_mode(facts.power_mode, facts.power_modes):
+    if guesses:
         notes.append(
-            f"It is in the power mode {facts.power_mode}, and {faster} is faster. Tune in the mode that you will "
+            "Its device tree is hidden, as in a container, so its model is inferred. To have its model and power mode "
+            "read, run the agent outside the container, or add `--security-opt systempaths=unconfined "
+            "-v /etc/nvpmodel.conf:/etc/nvpmodel.conf:ro -v /var/lib/nvpmodel:/var/lib/nvpmodel:ro`."
+        )
+    if facts.over_current_events:
+        notes.append(
+            f"It has cut its clocks for over-current {facts.over_current_events:,} times since it started. If trials "
+            "count more, their timings are unsteady: try a lower power mode, which may then be no slower."
+        )
+    elif faster := _faster_mode(facts.power_mode, facts.power_modes):
+        may_throttle = faster.startswith("MAXN") and facts.over_current_events is not None
+        notes.append(
+            f"It is in the power mode {facts.power_mode}, and {faster} is faster"
+            f"{' unless it trips the over-current limit' if may_throttle else ''}. Tune in the mode that you will "
             "deploy in; /etc/nvpmodel.conf has the numbers for `sudo nvpmodel -m NUMBER`."
         )
     return tuple(notes)

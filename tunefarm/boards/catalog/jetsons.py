@@ -1,7 +1,7 @@
 """The Jetson family: how to tell its members apart, and what each JetPack brings."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
@@ -48,6 +48,15 @@ JETSONS = (
     Jetson("jetson-thor", "Jetson Thor", "tegra264", (), "sm_110", 20, "neoverse-v3ae", 14, (7,)),
 )
 
+GPU_CLOCK_NODES = {
+    "tegra210": ("57000000.gpu",),
+    "tegra186": ("17000000.gp10b",),
+    "tegra194": ("17000000.gv11b",),
+    "tegra234": ("17000000.gpu", "17000000.ga10b"),
+    "tegra264": ("gpu-gpc-0",),
+}
+"""The folder in /sys/class/devfreq, by chip."""
+
 CACHE_KIB = {_A57: (32, 2048), "carmel": (64, 2048), _A78: (64, 256), "neoverse-v3ae": (64, 1024)}
 """Level 1 data and level 2, by CPU. JetPack 4's kernel does not always report them."""
 
@@ -59,6 +68,23 @@ def recognise(compatible: Sequence[str]) -> Jetson | None:
         if jetson.chip in text and (not jetson.modules or any(module in text for module in jetson.modules)):
             return jetson
     return None
+
+
+def guess(l4t_release: str, gpu_clock_node: str, arch: str | None, sms: int | None) -> list[Jetson]:
+    """What a board may be when its device tree is hidden, as in a container. Empty with no sign of a Jetson."""
+    l4t = re.search(r"R(\d+)\b", l4t_release)
+    clues: list[Callable[[Jetson], bool]] = [
+        lambda jetson: jetson.arch == arch,
+        lambda jetson: gpu_clock_node in GPU_CLOCK_NODES[jetson.chip],
+        lambda jetson: l4t is not None and any(int(l4t[1]) in JETPACKS[major].l4t for major in jetson.jetpacks),
+    ]
+    if not any(clue(jetson) for clue in clues for jetson in JETSONS):
+        return []
+    possible = list(JETSONS)
+    # A power mode can turn SMs off, so their number counts only where it fits.
+    for clue in (*clues, lambda jetson: jetson.sms == sms):
+        possible = list(filter(clue, possible)) or possible
+    return possible
 
 
 def jetpack_of(l4t_release: str) -> str:

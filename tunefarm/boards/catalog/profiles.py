@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from tunefarm.boards.catalog.description import EITHER
 from tunefarm.boards.catalog.jetsons import CACHE_KIB, JETPACKS, JETSONS, Jetson
 from tunefarm.core.config import ProfileConfig, farm_config
 from tunefarm.core.device import Cpu, Device, Gpu, tvm_version
@@ -29,7 +30,7 @@ def profile(name: str) -> Device:
     if release and release not in map(str, jetson.jetpacks):
         choices = " or ".join(f"{board}@{major}" for major in sorted(jetson.jetpacks))
         raise InputError(f"A {jetson.model} does not run JetPack {release}. Use {choices}.")
-    return _jetson_profile(jetson, int(release or jetson.jetpacks[0]))
+    return jetson_profile(jetson, int(release or jetson.jetpacks[0]))
 
 
 def disagreements(name: str, found: Device) -> list[str]:
@@ -45,12 +46,12 @@ def disagreements(name: str, found: Device) -> list[str]:
     }
     if found.simulated:
         del pairs["architecture"]
-    if name not in farm_config().boards:
+    if name not in farm_config().boards and stated.model not in found.model.split(EITHER):
         pairs["model"] = (found.model, stated.model)
     return [f"{trait} is {actual}, not {wanted}" for trait, (actual, wanted) in pairs.items() if actual != wanted]
 
 
-def _jetson_profile(jetson: Jetson, major: int) -> Device:
+def jetson_profile(jetson: Jetson, major: int) -> Device:
     jetpack = JETPACKS[major]
     l1_kib, l2_kib = CACHE_KIB[jetson.mcpu]
     # Whether a Thor's kernel enables SVE cannot be known beforehand, and code without it runs either way.

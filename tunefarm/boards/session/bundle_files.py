@@ -10,7 +10,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.device.onboard import members
 from tunefarm.device.onboard.tensors import BundleError, Port, check_ports, ports_of
 
-_NAMES = (members.GRAPH, members.LIBRARY, members.PARAMS, members.SUMS)
+_NAMES = (*members.LOADED, members.SUMS)
 
 
 class BundleFiles:

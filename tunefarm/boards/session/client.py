@@ -3,9 +3,10 @@
 import hashlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -18,13 +19,13 @@ from tunefarm.core.arrays import Array
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError, TunefarmError
 from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport
 from tunefarm.core.tuning import Outcome
+from tunefarm.device.agent.asking import Files, FilesLost, ask_supplying
 from tunefarm.device.agent.wire import PROTOCOL, Bytes, Fields, Message
 from tunefarm.target.runtime import runtime_library
 
 _USER_ERRORS = (1, 2, 3)
 """The runtime's statuses for a bad argument, a damaged bundle, and a bundle for another machine."""
 _REMEMBERED_LIBRARIES = 8
-_ATTEMPTS = 3
 
 
 class BoardClient:
@@ -55,7 +56,7 @@ class BoardClient:
             return Sensors(**answer.fields)
 
     def measure(self, request: MeasureRequest) -> Measurement:
-        if len(request.expected) != len(request.outputs):
+        if request.expected and len(request.expected) != len(request.outputs):
             raise ValueError(f"{len(request.outputs)} outputs cannot be checked by {len(request.expected)} references")
         library = hashlib.sha256(request.library).hexdigest()
         fields = {
@@ -71,22 +72,23 @@ class BoardClient:
         }
         answer = self._ask(fields) if library in self._libraries else None
         if answer is None or "missing" in answer.fields:
-            references = {expected.digest: expected.data for expected in request.expected}
+            references = {expected.digest: partial(bytes, expected.data) for expected in request.expected}
             self._libraries.append(library)
-            answer = self._ask_supplying(fields, [request.library], list(references), references.__getitem__)
+            answer = self.ask(fields, [request.library], references)
         with self._understanding():
             found = answer.fields
             return Measurement(
                 Outcome(found["outcome"]),
                 tuple(map(float, found.get("samples_ms", ()))),
                 found.get("error"),
-                Sensors(**found["sensors"]),
-                bytes(answer.blobs[0]) if answer.blobs else None,
+                Sensors(**found["sensors"], over_current_events=found.get("over_current_events")),
                 dict(found["phases_s"]),
                 bool(found.get("killed")),
             )
 
-    def run_bundle(self, folder: Path, inputs: Mapping[str, Array], repeat: int) -> BundleRun:
+    def run_bundle(
+        self, folder: Path, inputs: Mapping[str, Array], repeat: int, *, profile: int = 0, energy: bool = False
+    ) -> BundleRun:
         if folder not in self._bundles or not self._bundles[folder].is_current():
             self._bundles[folder] = BundleFiles(folder)
         bundle = self._bundles[folder]
@@ -97,8 +99,11 @@ class BoardClient:
             "on_gpu": bundle.on_gpu,
             "names": list(tensors),
             "repeat": repeat,
+            "profile": profile,
+            "energy": energy,
         }
-        answer = self._ask_supplying(fields, list(tensors.values()), list(bundle.digests.values()), bundle.read)
+        files = {digest: partial(bundle.read, digest) for digest in bundle.digests.values()}
+        answer = self.ask(fields, list(tensors.values()), files)
         with self._understanding():
             if answer.fields.get("killed"):
                 raise BoardLost(f"{folder} was stopped on {self._board.name}: {answer.fields['error']}")
@@ -109,7 +114,18 @@ class BoardClient:
                 port["name"]: np.frombuffer(data, port["dtype"]).reshape(port["shape"]).copy()
                 for port, data in zip(answer.fields["outputs"], answer.blobs, strict=True)
             }
-            return BundleRun(outputs, tuple(map(float, answer.fields["samples_ms"])))
+            extras = {
+                name: answer.fields[name] for name in ("memory_bytes", "energy", "profile") if name in answer.fields
+            }
+            return BundleRun(outputs, tuple(map(float, answer.fields["samples_ms"])), **extras)
+
+    def ask(self, fields: Fields, blobs: Sequence[Bytes], files: Files) -> Message:
+        try:
+            return ask_supplying(self._ask, fields, blobs, {self._runtime_digest: lambda: self._runtime, **files})
+        except FilesLost as error:
+            raise BoardRefused(
+                f"The board at {self._address} loses the files that it is sent. Check its card or disk.", self._address
+            ) from error
 
     def close(self) -> None:
         self._conversation.close()
@@ -128,31 +144,16 @@ class BoardClient:
             cpu = describe_cpu(facts, self._address)
         self._runtime = runtime_library(cpu)
         self._runtime_digest = hashlib.sha256(self._runtime).hexdigest()
-        answer = self._ask_supplying({"request": "open", "runtime": self._runtime_digest}, (), [], lambda _: b"")
+        answer = self.ask({"request": "open", "runtime": self._runtime_digest}, (), {})
         with self._understanding():
-            return describe_board(facts, Probed.model_validate(answer.fields), self._address, kind)
+            board = describe_board(facts, Probed.model_validate(answer.fields), self._address, kind)
+            return replace(board, features=frozenset(hello.get("features", ())))
 
     def _ask(self, fields: Fields, blobs: Sequence[Bytes] = ()) -> Message:
         answer = self._conversation.ask(fields, blobs)
         if "fault" in answer.fields:
             raise BoardRefused(f"The board at {self._address} cannot be used. {answer.fields['fault']}", self._address)
         return answer
-
-    def _ask_supplying(
-        self, fields: Fields, blobs: Sequence[Bytes], needed: list[str], read: Callable[[str], bytes]
-    ) -> Message:
-        """Asks as if the board had the `needed` files and the runtime, and sends only those that it says it lacks."""
-        for _ in range(_ATTEMPTS):
-            answer = self._ask(fields, blobs)
-            if "missing" not in answer.fields:
-                return answer
-            for digest in (self._runtime_digest, *needed):
-                if digest in answer.fields["missing"]:
-                    data = self._runtime if digest == self._runtime_digest else read(digest)
-                    self._ask({"request": "put", "needed": needed}, [data])
-        raise BoardRefused(
-            f"The board at {self._address} loses the files that it is sent. Check its card or disk.", self._address
-        )
 
     @contextmanager
     def _understanding(self) -> Iterator[None]:

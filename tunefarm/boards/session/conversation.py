@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tunefarm.core.errors import BoardLost, InputError
 from tunefarm.core.runner import Transport
+from tunefarm.device.agent.asking import exchange_message
 from tunefarm.device.agent.wire import (
     MAX_MESSAGE_BYTES,
     MORE,
@@ -13,10 +14,7 @@ from tunefarm.device.agent.wire import (
     Fields,
     Hangup,
     Message,
-    add_piece,
     pack_message,
-    split_message,
-    unpack_message,
 )
 
 SILENCE_S = 10.0
@@ -47,12 +45,7 @@ class Conversation:
             raise InputError(f"{len(message):,} bytes are too many to send to a board; the limit is 1 GiB a file.")
         with self._turn:
             try:
-                for piece in split_message(message):
-                    frame = self._exchange(piece)
-                answer = bytearray()
-                while not add_piece(answer, frame):
-                    frame = self._exchange(MORE)
-                return unpack_message(answer)
+                return exchange_message(self._exchange, message)
             except Hangup as error:
                 self.close()
                 raise BoardLost(f"The board at {self._address} broke the protocol: {error}.") from error

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,8 @@ def target_for(device: Device) -> tvm.target.Target:
     return tvm.target.Target(gpu, host={**cpu, "opt-level": 0})
 
 
-def compile_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode:
-    """A scheduled function as an object that exports `__tvm_ffi_<name>`, with its device code. Raises Rejected."""
+def generate_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode:
+    """A scheduled function as an object that exports `__tvm_ffi_<name>`. Any device code is still source."""
     with compiler_verdicts():
         module = tirx.build(tvm.IRModule({name: func.with_attr("global_symbol", name)}), target_for(device))
     host_object = _saved(module, "o")
@@ -56,9 +57,17 @@ def compile_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode
     _, packed = unpack_modules(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes())
     generated = unpack_cuda(packed.body)
     source = portable_source(generated.code.decode())
-    compiled = compile_source(source, device.gpu)
-    code = DeviceCode(compiled.format, compiled.code, source, generated.functions)
-    return KernelCode(name, host_object, code, compiled.resources)
+    return KernelCode(name, host_object, DeviceCode("cuda", source.encode(), source, generated.functions))
+
+
+def compile_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode:
+    """With its device code in the form that the device's route wants. Raises Rejected."""
+    code = generate_kernel(func, name, device)
+    if device.gpu is None or code.device is None:
+        return code
+    compiled = compile_source(code.device.source, device.gpu)
+    device_code = replace(code.device, format=compiled.format, code=compiled.code)
+    return replace(code, device=device_code, resources=compiled.resources)
 
 
 def serialise_vm(module: tvm.IRModule, device: Device) -> bytes:

@@ -3,7 +3,6 @@
 import struct
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from tunefarm.compiler.binary.library import (
@@ -18,7 +17,6 @@ from tunefarm.compiler.binary.library import (
 from tunefarm.core.device import Cpu
 from tunefarm.core.tuning import KernelCode
 from tunefarm.target.cross_compiler import link_shared
-from tunefarm.target.gpu_code import is_simulated, with_source
 
 _PROGBITS, _SYMTAB, _STRTAB = 1, 2, 3
 _ALLOCATED = 2
@@ -36,16 +34,6 @@ def link_library(kernels: Sequence[KernelCode], cpu: Cpu, vm_executable: bytes |
         for file, content in zip(files, objects, strict=True):
             file.write_bytes(content)
         return link_shared(cpu, files, ["-lm"])
-
-
-def with_cubin(code: KernelCode, cubin: bytes) -> KernelCode:
-    """The same kernel, with the machine code that a board made of its PTX or source.
-
-    What the simulator makes holds no machine code, so then the kernel stays as it is.
-    """
-    if code.device is None or is_simulated(cubin):
-        return code
-    return replace(code, device=replace(code.device, format="cubin", code=with_source(cubin, code.device.source)))
 
 
 def _import_tree(kernels: Sequence[KernelCode], vm_executable: bytes | None) -> list[Module]:

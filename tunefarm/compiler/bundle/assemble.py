@@ -7,7 +7,7 @@ import numpy as np
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape
-from tunefarm.compiler.graph.plan import Plan
+from tunefarm.compiler.graph.plan import Plan, PlannedCall
 from tunefarm.core.arrays import Array, pack
 from tunefarm.core.model import Model
 from tunefarm.core.operands import Packing
@@ -39,6 +39,19 @@ class _Parameters:
         return View(label, (self.arrays[label].size,) if packing else shape, dtype)
 
 
+def _labels(network: Network, call: PlannedCall) -> list[str]:
+    """Of the nodes between the call's inputs and its outputs, in the model's order."""
+    found: set[int] = set()
+    wanted = list(call.outputs)
+    while wanted:
+        name = wanted.pop()
+        if name not in call.inputs and (index := network.producer.get(name)) is not None and index not in found:
+            found.add(index)
+            wanted += network.nodes[index].inputs
+    labels = (network.labels.get(network.nodes[index].outputs[0]) for index in sorted(found))
+    return [label.removeprefix("that makes ") for label in labels if label]
+
+
 def assemble(model: Model, network: Network, plan: Plan, packings: Mapping[Task, Mapping[str, Packing]]) -> Program:
     """`packings` says how each task's code wants its weights, so this needs neither TVM nor the variants."""
     parameters, tasks, calls = _Parameters(network, plan), {task.workload: task for task in packings}, []
@@ -49,7 +62,8 @@ def assemble(model: Model, network: Network, plan: Plan, packings: Mapping[Task,
             parameters.view(name, kernel_shape(definition, argument), packings[task].get(argument.name))
             for name, argument in zip(call.inputs + call.outputs, definition.inputs + definition.outputs, strict=True)
         ]
-        calls.append(Call(task.kernel, tuple(views[: len(call.inputs)]), tuple(views[len(call.inputs) :])))
+        nodes = tuple(dict.fromkeys(model.places.get(label, label) for label in _labels(network, call)))
+        calls.append(Call(task.kernel, tuple(views[: len(call.inputs)]), tuple(views[len(call.inputs) :]), nodes))
     inputs, outputs = (
         {name: parameters.view(name, network.shape(name)) for name in side}
         for side in (network.inputs, network.outputs)

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -74,12 +75,22 @@ def write_bundle(
         members.LIBRARY: link_library(codes, device.cpu, vm_executable(program, params, device)),
         members.PARAMS: _safetensors(program.params),
         members.SELFTEST: _safetensors(references),
+        members.PROBES: _probes(device),
         members.RUNTIME: runtime.runtime_library(device.cpu),
         "run.py": _RUN_PY.encode(),
         **{name: (runtime.FOLDER / name).read_bytes() for name in ("tunefarm.h", "example.cpp")},
         **{f"{PACKAGE}/{path.name}": path.read_bytes() for path in sorted(Path(onboard.__file__).parent.glob("*.py"))},
     }
     replace_bundle(folder, files)
+
+
+@cache
+def _probes(device: Device) -> bytes:
+    from tunefarm.compiler.binary.codegen import compile_kernel
+    from tunefarm.compiler.loops.probes import probe_functions
+
+    codes = [compile_kernel(function, name, device) for name, function in probe_functions(device).items()]
+    return link_library(codes, device.cpu)
 
 
 def _execution(program: Program, params: list[View]) -> dict[str, Any]:
@@ -103,6 +114,7 @@ def _provenance(program: Program, kernels: Mapping[str, ChosenKernel]) -> list[d
             "variant": kernel.variant,
             "trial_id": kernel.trial_id,
             "calls": calls[name],
+            "flops": kernel.flops,
             "default_ms": kernel.default_ms,
             "latency_ms": kernel.latency_ms,
         }

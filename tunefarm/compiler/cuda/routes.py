@@ -59,11 +59,12 @@ def make_ptx(compiler: Tool, source: str, arch: str) -> bytes:
         return Path(folder, "kernel.ptx").read_bytes()
 
 
-def assemble(assembler: Tool, ptx: bytes, arch: str) -> tuple[bytes, str]:
-    """The cubin, and the report on its kernels."""
+def assemble(assembler: Tool, ptx: bytes, arch: str, check_only: bool = False) -> tuple[bytes, str]:
+    """The cubin, and the report on its kernels. `check_only` spares the time that optimising takes."""
     with tempfile.TemporaryDirectory(prefix="tunefarm-") as folder:
         Path(folder, "kernel.ptx").write_bytes(ptx)
         command = [str(assembler.path.absolute()), "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
+        command += ["-O0"] * check_only
         report = _run(assembler, command, folder=folder).stderr.decode(errors="replace")
         return Path(folder, "kernel.cubin").read_bytes(), report
 

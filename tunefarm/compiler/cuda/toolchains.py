@@ -6,13 +6,13 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from tunefarm.core.device import Gpu, Route
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import HostFault, InputError
 from tunefarm.core.folders import cache_folder
 from tunefarm.target.gpu_code import Release, dotted, loads_cubins_of, release
 from tunefarm.target.limits import capability
@@ -108,6 +108,18 @@ def toolchain_for(gpu: Gpu, route: Route, tools: Sequence[Tool]) -> Toolchain | 
         key=lambda chain: (chain.compiler.kind == "nvcc", distance(chain.compiler), distance(chain.assembler)),
         default=None,
     )
+
+
+def portable_toolchain(gpu: Gpu, oldest_cuda: str) -> Toolchain:
+    """The nearest to the board's own. Without a ptxas, only one whose PTX `oldest_cuda` takes as it is."""
+    tools = find_tools()
+    chain = toolchain_for(gpu, "source", tools) or toolchain_for(replace(gpu, cuda_version=oldest_cuda), "ptx", tools)
+    if chain is None:
+        raise HostFault(
+            f"The kit holds compiled kernels, and this host has no CUDA compiler for {gpu.arch}. "
+            "Run `tunefarm toolchain install 12`."
+        )
+    return chain
 
 
 def routes_for(gpu: Gpu) -> list[Route]:

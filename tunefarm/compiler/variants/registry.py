@@ -15,7 +15,7 @@ from tunefarm.compiler.variants.cuda.gemm.space import GpuGemm
 from tunefarm.compiler.variants.cuda.plain.space import GpuPlain
 from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
 from tunefarm.compiler.variants.cuda.winograd.space import GpuWinograd
-from tunefarm.compiler.variants.variant import Knob, Variant
+from tunefarm.compiler.variants.variant import Knob, Traits, Variant
 from tunefarm.core.device import Device
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.tuning import Schedule, Task
@@ -93,6 +93,20 @@ def revisions() -> dict[str, int]:
 def variants_for(definition: Definition, device: Device) -> list[Variant]:
     family = "cuda." if device.gpu else "cpu."
     return [each for each in VARIANTS.values() if each.loops.startswith(family) and each.accepts(definition.operator)]
+
+
+def traits_of(task: Task, schedule: Schedule, device: Device) -> Traits | None:
+    """None for a schedule that today's loops do not take."""
+    definition, variant = definition_of(task), VARIANTS.get(schedule.variant)
+    if variant is None or variant.revision != schedule.revision or variant not in variants_for(definition, device):
+        return None
+    choices, knobs = variant.choices(definition, definition.operator, device), variant.completed(schedule.knobs)
+    return choices.estimate(knobs) if variant.in_range(knobs) and choices.is_legal(knobs) else None
+
+
+def real_flops(task: Task, schedule: Schedule, device: Device) -> int:
+    traits = traits_of(task, schedule, device)
+    return round(task.flops * traits.work) if traits else task.flops
 
 
 def kernel_for(task: Task, schedule: Schedule, device: Device) -> "Kernel":

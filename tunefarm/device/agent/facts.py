@@ -6,26 +6,13 @@ import re
 import socket
 import struct
 from pathlib import Path
-from typing import Dict, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 
 from tunefarm.device.agent.wire import Fields
+from tunefarm.device.onboard.system_files import is_simulated, read_number, read_system_file
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-
-
-def system_root() -> Path:
-    """Where system files are read. The CPU's are always the real ones, because kernels really run on it."""
-    return Path(os.environ.get("TUNEFARM_SYSROOT") or "/")
-
-
-def read_system_file(path: Path) -> str:
-    """Empty if it cannot be read."""
-    try:
-        # A sleeping sensor gives EAGAIN, which an unbuffered read turns into None.
-        with open(os.open(str(path), os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            return (file.read() or b"").decode("utf-8", "replace").strip("\0 \t\r\n")
-    except OSError:
-        return ""
+GPU_CLOCK_NODES = re.compile(r".*\.(gpu|g[a-z]\d\d[a-z])|gpu-gpc-0")
 
 
 def power_modes(root: Path) -> Dict[int, str]:
@@ -37,6 +24,21 @@ def power_modes(root: Path) -> Dict[int, str]:
 def power_mode(root: Path, modes: Dict[int, str]) -> Optional[str]:
     found = re.search(r"pmode:(\d+)", read_system_file(root / "var/lib/nvpmodel/status"))
     return modes.get(int(found.group(1)), f"mode {int(found.group(1))}") if found else None
+
+
+def gpu_clock_folder(root: Path) -> Optional[Path]:
+    nodes = sorted(root.glob("sys/class/devfreq/*"))
+    return next((node for node in nodes if GPU_CLOCK_NODES.fullmatch(node.name)), None)
+
+
+def over_current_counters(root: Path) -> List[Path]:
+    return sorted(root.glob("sys/class/hwmon/*/oc[123]_event_cnt"))
+
+
+def over_current_events(counters: List[Path]) -> Optional[int]:
+    """How often since its start the board has cut its clocks for drawing too much. None where nothing counts that."""
+    counts = [count for count in map(read_number, counters) if count is not None]
+    return int(sum(counts)) if counts else None
 
 
 def hardware_identity(root: Path) -> str:
@@ -74,7 +76,7 @@ def configuration(root: Path) -> Tuple[object, ...]:
 
 def board_facts(root: Path) -> Fields:
     cores = sorted(os.sched_getaffinity(0))
-    modes = power_modes(root)
+    modes, gpu_clock = power_modes(root), gpu_clock_folder(root)
     return {
         "hostname": read_system_file(root / "etc/hostname") or socket.gethostname(),
         "hardware": hardware_identity(root),
@@ -91,5 +93,8 @@ def board_facts(root: Path) -> Fields:
         "nvidia_driver": bool(read_system_file(root / "proc/driver/nvidia/version")),
         "power_mode": power_mode(root, modes) or "",
         "power_modes": list(modes.values()),
-        "simulated": os.environ.get("TUNEFARM_SIMULATED", "") not in ("", "0"),
+        "gpu_clock_node": gpu_clock.name if gpu_clock else "",
+        "gpu_max_clock_mhz": read_number(gpu_clock / "max_freq", 1e6) if gpu_clock else None,
+        "over_current_events": over_current_events(over_current_counters(root)),
+        "simulated": is_simulated(),
     }

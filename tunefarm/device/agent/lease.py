@@ -1,18 +1,23 @@
 """One lease: the requests of a host that has the board, and their answers."""
 
+import time
+from pathlib import Path
 from typing import Callable, Dict, List
 
 from tunefarm.device.agent.facts import board_facts
-from tunefarm.device.agent.health import was_throttled
+from tunefarm.device.agent.health import cool_down, was_throttled
 from tunefarm.device.agent.link import Link
 from tunefarm.device.agent.native_calls import Answer
+from tunefarm.device.agent.programs import NoProgram, program_command, run_program
 from tunefarm.device.agent.sensors import SensorFiles
 from tunefarm.device.agent.station import Station
-from tunefarm.device.agent.trial import Steps, TrialRun, run_bundle_steps
+from tunefarm.device.agent.trial import COOL_LIMIT_S, Steps, TrialRun, run_bundle_steps
 from tunefarm.device.agent.wire import PROTOCOL, Fields, Hangup, Message, Stream, pack_message
 from tunefarm.device.agent.worker import BoardFault, WorkerDied, WorkerTimeout
 
 OPEN_LIMIT_S = 60.0
+FEATURES = ["profile", "programs"]
+"""What the first agents of this protocol lack. They hang up on a request that they do not know."""
 
 
 class LeaseServer:
@@ -28,6 +33,8 @@ class LeaseServer:
             "sensors": self._read_sensors,
             "measure": self._measure,
             "run_bundle": self._run_bundle,
+            "run_program": self._run_program,
+            "engine": self._engine,
         }
 
     def serve(self) -> str:
@@ -43,6 +50,8 @@ class LeaseServer:
             return self._requests[request.fields["request"]](request)
         except BoardFault as error:
             return {"fault": str(error)}, ()
+        except NoProgram as error:
+            return {"no_program": str(error)}, ()
         except OSError as error:
             remedy = "Free some disk space or memory there, or set XDG_CACHE_HOME to another disk."
             return {"fault": f"It cannot keep files in {self._cache.folder} or start a process: {error}. {remedy}"}, ()
@@ -57,7 +66,7 @@ class LeaseServer:
     def _hello(self, _: Message) -> Answer:
         station = self._station
         facts = dict(board_facts(station.root), instance=station.instance)
-        return {"protocol": PROTOCOL, "silence_s": station.settings.silence_s, "facts": facts}, ()
+        return {"protocol": PROTOCOL, "silence_s": station.settings.silence_s, "facts": facts, "features": FEATURES}, ()
 
     def _read_sensors(self, _: Message) -> Answer:
         reading = self._sensors.read()
@@ -87,6 +96,7 @@ class LeaseServer:
         return found, ()
 
     def _measure(self, request: Message) -> Answer:
+        self._require_quiet()
         fields, libraries = request.fields, self._cache.libraries
         if request.blobs:
             libraries.put(request.blobs[0], (), self._link.wait)
@@ -101,9 +111,51 @@ class LeaseServer:
         return answer
 
     def _run_bundle(self, request: Message) -> Answer:
+        self._require_quiet()
         missing = self._missing(list(request.fields["files"].values()))
         if missing:
             return {"missing": missing}, ()
         folder = self._cache.bundle_folder(request.fields["files"])
         steps = Steps(self._link, self._sensors, request.fields["on_gpu"], self._station.worker_for_bundle(folder))
         return run_bundle_steps(steps, folder, request)
+
+    def _require_quiet(self) -> None:
+        if self._station.engines.building():
+            raise BoardFault(
+                "It is building a TensorRT engine, which would spoil any timing. Wait for that, or stop it with "
+                "`tunefarm compare JOB --cancel`."
+            )
+
+    def _files(self, request: Message) -> Dict[str, Path]:
+        return {name: self._cache.data.path(digest) for name, digest in request.fields["files"].items()}
+
+    def _run_program(self, request: Message) -> Answer:
+        station, fields = self._station, request.fields
+        command, missing = program_command(station.root, fields), self._missing(list(fields["files"].values()))
+        if missing:
+            return {"missing": missing}, ()
+        files = self._files(request)
+        if fields.get("engine"):
+            files.update((path.name, path) for path in station.engines.folder(fields["engine"]).glob("*.engine"))
+        if fields["timed"]:
+            self._require_quiet()
+            station.end_worker()
+            cool_down(self._sensors.read, self._link.wait, time.monotonic, COOL_LIMIT_S)
+        return run_program(command, files, fields, self._sensors.rail, self._link.wait), ()
+
+    def _engine(self, request: Message) -> Answer:
+        station, fields, engines = self._station, request.fields, self._station.engines
+        if fields["action"] == "cancel":
+            key = fields.get("key") or engines.building()
+            if key:
+                engines.cancel(key)
+            return {"cancelled": bool(key)}, ()
+        if engines.look(fields["key"])["state"] == "absent":
+            command, missing = program_command(station.root, fields), self._missing(list(fields["files"].values()))
+            if missing:
+                return {"missing": missing}, ()
+            # The build needs all of a small board's memory.
+            station.end_worker()
+            engines.start(fields["key"], command, self._files(request))
+            return dict(engines.look(fields["key"]), started=True), ()
+        return engines.look(fields["key"]), ()

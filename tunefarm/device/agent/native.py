@@ -48,7 +48,6 @@ SIGNATURES: Dict[str, Tuple[Any, ...]] = {
     "tf_library_open": (STATUS, POINTER, SIZE, POINTER),
     "tf_library_close": (None, POINTER),
     "tf_library_kernel": (STATUS, POINTER, POINTER, POINTER),
-    "tf_library_cubin": (SIZE, POINTER, SIZE, POINTER),
     "tf_tensor_new": (STATUS, POINTER, ctypes.c_int32, POINTER),
     "tf_tensor_free": (None, POINTER),
     "tf_tensor_bytes": (SIZE, POINTER),

@@ -10,6 +10,9 @@ from typing import Callable, List, Optional, Sequence, Tuple
 from tunefarm.device.agent.native import GpuRecord, NativeError, Runtime
 from tunefarm.device.agent.timing import mean_run_ms, take_samples
 from tunefarm.device.agent.wire import Bytes, Fields
+from tunefarm.device.onboard.call_times import time_calls
+from tunefarm.device.onboard.power import PowerRail, frame_energy
+from tunefarm.device.onboard.system_files import system_root
 
 Answer = Tuple[Fields, Sequence[Bytes]]
 
@@ -73,15 +76,13 @@ class NativeCalls:
         return {"gpu": {"name": name, "arch": gpu.arch, "sms": gpu.sms, "driver_version": gpu.driver_version}}, ()
 
     def load(self, path: str, kernel: str) -> Answer:
-        """Compiles any PTX or source, and answers with the cubin."""
+        """Compiles any PTX or source."""
         if self._library is not None:
             self._c.tf_library_close(self._library)
         image = Path(path).read_bytes()
         self._library = self._runtime.new(self._c.tf_library_open, image, len(image))
         self._kernel = self._runtime.new(self._c.tf_library_kernel, self._library, kernel.encode())
-        cubin = ctypes.c_void_p()
-        size = self._c.tf_library_cubin(self._library, 0, ctypes.byref(cubin))
-        return {}, [ctypes.string_at(cubin, size)] if size else []
+        return {}, ()
 
     def prepare(self, inputs: List[Fields], outputs: List[Fields], on_gpu: bool) -> Answer:
         tensors = self._tensors.arguments(inputs, outputs, on_gpu)
@@ -127,6 +128,12 @@ class NativeCalls:
             ports.append({"name": port.name.decode(), "dtype": port.dtype.decode(), "shape": port.shape[: port.rank]})
             tensors.append(data.raw)
         return {"outputs": ports}, tensors
+
+    def profile(self, rounds: int) -> Answer:
+        return time_calls(self._c, self._bundle, rounds, self._runtime.check), ()
+
+    def energy(self) -> Answer:
+        return dict(frame_energy(PowerRail(system_root()), lambda: self._run_bundle(1))), ()
 
     def _run_bundle(self, runs: int) -> float:
         return sum(self._runtime.number(self._c.tunefarm_run, self._bundle) for _ in range(runs))

@@ -119,16 +119,18 @@ class Registration:
             self._due_at = time.monotonic() + delay_s
         return max(0.0, self._due_at - time.monotonic())
 
-    def spend(self) -> None:
-        """A host has used the match key. The tracker goes on listing the board, as busy."""
-        self.match_key, self._due_at = "", 0.0
+    def lend(self, match_key: str) -> None:
+        """To a host that came with the offer's key, the tracker goes on listing the board, as busy."""
+        if match_key and match_key == self.match_key:
+            self.match_key, self._due_at = "", 0.0
+        else:
+            self.withdraw()
 
     def withdraw(self) -> None:
         """The tracker takes an offer back only when its connection closes."""
         if self._tracker is not None:
             self._tracker[0].close()
-        self._tracker = None
-        self.spend()
+        self._tracker, self.match_key, self._due_at = None, "", 0.0
 
     def _offer(self) -> None:
         settings = self._settings

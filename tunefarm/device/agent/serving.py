@@ -1,25 +1,24 @@
 """The three ways in which hosts reach an agent: its own port, TVM's proxy, or its standard input."""
 
 import errno
-import hmac
 import os
 import select
 import socket
 import time
 import traceback
+from contextlib import suppress
 from typing import Optional
 
+from tunefarm.device.agent.callers import MOST_CALLERS, Callers, demand_proof
 from tunefarm.device.agent.lease import LeaseServer
 from tunefarm.device.agent.registration import (
     NETWORK_LIMIT_S,
     POLL_S,
     RPC_MAGIC,
-    RPC_MISMATCH,
     Backoff,
     Registration,
     log,
     open_stream,
-    pack_int,
     parse_client_key,
     read_int,
     read_text,
@@ -29,30 +28,19 @@ from tunefarm.device.agent.settings import Settings, listen_host, split_address
 from tunefarm.device.agent.station import Station
 from tunefarm.device.agent.wire import (
     ACCEPTED,
-    CHALLENGE_BYTES,
-    REFUSED,
     Hangup,
     Stream,
     frame_bytes,
-    prove,
-    read_frame,
 )
 
 DEFAULT_PORTS = range(9090, 9190)
 
 
 def serve_host(station: Station, stream: Stream, peer: str, lease_s: Optional[float]) -> None:
-    """After TVM's handshake. Nothing but the proof is read from a peer until that is right."""
-    started = time.monotonic()
-    stream.deadline = started + NETWORK_LIMIT_S
-    challenge = os.urandom(CHALLENGE_BYTES)
-    stream.write(frame_bytes(challenge))
-    if not hmac.compare_digest(read_frame(stream.read, CHALLENGE_BYTES), prove(station.settings.token, challenge)):
-        stream.write(frame_bytes(REFUSED))
-        raise Hangup("its token is not the one in this file")
+    """For one that has proved the token."""
     stream.write(frame_bytes(ACCEPTED))
     stream.silence_s = station.settings.silence_s
-    stream.deadline = None if lease_s is None else started + lease_s
+    stream.deadline = None if lease_s is None else time.monotonic() + lease_s
     log(f"Leased to {peer}.")
     try:
         log(f"Free again: {LeaseServer(station, stream).serve()}.")
@@ -71,7 +59,7 @@ def open_listener(settings: Settings) -> socket.socket:
         port = ports.pop(0)
         try:
             listener.bind((host, port))
-            listener.listen(16)
+            listener.listen(MOST_CALLERS)
         except OSError as error:
             listener.close()
             if error.errno != errno.EADDRINUSE or not ports:
@@ -83,39 +71,23 @@ def open_listener(settings: Settings) -> socket.socket:
             return listener
 
 
-def answer_caller(station: Station, stream: Stream, peer: str, registration: Optional[Registration]) -> None:
-    stream.deadline = time.monotonic() + NETWORK_LIMIT_S
-    if read_int(stream) != RPC_MAGIC:
-        raise Hangup("it is not an RPC client")
-    offered, lease_s = parse_client_key(read_text(stream))
-    if registration and offered and offered == registration.match_key:
-        registration.spend()
-    elif registration and offered in ("", station.settings.key):
-        registration.withdraw()
-    elif registration:
-        stream.write(pack_int(RPC_MISMATCH))
-        raise Hangup("it asked for another key, or its grant is out of date")
-    stream.write(server_greeting(station.settings.key))
-    serve_host(station, stream, peer, lease_s)
-
-
 def serve_port(station: Station) -> None:
     settings = station.settings
     with open_listener(settings) as listener:
         host, port = listener.getsockname()[:2]
         log(f"Listening on {host}:{port}.")
         registration = Registration(settings, port) if settings.tracker else None
+        callers = Callers(listener, settings, registration)
         while True:
             station.rest()
-            if not select.select([listener], [], [], registration.tend() if registration else POLL_S)[0]:
+            caller = callers.admit(registration.tend() if registration else POLL_S)
+            if caller is None or caller.wish is None:
                 continue
-            peer = "a caller"
-            try:
-                connection, (peer, *_) = listener.accept()
-                with connection:
-                    answer_caller(station, open_stream(connection), peer, registration)
-            except (Hangup, OSError) as error:
-                log(f"Turned {peer} away: {error}.")
+            if registration:
+                registration.lend(caller.wish.match_key)
+            with caller.connection, suppress(Hangup):
+                serve_host(station, caller.stream, caller.peer, caller.wish.lease_s)
+            callers.resume()
 
 
 def await_proxied_host(station: Station, stream: Stream, backoff: Backoff) -> Optional[float]:
@@ -130,6 +102,15 @@ def await_proxied_host(station: Station, stream: Stream, backoff: Backoff) -> Op
     return parse_client_key(read_text(stream))[1]
 
 
+def await_proof(station: Station, stream: Stream) -> None:
+    stream.deadline = time.monotonic() + NETWORK_LIMIT_S
+    steps = demand_proof(station.settings.token, stream.write)
+    needed = next(steps)
+    with suppress(StopIteration):
+        while True:
+            needed = steps.send(stream.read(needed))
+
+
 def serve_proxy(station: Station) -> None:
     address, backoff = station.settings.proxy, Backoff()
     while True:
@@ -140,6 +121,7 @@ def serve_proxy(station: Station) -> None:
                 lease_s = await_proxied_host(station, stream, backoff)
                 backoff.succeeded()
                 try:
+                    await_proof(station, stream)
                     serve_host(station, stream, "a host at the proxy", lease_s)
                 except Hangup as error:
                     log(f"Turned a host away: {error}.")

@@ -89,6 +89,13 @@ def file_digest(path: Path, pulse: Callable[[], object]) -> str:
     return hashed.hexdigest()
 
 
+def link_files(folder: Path, files: Dict[str, Path], link: Callable[[str, str], None] = os.symlink) -> None:
+    for name, path in files.items():
+        if not re.fullmatch(r"\w[\w.]*", name):
+            raise ValueError(f"{name!r} is not a file's name")
+        link(str(path), str(folder / name))
+
+
 class Cache:
     """Candidates have a shelf of their own, so that their endless stream cannot push the references out."""
 
@@ -104,10 +111,7 @@ class Cache:
         if not all((folder / name).is_symlink() for name in digests):
             shutil.rmtree(str(bundles), ignore_errors=True)
             folder.mkdir(parents=True)
-            for name, digest in digests.items():
-                if not re.fullmatch(r"\w[\w.]*", name):
-                    raise ValueError(f"{name!r} is not a file's name")
-                (folder / name).symlink_to(self.data.path(digest))
+            link_files(folder, {name: self.data.path(digest) for name, digest in digests.items()})
         return folder
 
 

@@ -4,10 +4,12 @@ import time
 from pathlib import Path
 from typing import Optional, Tuple
 
-from tunefarm.device.agent.facts import configuration, system_root
+from tunefarm.device.agent.engines import Engines
+from tunefarm.device.agent.facts import configuration
 from tunefarm.device.agent.settings import Settings
 from tunefarm.device.agent.shelves import Cache
 from tunefarm.device.agent.worker import Worker
+from tunefarm.device.onboard.system_files import system_root
 
 KERNELS_PER_WORKER = 500
 """Drivers and loaders leak a little with every library."""
@@ -18,6 +20,7 @@ class Station:
     def __init__(self, settings: Settings, cache: Cache, instance: str) -> None:
         self.settings, self.cache, self.instance = settings, cache, instance
         self.root = system_root()
+        self.engines = Engines(cache.folder / "engines")
         self.runtime = ""
         """The digest of the C runtime that the host sent."""
         self._configuration: Tuple[object, ...] = ()

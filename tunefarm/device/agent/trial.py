@@ -72,17 +72,21 @@ class TrialRun:
     def __init__(self, station: Station, link: Link, sensors: SensorFiles, on_gpu: bool, request: Fields) -> None:
         self._station, self._sensors, self._request = station, sensors, request
         self._steps = Steps(link, sensors, on_gpu, station.worker_for_kernel())
-        self._cubins: Sequence[Bytes] = ()
 
     def measure(self) -> Tuple[Fields, Sequence[Bytes]]:
         # An earlier kernel may have passed its own check and yet damaged the operands or the heap that it left behind.
         inherited = self._steps.worker.kernels_run > 0 or self._steps.worker.bundle is not None
+        events_before = self._sensors.over_current_events()
         result, doubtful = self._attempt()
         if inherited and doubtful:
             self._steps.worker = self._station.worker()
             result, _ = self._attempt()
         result.setdefault("sensors", self._sensors.read()._asdict())
-        return dict(result, phases_s=self._steps.phases_s), self._cubins
+        # Some boards count these all the time, so they are reported and never a reason to time again.
+        events_after = self._sensors.over_current_events()
+        if events_before is not None and events_after is not None:
+            result["over_current_events"] = events_after - events_before
+        return dict(result, phases_s=self._steps.phases_s), ()
 
     def _attempt(self) -> Tuple[Fields, bool]:
         """The result, and whether it is a failure that the worker's past could explain."""
@@ -110,7 +114,7 @@ class TrialRun:
     def _check_and_time(self) -> Fields:
         steps, request, cache = self._steps, self._request, self._station.cache
         library = str(cache.libraries.path(request["library"]))
-        self._cubins = steps.call("compile", COMPILE_LIMIT_S, "load", path=library, kernel=request["kernel"]).blobs
+        steps.call("compile", COMPILE_LIMIT_S, "load", path=library, kernel=request["kernel"])
         tensors = {"inputs": request["inputs"], "outputs": request["outputs"], "on_gpu": steps.on_gpu}
         steps.call("prepare", PREPARE_LIMIT_S, "prepare", **tensors)
         before = steps.cool()
@@ -146,10 +150,17 @@ def run_bundle_steps(steps: Steps, folder: Path, request: Message) -> Tuple[Fiel
         outputs = steps.call("check", PREPARE_LIMIT_S, "bundle_outputs")
         timing = {"samples": request.fields["repeat"], "min_sample_ms": 0, "cutoff_ms": None}
         samples_ms = steps.sample(timing, first_ms, BUNDLE_RUN_LIMIT_S)[0] if request.fields["repeat"] else []
+        answer = dict(outputs.fields, samples_ms=samples_ms, memory_bytes=steps.worker.peak_bytes(steps.on_gpu))
+        rounds = request.fields.get("profile")
+        if rounds:
+            limit_s = BUNDLE_RUN_LIMIT_S + 6 * rounds * first_ms / 1000
+            answer["profile"] = steps.call("run", limit_s, "profile", rounds=rounds).fields
+        if request.fields.get("energy"):
+            answer["energy"] = steps.call("run", BUNDLE_RUN_LIMIT_S, "energy").fields
     except WorkerTimeout as error:
         return {"error": f"The bundle was stopped: {error}."}, ()
     except WorkerDied as error:
         return {"error": f"The bundle's process {error}.", "killed": error.killed}, ()
     except NativeError as error:
         return {"error": str(error).replace(f"{folder}: ", "").replace(f"{folder}/", ""), "status": error.status}, ()
-    return dict(outputs.fields, samples_ms=samples_ms), outputs.blobs
+    return answer, outputs.blobs

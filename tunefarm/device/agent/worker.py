@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Optional, Sequence
 
+from tunefarm.device.agent.memory import MemoryWatch
 from tunefarm.device.agent.native import NativeError
 from tunefarm.device.agent.native_calls import NativeCalls
 from tunefarm.device.agent.wire import (
@@ -46,17 +47,25 @@ class BoardFault(Exception):
     """Something is wrong with the board itself, whatever kernel it is given."""
 
 
-def become_worker(parent_pid: int, channel_fd: int) -> None:
+def end_with_parent(parent_pid: int) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent_pid:
         os._exit(0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # The agent's sockets and locks must end when the agent closes them.
+
+
+def close_all_but(kept_fd: int) -> None:
+    """The agent's sockets and locks must end when the agent closes them."""
     for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd > 2 and fd != channel_fd:
+        if fd > 2 and fd != kept_fd:
             with suppress(OSError):
                 os.close(fd)
+
+
+def become_worker(parent_pid: int, channel_fd: int) -> None:
+    end_with_parent(parent_pid)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    close_all_but(channel_fd)
     # A limit of 1, unlike 0, also keeps a crash from Ubuntu's crash reporter, which takes seconds and fills the card.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
@@ -96,6 +105,7 @@ class Worker:
     def __init__(self, runtime_path: Path) -> None:
         self.kernels_run = 0
         self.bundle: Optional[Path] = None
+        self._memory = MemoryWatch()
         self._socket, theirs = socket.socketpair()
         parent_pid = os.getpid()
         self._pid = os.fork()
@@ -111,6 +121,9 @@ class Worker:
     @property
     def alive(self) -> bool:
         return self._socket.fileno() >= 0
+
+    def peak_bytes(self, on_gpu: bool) -> int:
+        return self._memory.look(self._pid, on_gpu)
 
     def call(
         self, wait: Callable[[float, int], bool], limit_s: float, request: Fields, blobs: Sequence[Bytes] = ()

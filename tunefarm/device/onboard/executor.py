@@ -6,8 +6,12 @@ import json
 import os
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional
 
-from .members import SELFTEST, read_checked, read_graph
-from .native import CBox, relative_error, runtime_of_bundle, seeded_tensor
+from .call_times import time_calls
+from .members import PROBES, SELFTEST, read_checked, read_graph, read_sums
+from .native import CBox, peaks_here, relative_error, runtime_of_bundle, seeded_tensor
+from .power import PowerRail, frame_energy
+from .profile import explain, profile_rounds
+from .system_files import is_simulated, system_root
 from .tensors import BundleError, Port, Tensor, check_ports, ports_of
 
 
@@ -85,6 +89,25 @@ class Bundle:
             self.runtime.tunefarm_run(self._loaded(), ctypes.byref(elapsed_ms))
             samples_ms.append(elapsed_ms.value)
         return samples_ms
+
+    @property
+    def simulated(self) -> bool:
+        """Whether its kernels were chosen on a simulated board, or now run on one."""
+        return bool(self.graph["simulated"] or (self.graph["target"]["gpu"] and is_simulated()))
+
+    def energy(self) -> Dict[str, Optional[float]]:
+        """Of a frame with the last inputs. It takes two seconds on a board with a power sensor."""
+        return frame_energy(PowerRail(system_root()), lambda: self.benchmark(1))
+
+    def profile(self) -> Dict[str, Any]:
+        """What `run.py profile --json` prints, for the last inputs."""
+        energy = self.energy()
+        timed = time_calls(self.runtime, self._loaded(), profile_rounds(min(self.benchmark(2))), lambda _: None)
+        peaks = None
+        if PROBES in read_sums(self.folder):
+            on_gpu, footprint_bytes = bool(self.graph["target"]["gpu"]), self.graph["memory"]["bytes"]
+            peaks = peaks_here(self.runtime, read_checked(self.folder, PROBES), on_gpu, footprint_bytes)
+        return explain(self.graph, timed, peaks, energy, self.simulated)
 
     def boxes(self, min_score: float = 0.25, max_overlap: float = 0.45) -> List[Box]:
         """A detector's boxes from the last run, after NMS within each class, best first."""

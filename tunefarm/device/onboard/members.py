@@ -12,9 +12,12 @@ FORMAT = 1
 GRAPH = "graph.json"
 LIBRARY = "lib.so"
 PARAMS = "params.safetensors"
+PROBES = "probes.so"
 RUNTIME = "libtunefarm.so"
 SELFTEST = "selftest.safetensors"
 SUMS = "SHA256SUMS"
+LOADED = (GRAPH, LIBRARY, PARAMS)
+"""What the runtime reads, and checks against SUMS."""
 REMEDY = "Copy or export the bundle again."
 
 

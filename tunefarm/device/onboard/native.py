@@ -2,12 +2,14 @@
 
 import ctypes
 import json
+import math
 import os
 from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, Dict, Iterator, List, Mapping, Tuple
 
 from .members import RUNTIME, read_checked
+from .peaks import SAMPLE_MS, SAMPLES, measure_peaks, probe_operand
 from .tensors import BundleError, Port, Tensor
 
 _LAST_STATUS_OF_BAD_INPUT = 3
@@ -49,6 +51,11 @@ _SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
         _STATUS,
         [c_char_p, POINTER(CPlanes), c_size_t, c_size_t, c_float, c_float, POINTER(CBox), POINTER(c_size_t)],
     ),
+    "tf_library_open": (_STATUS, [c_void_p, c_size_t, POINTER(c_void_p)]),
+    "tf_library_close": (None, [c_void_p]),
+    "tf_library_kernel": (_STATUS, [c_void_p, c_char_p, POINTER(c_void_p)]),
+    "tf_kernel_run": (_STATUS, [c_void_p, POINTER(c_void_p), c_size_t, c_size_t, POINTER(c_double)]),
+    "tf_bundle_profile": (_STATUS, [c_void_p, c_size_t, c_void_p, POINTER(c_double)]),
     "tf_tensor_new": (_STATUS, [c_char_p, c_int32, POINTER(c_void_p)]),
     "tf_tensor_free": (None, [c_void_p]),
     "tf_tensor_fill": (_STATUS, [c_void_p, c_char_p]),
@@ -80,16 +87,16 @@ def open_runtime(path: str) -> ctypes.CDLL:
     return runtime
 
 
-def _elf_machine(image: bytes) -> str:
+def elf_machine(image: bytes) -> str:
     return _ELF_MACHINES.get(int.from_bytes(image[18:20], "little"), "unknown")
 
 
 def runtime_of_bundle(folder: str, model: str) -> ctypes.CDLL:
     """The loader's own words for a library of another CPU are "No such file", so that case is told apart first."""
     image = read_checked(folder, RUNTIME)
-    needed = _elf_machine(image)
+    needed = elf_machine(image)
     with open("/proc/self/exe", "rb") as interpreter:
-        present = _elf_machine(interpreter.read(20))
+        present = elf_machine(interpreter.read(20))
     if needed != present:
         raise BundleError(
             f"{folder}: The bundle was built for {model}: it needs an {needed} CPU, and this machine's is {present}. "
@@ -101,9 +108,9 @@ def runtime_of_bundle(folder: str, model: str) -> ctypes.CDLL:
 
 
 @contextmanager
-def _c_tensor(runtime: ctypes.CDLL, kind: Mapping[str, Any]) -> Iterator[c_void_p]:
+def _c_tensor(runtime: ctypes.CDLL, kind: Mapping[str, Any], on_gpu: bool = False) -> Iterator[c_void_p]:
     handle = c_void_p()
-    runtime.tf_tensor_new(json.dumps(kind).encode(), 0, ctypes.byref(handle))
+    runtime.tf_tensor_new(json.dumps(kind).encode(), on_gpu, ctypes.byref(handle))
     try:
         yield handle
     finally:
@@ -126,3 +133,28 @@ def relative_error(runtime: ctypes.CDLL, result: Tensor, reference: bytes) -> fl
         runtime.tf_tensor_write(handle, data, len(data))
         runtime.tf_tensor_compare(handle, reference, len(reference), ctypes.byref(error))
     return error.value
+
+
+def peaks_here(runtime: ctypes.CDLL, probes: bytes, on_gpu: bool, most_bytes: int) -> Dict[str, Any]:
+    library, kernel, elapsed_ms = c_void_p(), c_void_p(), c_double()
+
+    def probe(name: str, read: int, written: int) -> float:
+        runtime.tf_library_kernel(library, name.encode(), ctypes.byref(kernel))
+        operand = probe_operand(read)
+        with _c_tensor(runtime, operand, on_gpu) as source, _c_tensor(
+            runtime, probe_operand(written), on_gpu
+        ) as result:
+            runtime.tf_tensor_fill(source, json.dumps(operand).encode())
+            samples_ms, runs = [], 1
+            # The first two only warm up, and find how many runs fill a sample.
+            for _ in range(2 + SAMPLES):
+                runtime.tf_kernel_run(kernel, (c_void_p * 2)(source, result), 2, runs, ctypes.byref(elapsed_ms))
+                samples_ms.append(elapsed_ms.value / runs)
+                runs = math.ceil(SAMPLE_MS / max(samples_ms[-1], 1e-4))
+        return min(samples_ms[2:])
+
+    runtime.tf_library_open(probes, len(probes), ctypes.byref(library))
+    try:
+        return measure_peaks(probe, most_bytes)
+    finally:
+        runtime.tf_library_close(library)

@@ -6,21 +6,25 @@ import json
 import math
 import statistics
 import sys
-from typing import Any, Dict, Mapping, Sequence
+from typing import Any, Dict, Mapping, Optional, Sequence
 
 from . import detect
 from .executor import Bundle, cautions
 from .npz import read_inputs, write_npz
+from .profile import energy_line, profile_lines
 from .tensors import BundleError
 
 
-def timing_summary(samples_ms: Sequence[float], simulated: bool) -> Dict[str, Any]:
+def timing_summary(
+    samples_ms: Sequence[float], simulated: bool, energy: Mapping[str, Optional[float]]
+) -> Dict[str, Any]:
     return {
         "median_ms": statistics.median(samples_ms),
         "min_ms": min(samples_ms),
         "max_ms": max(samples_ms),
         "samples_ms": list(samples_ms),
         "simulated": simulated,
+        **energy,
     }
 
 
@@ -29,14 +33,15 @@ def timing_line(summary: Mapping[str, Any]) -> str:
     return (
         f"median {summary['median_ms']:.3f} ms over {runs} run{'s' * (runs != 1)} "
         f"({summary['min_ms']:.3f} to {summary['max_ms']:.3f}){', simulated' * summary['simulated']}"
-    )
+    ) + ("" if summary["energy_mj"] is None else f"; {energy_line(summary)[:-1]}")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="run.py",
         description="Run and time the model in this folder.",
-        epilog="For boxes from an image, a video or a camera, see `run.py detect --help`.",
+        epilog="For boxes from an image, a video or a camera, see `run.py detect --help`; "
+        "for where the time goes, `run.py profile`.",
     )
     parser.add_argument("--inputs", metavar="IN.npz", help="The inputs, by name. Default: seeded values.")
     parser.add_argument("--outputs", metavar="OUT.npz", help="Where to write the outputs.")
@@ -56,7 +61,7 @@ def _selftest(bundle: Bundle, as_json: bool) -> int:
     passed = all(error <= tolerance for error in errors.values())
     if as_json:
         finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
-        print(json.dumps({"passed": passed, "errors": finite, "simulated": bundle.graph["simulated"]}))
+        print(json.dumps({"passed": passed, "errors": finite, "simulated": bundle.simulated}))
     else:
         for name, error in errors.items():
             print(f"{name}: relative error {error:.1e} (at most {tolerance:.0e})")
@@ -69,14 +74,27 @@ def _benchmark(bundle: Bundle, options: argparse.Namespace) -> int:
     outputs = bundle.run_tensors(inputs)
     if options.outputs:
         write_npz(options.outputs, outputs)
-    summary = timing_summary(bundle.benchmark(options.repeat), bundle.graph["simulated"])
+    summary = timing_summary(bundle.benchmark(options.repeat), bundle.simulated, bundle.energy())
     print(json.dumps(summary) if options.json else f"{bundle.graph['name']}: {timing_line(summary)}")
+    return 0
+
+
+def _profile(folder: str, argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="run.py profile", description="Show each kernel's time, and what bounds it.")
+    parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
+    as_json = parser.parse_args(argv).json
+    with Bundle(folder) as bundle:
+        bundle.run_tensors(bundle.seeded_inputs())
+        profile = bundle.profile()
+    print(json.dumps(profile) if as_json else "\n".join(profile_lines(profile)))
     return 0
 
 
 def _command(folder: str, argv: Sequence[str]) -> int:
     if argv and argv[0] == "detect":
         return detect.main(argv[1:], lambda: Bundle(folder))
+    if argv and argv[0] == "profile":
+        return _profile(folder, argv[1:])
     options = _parse(argv)
     with Bundle(folder) as bundle:
         for caution in cautions(bundle.graph):
@@ -84,9 +102,13 @@ def _command(folder: str, argv: Sequence[str]) -> int:
         return _selftest(bundle, options.json) if options.selftest else _benchmark(bundle, options)
 
 
-def main(folder: str, argv: Sequence[str]) -> int:
-    # With no locale, as under systemd, Python 3.6 writes ASCII only.
+def allow_any_text() -> None:
+    """With no locale, as under systemd, Python 3.6 writes ASCII only."""
     sys.stdout = io.TextIOWrapper(sys.stdout.buffer, sys.stdout.encoding, "backslashreplace", line_buffering=True)
+
+
+def main(folder: str, argv: Sequence[str]) -> int:
+    allow_any_text()
     try:
         return _command(folder, argv)
     except BundleError as error:

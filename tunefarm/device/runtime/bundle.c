@@ -1,4 +1,4 @@
-/* The executor: graph.json's calls, bound once to one block of memory, and then made in order. */
+/* Loading a bundle: graph.json's calls, bound once to one block of memory. bundle_run.c makes them. */
 #include "bundle.h"
 
 #include <limits.h>
@@ -97,25 +97,25 @@ static tunefarm_status copy_params(const tunefarm_bundle *bundle, tf_bytes file)
 }
 
 static tunefarm_status prepare(tunefarm_bundle *bundle, const char *folder, const tf_bundle_files *files) {
-    char cubin_folder[PATH_MAX];
-    snprintf(cubin_folder, sizeof cubin_folder, "%s/compiled", folder);
+    char compiled_folder[PATH_MAX];
+    snprintf(compiled_folder, sizeof compiled_folder, "%s/compiled", folder);
     bundle->on_gpu = tf_graph_wants_gpu(&bundle->graph);
     if (!json_size(json_get(json_get(&bundle->graph, "memory"), "bytes"), &bundle->memory_bytes))
         return tf_bad_graph("it has no memory plan");
     TF_TRY(tf_allocate(bundle->on_gpu, bundle->memory_bytes, &bundle->memory));
     TF_TRY(bind_ports(bundle, "inputs", &bundle->inputs));
     TF_TRY(bind_ports(bundle, "outputs", &bundle->outputs));
-    TF_TRY(tf_library_load(files->library, cubin_folder, &bundle->library));
+    TF_TRY(tf_library_load(files->library, compiled_folder, &bundle->library));
     TF_TRY(bind_calls(bundle));
     return copy_params(bundle, files->params);
 }
 
-static tunefarm_status null_argument(const char *function) {
+tunefarm_status tf_null_argument(const char *function) {
     return tf_fail(TUNEFARM_BAD_ARGUMENT, "%s was given a null pointer.", function);
 }
 
 tunefarm_status tunefarm_load(const char *folder, tunefarm_bundle **bundle) {
-    if (!folder || !bundle) return null_argument(__func__);
+    if (!folder || !bundle) return tf_null_argument(__func__);
     if (!(*bundle = calloc(1, sizeof **bundle))) return tf_no_memory();
     tf_bundle_files files = {0};
     tunefarm_status status = tf_bundle_files_open(folder, &files);
@@ -175,7 +175,7 @@ static tf_port *port_of_size(const tf_ports *ports, const char *kind, const char
 }
 
 tunefarm_status tunefarm_set_input(tunefarm_bundle *bundle, const char *name, const void *data, size_t bytes) {
-    if (!bundle || !name || (!data && bytes)) return null_argument(__func__);
+    if (!bundle || !name || (!data && bytes)) return tf_null_argument(__func__);
     tf_port *port = port_of_size(&bundle->inputs, "input", name, bytes);
     if (!port) return TUNEFARM_BAD_ARGUMENT;
     TF_TRY(tf_tensor_write(&port->tensor, data, bytes));
@@ -183,26 +183,8 @@ tunefarm_status tunefarm_set_input(tunefarm_bundle *bundle, const char *name, co
     return TUNEFARM_OK;
 }
 
-tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms) {
-    if (!bundle) return null_argument(__func__);
-    for (size_t i = 0; i < bundle->inputs.count; i++)
-        if (!bundle->inputs.items[i].is_set)
-            return tf_fail(TUNEFARM_BAD_ARGUMENT, "The input \"%s\" has not been set.",
-                           bundle->inputs.items[i].description.name);
-    bundle->has_run = false;
-    TF_TRY(tf_synchronise(bundle->on_gpu));
-    double start_ms = tf_now_ms();
-    for (const tf_call *call = bundle->calls; call < bundle->calls + bundle->call_count; call++)
-        if (tf_kernel_call(call->kernel, call->arguments, call->count) != TUNEFARM_OK)
-            return tf_fail(TUNEFARM_RUN_FAILED, "The kernel %s failed: %s", call->name, tunefarm_error());
-    TF_TRY(tf_synchronise(bundle->on_gpu));
-    if (elapsed_ms) *elapsed_ms = tf_now_ms() - start_ms;
-    bundle->has_run = true;
-    return TUNEFARM_OK;
-}
-
 tunefarm_status tunefarm_get_output(tunefarm_bundle *bundle, const char *name, void *data, size_t bytes) {
-    if (!bundle || !name || (!data && bytes)) return null_argument(__func__);
+    if (!bundle || !name || (!data && bytes)) return tf_null_argument(__func__);
     const tf_port *port = port_of_size(&bundle->outputs, "output", name, bytes);
     if (!port) return TUNEFARM_BAD_ARGUMENT;
     if (!bundle->has_run) return tf_fail(TUNEFARM_BAD_ARGUMENT, "There are no outputs until the model has run.");

@@ -57,6 +57,8 @@ struct tunefarm_bundle {
     tf_boxes boxes;
 };
 
+tunefarm_status tf_null_argument(const char *function);
+
 /* NULL, with the error text set, if the name is not among them. */
 tf_port *tf_find_port(const tf_ports *ports, const char *kind, const char *name);
 

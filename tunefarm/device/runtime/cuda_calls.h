@@ -1,4 +1,5 @@
-/* Every CUDA driver and NVRTC function that the runtime looks up, by its literal name. All exist in CUDA 10.2.
+/* Every CUDA driver and NVRTC function that the runtime looks up, by its literal name.
+ * All but the last two exist in CUDA 10.2.
  *
  * The types come from cuda_types.h, or in the tests from NVIDIA's own headers, which checks these signatures.
  */
@@ -20,18 +21,18 @@
     X(cuMemcpyHtoD_v2, (CUdeviceptr, const void *, size_t))                                                        \
     X(cuMemcpyDtoH_v2, (void *, CUdeviceptr, size_t))                                                              \
     X(cuMemsetD8_v2, (CUdeviceptr, unsigned char, size_t))                                                         \
-    X(cuLinkCreate_v2, (unsigned, CUjit_option *, void **, CUlinkState *))                                         \
-    X(cuLinkAddData_v2,                                                                                            \
-      (CUlinkState, CUjitInputType, void *, size_t, const char *, unsigned, CUjit_option *, void **))              \
-    X(cuLinkComplete, (CUlinkState, void **, size_t *))                                                            \
-    X(cuLinkDestroy, (CUlinkState))                                                                                \
-    X(cuModuleLoadData, (CUmodule *, const void *))                                                                \
+    X(cuEventCreate, (CUevent *, unsigned))                                                                        \
+    X(cuEventRecord, (CUevent, CUstream))                                                                          \
+    X(cuEventElapsedTime, (float *, CUevent, CUevent))                                                             \
+    X(cuEventDestroy_v2, (CUevent))                                                                                \
+    X(cuModuleLoadDataEx, (CUmodule *, const void *, unsigned, CUjit_option *, void **))                           \
     X(cuModuleUnload, (CUmodule))                                                                                  \
     X(cuModuleGetFunction, (CUfunction *, CUmodule, const char *))                                                 \
     X(cuLaunchKernel,                                                                                              \
       (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void **, void **))
 
 #define TF_NVRTC_CALLS(X)                                                                                          \
+    X(nvrtcVersion, (int *, int *))                                                                                \
     X(nvrtcCreateProgram,                                                                                          \
       (nvrtcProgram *, const char *, const char *, int, const char *const *, const char *const *))                 \
     X(nvrtcCompileProgram, (nvrtcProgram, int, const char *const *))                                               \
@@ -40,5 +41,10 @@
     X(nvrtcGetPTXSize, (nvrtcProgram, size_t *))                                                                   \
     X(nvrtcGetPTX, (nvrtcProgram, char *))                                                                         \
     X(nvrtcDestroyProgram, (nvrtcProgram *))
+
+/* From CUDA 11.1. They are needed only where NVRTC is newer than the driver. */
+#define TF_NVRTC_CUBIN_CALLS(X)                                                                                    \
+    X(nvrtcGetCUBINSize, (nvrtcProgram, size_t *))                                                                 \
+    X(nvrtcGetCUBIN, (nvrtcProgram, char *))
 
 #endif

@@ -12,11 +12,11 @@ typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUfunc_st *CUfunction;
-typedef struct CUlinkState_st *CUlinkState;
+typedef struct CUevent_st *CUevent;
 typedef struct CUmod_st *CUmodule;
 typedef struct CUstream_st *CUstream;
 typedef struct _nvrtcProgram *nvrtcProgram;
-typedef unsigned CUresult, CUdevice_attribute, CUjit_option, CUjitInputType, nvrtcResult;
+typedef unsigned CUresult, CUdevice_attribute, CUjit_option, nvrtcResult;
 #endif
 
 #define TF_CUDA_CONSTANTS(X)                            \
@@ -27,7 +27,6 @@ typedef unsigned CUresult, CUdevice_attribute, CUjit_option, CUjitInputType, nvr
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \
     X(CU_JIT_ERROR_LOG_BUFFER, 5)                       \
     X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)            \
-    X(CU_JIT_INPUT_PTX, 1)                              \
     X(NVRTC_SUCCESS, 0)                                 \
     X(NVRTC_ERROR_COMPILATION, 6)
 
@@ -47,6 +46,7 @@ typedef struct {
 } tf_driver_calls;
 typedef struct {
     TF_NVRTC_CALLS(TF_NVRTC_POINTER)
+    TF_NVRTC_CUBIN_CALLS(TF_NVRTC_POINTER)
 } tf_nvrtc_calls;
 
 #ifdef TF_NVIDIA_HEADERS
@@ -56,6 +56,7 @@ typedef struct {
 #define TF_SAME_NVRTC_TYPE(name, parameters) TF_SAME_TYPE(tf_nvrtc_calls, name)
 TF_DRIVER_CALLS(TF_SAME_DRIVER_TYPE)
 TF_NVRTC_CALLS(TF_SAME_NVRTC_TYPE)
+TF_NVRTC_CUBIN_CALLS(TF_SAME_NVRTC_TYPE)
 #endif
 
 #endif

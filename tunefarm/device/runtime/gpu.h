@@ -18,11 +18,11 @@ const char *tf_driver_error_name(CUresult result);
 tunefarm_status tf_driver_status(CUresult result, tunefarm_status failure, const char *call);
 #define TF_DRIVER(failure, call, ...) tf_driver_status(tf_driver.call(__VA_ARGS__), failure, #call)
 
-/* The caller frees `ptx`. */
-tunefarm_status tf_source_to_ptx(const char *source, char **ptx);
+/* PTX, or a cubin where the driver could not read this NVRTC's PTX. The caller frees its data. */
+tunefarm_status tf_nvrtc_compile(const char *source, tf_bytes *image);
 
-/* A cubin from `code`, which is source or PTX. The caller frees its data. With a `folder`, it is kept there. */
-tunefarm_status tf_compile(tf_bytes code, bool is_source, const char *folder, tf_bytes *cubin);
+/* tf_nvrtc_compile, done once: with a `folder`, the image is kept there. */
+tunefarm_status tf_compile(tf_bytes source, const char *folder, tf_bytes *image);
 
 /* Reads what TVM's serialiser wrote. A read past the end gives zeros and sets `overrun`. */
 typedef struct {
@@ -38,13 +38,12 @@ typedef struct tf_gpu_function tf_gpu_function;
 
 typedef struct {
     CUmodule handle;
-    tf_bytes made_cubin;
     tf_gpu_function *functions;
     size_t function_count;
 } tf_gpu_module;
 
 /* The module points into `serialised`. The caller unloads it, also after a failure. */
-tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, const char *cubin_folder);
+tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, const char *compiled_folder);
 void tf_gpu_module_unload(tf_gpu_module *module);
 tf_gpu_function *tf_gpu_module_find(const tf_gpu_module *module, const char *name);
 

@@ -26,9 +26,14 @@ tunefarm_status tf_driver_status(CUresult result, tunefarm_status failure, const
 }
 
 static tunefarm_status open_driver(void) {
-    /* The last two are where JetPack 4 and 5, and 6 and later, keep it, for a loader that has not been told. */
-    static const char *const PATHS[] = {"libcuda.so.1", "/usr/lib/aarch64-linux-gnu/tegra/libcuda.so.1",
-                                        "/usr/lib/aarch64-linux-gnu/nvidia/libcuda.so.1"};
+    /* The others are where JetPack 4 and 5, 6 and 7, and 7.2 keep it, for a loader that has not been told. */
+    static const char *const PATHS[] = {
+        "libcuda.so.1",
+        "/usr/lib/aarch64-linux-gnu/tegra/libcuda.so.1",
+        "/usr/lib/aarch64-linux-gnu/nvidia/libcuda.so.1",
+        "/opt/nvidia/l4t-gpu-libs/nvgpu/libcuda.so.1",
+        "/opt/nvidia/l4t-gpu-libs/openrm/libcuda.so.1",
+    };
     void *library = NULL;
     for (size_t i = 0; !library && i < TF_COUNT(PATHS); i++)
         if (!(library = dlopen(PATHS[i], RTLD_NOW)) && i == 0)
@@ -69,8 +74,8 @@ static tunefarm_status start(void) {
     if (status == TUNEFARM_NO_MEMORY)
         return tf_fail(status, "The GPU cannot be opened: %s. Close other programs.", tunefarm_error());
     return tf_fail(status,
-                   "The GPU cannot be opened: %s. On a Jetson the user must be in the video group: run "
-                   "`sudo usermod -aG video $USER` and log in again.",
+                   "The GPU cannot be opened: %s. On a Jetson the user must be in the video group, and from JetPack 6 "
+                   "in render too: run `sudo usermod -aG video $USER; sudo usermod -aG render $USER` and log in again.",
                    tunefarm_error());
 }
 

@@ -63,22 +63,33 @@ static tunefarm_status read_function(tf_reader *reader, tf_gpu_function *functio
     return reader->overrun ? damaged() : TUNEFARM_OK;
 }
 
-static tunefarm_status load_code(tf_gpu_module *module, tf_bytes format, tf_bytes code, const char *cubin_folder) {
-    bool is_source = tf_bytes_are(format, "cuda");
-    if (is_source || tf_bytes_are(format, "ptx")) {
-        TF_TRY(tf_compile(code, is_source, cubin_folder, &module->made_cubin));
-        return TF_DRIVER(TUNEFARM_COMPILE_FAILED, cuModuleLoadData, &module->handle, module->made_cubin.data);
-    }
-    /* The driver reads a cubin as ELF structures, and inside a library it is not aligned. */
-    void *aligned = calloc(code.size + 1, 1);
-    if (!aligned) return tf_no_memory();
-    memcpy(aligned, code.data, code.size);
-    tunefarm_status status = TF_DRIVER(TUNEFARM_COMPILE_FAILED, cuModuleLoadData, &module->handle, aligned);
-    free(aligned);
+/* The driver's linker could hand back a cubin, but it compiles relocatable code, which takes more registers than the
+ * host's screen counted. This call compiles PTX as ptxas does.
+ */
+static tunefarm_status load_image(tf_gpu_module *module, tf_bytes image) {
+    /* The driver reads PTX up to a NUL and a cubin as ELF structures; inside a library there is no NUL or alignment. */
+    void *copy = calloc(image.size + 1, 1);
+    if (!copy) return tf_no_memory();
+    memcpy(copy, image.data, image.size);
+    char log[TF_ERROR_BYTES] = "";
+    CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    void *values[] = {log, (void *)(sizeof log - 1)};
+    tunefarm_status status = TF_DRIVER(TUNEFARM_COMPILE_FAILED, cuModuleLoadDataEx, &module->handle, copy,
+                                       TF_COUNT(options), options, values);
+    free(copy);
+    return status != TUNEFARM_OK && *log ? tf_fail(status, "%s: %s", tunefarm_error(), log) : status;
+}
+
+static tunefarm_status load_code(tf_gpu_module *module, tf_bytes format, tf_bytes code, const char *compiled_folder) {
+    if (!tf_bytes_are(format, "cuda")) return load_image(module, code);
+    tf_bytes image;
+    TF_TRY(tf_compile(code, compiled_folder, &image));
+    tunefarm_status status = load_image(module, image);
+    free((void *)image.data);
     return status;
 }
 
-tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, const char *cubin_folder) {
+tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, const char *compiled_folder) {
     tf_reader reader = {serialised, false};
     tf_bytes format = tf_read_vector(&reader, 1);
     uint64_t count = tf_read_count(&reader);
@@ -89,7 +100,7 @@ tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, c
     if (reader.overrun) return damaged();
 
     TF_TRY(tf_gpu_enter());
-    TF_TRY(load_code(module, format, code, cubin_folder));
+    TF_TRY(load_code(module, format, code, compiled_folder));
     for (tf_gpu_function *function = module->functions; function < module->functions + count; function++) {
         tunefarm_status status =
             TF_DRIVER(TUNEFARM_COMPILE_FAILED, cuModuleGetFunction, &function->handle, module->handle, function->name);
@@ -102,7 +113,6 @@ void tf_gpu_module_unload(tf_gpu_module *module) {
     if (module->handle && tf_gpu_enter() == TUNEFARM_OK) tf_driver.cuModuleUnload(module->handle);
     for (size_t i = 0; i < module->function_count; i++) free(module->functions[i].name);
     free(module->functions);
-    free((void *)module->made_cubin.data);
 }
 
 tf_gpu_function *tf_gpu_module_find(const tf_gpu_module *module, const char *name) {
@@ -132,6 +142,7 @@ tunefarm_status tf_gpu_launch(const tf_gpu_function *function, const ffi_value *
     for (size_t i = 0; i < function->tag_count; i++)
         extents[function->extent_of_tag[i]] = (unsigned)arguments[function->argument_count + i].integer;
 
+    tf_tally.launches++;
     const unsigned *grid = extents + GRID, *block = extents + BLOCK;
     CUresult result = tf_driver.cuLaunchKernel(function->handle, grid[0], grid[1], grid[2], block[0], block[1],
                                                block[2], extents[SHARED_BYTES], NULL, parameters, NULL);

@@ -1,4 +1,4 @@
-/* Source to PTX, with the NVRTC that JetPack ships. */
+/* Source to PTX or a cubin, with the NVRTC that JetPack ships. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -7,10 +7,10 @@
 #include "gpu.h"
 
 static tf_nvrtc_calls nvrtc;
-static bool nvrtc_is_open;
+static bool nvrtc_is_open, makes_cubins;
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 
-/* The driver's own release comes first, as PTX from a later one would be refused. All of CUDA 11 calls itself 11.2.
+/* The driver's own release comes first, as it needs no cubin. All of CUDA 11 calls itself 11.2.
  * JetPack's folder is often off the loader's path, so it is this library's run path.
  */
 static void *find_nvrtc(void) {
@@ -33,6 +33,12 @@ static tunefarm_status open_nvrtc(void) {
 #define LOOK_UP(name, parameters) \
     if (!(nvrtc.name = dlsym(library, #name))) return tf_fail(TUNEFARM_COMPILE_FAILED, "NVRTC lacks %s.", #name);
     TF_NVRTC_CALLS(LOOK_UP)
+#define LOOK_UP_OPTIONAL(name, parameters) nvrtc.name = dlsym(library, #name);
+    TF_NVRTC_CUBIN_CALLS(LOOK_UP_OPTIONAL)
+    /* A driver refuses the PTX of a later release, but takes the cubins of any release of its own major version. */
+    int major = 0, minor = 0;
+    nvrtc.nvrtcVersion(&major, &minor);
+    makes_cubins = major * 1000 + minor * 10 > tf_this_gpu.driver_version && nvrtc.nvrtcGetCUBIN;
     /* NVRTC will ask for this very name, without our run path, and then gets the copy that is loaded already. */
     dlopen("libnvrtc-builtins.so", RTLD_LAZY);
     nvrtc_is_open = true;
@@ -41,7 +47,7 @@ static tunefarm_status open_nvrtc(void) {
 
 static nvrtcResult compile_for(nvrtcProgram program, int arch) {
     char option[48];
-    snprintf(option, sizeof option, "--gpu-architecture=compute_%d", arch);
+    snprintf(option, sizeof option, "--gpu-architecture=%s_%d", makes_cubins ? "sm" : "compute", arch);
     return nvrtc.nvrtcCompileProgram(program, 1, (const char *const[]){option});
 }
 
@@ -59,20 +65,26 @@ static tunefarm_status fail_with_log(nvrtcProgram program, nvrtcResult result) {
     return TUNEFARM_COMPILE_FAILED;
 }
 
-static tunefarm_status compile_program(nvrtcProgram program, char **ptx) {
+static tunefarm_status compile_program(nvrtcProgram program, tf_bytes *image) {
     nvrtcResult result = compile_for(program, tf_this_gpu.arch);
-    if (result != NVRTC_SUCCESS && result != NVRTC_ERROR_COMPILATION)
+    if (result != NVRTC_SUCCESS && result != NVRTC_ERROR_COMPILATION && !makes_cubins)
         result = compile_for(program, desktop_arch_below(tf_this_gpu.arch));
     size_t size = 0;
-    if (result == NVRTC_SUCCESS) result = nvrtc.nvrtcGetPTXSize(program, &size);
-    if (result == NVRTC_SUCCESS) {
-        if (!(*ptx = calloc(size + 1, 1))) return tf_no_memory();
-        result = nvrtc.nvrtcGetPTX(program, *ptx);
+    if (result == NVRTC_SUCCESS)
+        result = (makes_cubins ? nvrtc.nvrtcGetCUBINSize : nvrtc.nvrtcGetPTXSize)(program, &size);
+    if (result != NVRTC_SUCCESS) return fail_with_log(program, result);
+    char *data = calloc(size + 1, 1);
+    if (!data) return tf_no_memory();
+    result = (makes_cubins ? nvrtc.nvrtcGetCUBIN : nvrtc.nvrtcGetPTX)(program, data);
+    if (result != NVRTC_SUCCESS) {
+        free(data);
+        return fail_with_log(program, result);
     }
-    return result == NVRTC_SUCCESS ? TUNEFARM_OK : fail_with_log(program, result);
+    *image = (tf_bytes){data, size};
+    return TUNEFARM_OK;
 }
 
-tunefarm_status tf_source_to_ptx(const char *source, char **ptx) {
+tunefarm_status tf_nvrtc_compile(const char *source, tf_bytes *image) {
     pthread_mutex_lock(&opening);
     tunefarm_status status = nvrtc_is_open ? TUNEFARM_OK : open_nvrtc();
     pthread_mutex_unlock(&opening);
@@ -82,7 +94,7 @@ tunefarm_status tf_source_to_ptx(const char *source, char **ptx) {
     nvrtcResult result = nvrtc.nvrtcCreateProgram(&program, source, "kernel.cu", 0, NULL, NULL);
     if (result != NVRTC_SUCCESS)
         return tf_fail(TUNEFARM_COMPILE_FAILED, "nvrtcCreateProgram failed with error %u", (unsigned)result);
-    status = compile_program(program, ptx);
+    status = compile_program(program, image);
     nvrtc.nvrtcDestroyProgram(&program);
     return status;
 }

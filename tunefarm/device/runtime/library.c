@@ -69,7 +69,7 @@ static void connect_services(tf_library *library) {
 }
 
 /* A length, the import tree as two vectors, and then each module: its type key and, except for `_lib`, its bytes. */
-static tunefarm_status load_gpu_modules(tf_library *library, const char *cubin_folder) {
+static tunefarm_status load_gpu_modules(tf_library *library, const char *compiled_folder) {
     tf_reader whole = {tf_shared_object_constant(&library->object, "__tvm_ffi__library_bin"), false};
     if (!whole.rest.data) return TUNEFARM_OK;
     tf_reader reader = {tf_read_vector(&whole, 1), false};
@@ -81,17 +81,17 @@ static tunefarm_status load_gpu_modules(tf_library *library, const char *cubin_f
         if (tf_bytes_are(key, "_lib")) continue;
         tf_bytes serialised = tf_read_vector(&reader, 1);
         if (tf_bytes_are(key, "cuda"))
-            TF_TRY(tf_gpu_module_load(&library->modules[library->module_count++], serialised, cubin_folder));
+            TF_TRY(tf_gpu_module_load(&library->modules[library->module_count++], serialised, compiled_folder));
     }
     return reader.overrun ? tf_fail(TUNEFARM_BAD_BUNDLE, "The library's list of modules is damaged.") : TUNEFARM_OK;
 }
 
-tunefarm_status tf_library_load(tf_bytes image, const char *cubin_folder, tf_library **library) {
+tunefarm_status tf_library_load(tf_bytes image, const char *compiled_folder, tf_library **library) {
     if (!(*library = calloc(1, sizeof **library))) return tf_no_memory();
     tunefarm_status status = tf_shared_object_open(&(*library)->object, image, IMPORTS, TF_COUNT(IMPORTS));
     if (status == TUNEFARM_OK) {
         connect_services(*library);
-        status = load_gpu_modules(*library, cubin_folder);
+        status = load_gpu_modules(*library, compiled_folder);
     }
     if (status != TUNEFARM_OK) {
         tf_library_close(*library);
@@ -122,9 +122,9 @@ tunefarm_status tf_library_kernel(tf_library *library, const char *name, tf_kern
 }
 
 size_t tf_library_cubin(const tf_library *library, size_t index, const void **cubin) {
-    tf_bytes made = index < library->module_count ? library->modules[index].made_cubin : (tf_bytes){0};
-    *cubin = made.data;
-    return made.size;
+    (void)library, (void)index;
+    *cubin = NULL;
+    return 0;
 }
 
 tunefarm_status tf_kernel_call(tf_kernel *kernel, const ffi_value *arguments, size_t count) {

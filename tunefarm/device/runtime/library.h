@@ -6,8 +6,8 @@
 #include "support.h"
 #include "tvm_abi.h"
 
-/* tf_library_open, with a folder in which the cubins that it makes are kept for the next process. */
-tunefarm_status tf_library_load(tf_bytes image, const char *cubin_folder, tf_library **library);
+/* tf_library_open, with a folder in which what NVRTC makes of source is kept for the next process. */
+tunefarm_status tf_library_load(tf_bytes image, const char *compiled_folder, tf_library **library);
 
 /* On a GPU this only starts the work. */
 tunefarm_status tf_kernel_call(tf_kernel *kernel, const ffi_value *arguments, size_t count);

@@ -31,9 +31,7 @@ TUNEFARM_API void tf_library_close(tf_library *library);
 /* The kernel lives as long as its library. */
 TUNEFARM_API tunefarm_status tf_library_kernel(tf_library *library, const char *name, tf_kernel **kernel);
 
-/* The size of the cubin that was made from the PTX or source of the library's `index`th CUDA module, which the library
- * owns. It is 0 where there is no such module, or the module came as a cubin.
- */
+/* Always 0: no cubin goes back to the host. Agents of release 0.1 look this function up. */
 TUNEFARM_API size_t tf_library_cubin(const tf_library *library, size_t index, const void **cubin);
 
 typedef struct tf_tensor tf_tensor;
@@ -57,8 +55,20 @@ TUNEFARM_API tunefarm_status tf_tensor_poison(tf_tensor *tensor);
 TUNEFARM_API tunefarm_status tf_tensor_compare(const tf_tensor *tensor, const void *reference, size_t bytes,
                                                double *relative_error);
 
-/* Calls the kernel `runs` times and waits for the GPU. `elapsed_ms` is for all the runs, by the monotonic clock. */
+/* Calls the kernel `runs` times and waits for the GPU. `elapsed_ms` is for all the runs. */
 TUNEFARM_API tunefarm_status tf_kernel_run(tf_kernel *kernel, tf_tensor *const *tensors, size_t count, size_t runs,
                                            double *elapsed_ms);
+
+typedef struct {
+    double ms;
+    uint64_t launches;      /* of GPU kernels, or of parallel loops */
+    uint64_t scratch_bytes; /* on the GPU */
+} tf_call_profile;
+
+TUNEFARM_API size_t tf_bundle_call_count(const tunefarm_bundle *bundle);
+
+/* Runs the model `rounds` times whole and, in turn, as often with each call timed. Gives the medians. */
+TUNEFARM_API tunefarm_status tf_bundle_profile(tunefarm_bundle *bundle, size_t rounds, tf_call_profile *calls,
+                                               double *whole_ms);
 
 #endif

@@ -113,6 +113,7 @@ int tf_parallel_launch(tvm_task task, void *closure, int wanted_tasks) {
     (void)wanted_tasks;
     if (inside_task) return task(0, &(tvm_task_group){NULL, 1}, closure);
 
+    tf_tally.launches++;
     pthread_mutex_lock(&launching);
     if (!pool.threads) start_workers();
     pool.task = task;

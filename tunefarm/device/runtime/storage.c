@@ -137,6 +137,7 @@ void *tf_workspace_take(int device_type, int device_id, uint64_t bytes, int type
         return NULL;
     chosen->spoilings = due;
     chosen->taken = true;
+    if (chosen->on_gpu) tf_tally.gpu_scratch_bytes += bytes;
     return chosen->memory;
 }
 

@@ -10,6 +10,8 @@
 #include <time.h>
 #include <unistd.h>
 
+_Thread_local struct tf_tally tf_tally;
+
 static _Thread_local char last_error[TF_ERROR_BYTES];
 
 const char *tunefarm_error(void) { return last_error; }

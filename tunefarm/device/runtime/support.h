@@ -21,6 +21,11 @@ tunefarm_status tf_no_memory(void);
 
 double tf_now_ms(void);
 
+/* What this thread's kernels have done so far. */
+extern _Thread_local struct tf_tally {
+    uint64_t launches, gpu_scratch_bytes;
+} tf_tally;
+
 typedef struct {
     const char *data;
     size_t size;

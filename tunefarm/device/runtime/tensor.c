@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "library.h"
+#include "stopwatch.h"
 #include "storage.h"
 
 static const struct {
@@ -136,12 +137,13 @@ tunefarm_status tf_tensor_compare(const tf_tensor *tensor, const void *reference
 
 static tunefarm_status time_calls(tf_kernel *kernel, const ffi_value *arguments, size_t count, bool on_gpu, size_t runs,
                                   double *elapsed_ms) {
-    TF_TRY(tf_synchronise(on_gpu));
-    double start_ms = tf_now_ms();
-    for (size_t run = 0; run < runs; run++) TF_TRY(tf_kernel_call(kernel, arguments, count));
-    TF_TRY(tf_synchronise(on_gpu));
-    if (elapsed_ms) *elapsed_ms = tf_now_ms() - start_ms;
-    return TUNEFARM_OK;
+    tf_stopwatch watch;
+    tunefarm_status status = tf_stopwatch_start(&watch, on_gpu, 1);
+    for (size_t run = 0; status == TUNEFARM_OK && run < runs; run++) status = tf_kernel_call(kernel, arguments, count);
+    if (status == TUNEFARM_OK) status = tf_stopwatch_lap(&watch);
+    if (status == TUNEFARM_OK) status = tf_stopwatch_read(&watch, elapsed_ms ? elapsed_ms : &(double){0});
+    tf_stopwatch_free(&watch);
+    return status;
 }
 
 tunefarm_status tf_kernel_run(tf_kernel *kernel, tf_tensor *const *tensors, size_t count, size_t runs,

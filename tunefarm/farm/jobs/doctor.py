@@ -1,10 +1,10 @@
 """Why a board does or does not work: the steps from the tracker to a right result, up to the first that fails."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tunefarm.boards.session.connect import Place, open_runner, open_session, why_no_board
 from tunefarm.boards.tvm_rpc.tracker import summary
@@ -16,14 +16,16 @@ from tunefarm.core.tuning import Outcome
 
 if TYPE_CHECKING:
     from tunefarm.farm.fleet.admission import Admission
+    from tunefarm.farm.kit.through_agent import Examiner
 
 _LEASE_S = 600.0
+_FULL_LEASE_S = 7200.0
 _BUILD_S = 180.0
 _NEAR_LIMIT_C = 10.0
 _REMEDIES = {
     "compile": "`tunefarm toolchain list` shows this host's CUDA compilers, and which boards each serves.",
     "launch": "Reboot the board and try again; its log may say more. On a Jetson, check that the agent's user is in "
-    "the video group and that /usr/local/cuda/lib64 holds NVRTC.",
+    "the video and render groups and that /usr/local/cuda/lib64 holds NVRTC.",
     "result": "Do not tune on this board yet. Check its power supply and cooling, and report this if it stays.",
 }
 
@@ -77,8 +79,14 @@ def _versions(board: Board) -> str:
 class Doctor:
     """Starts a builder only when a board has got as far as needing one."""
 
-    def __init__(self, wait_s: float) -> None:
-        self._wait_s = wait_s
+    def __init__(
+        self, wait_s: float, full: bool = False, progress: Callable[[int, int], None] = lambda *_: None
+    ) -> None:
+        """With `full`, each GPU then goes through the kit. `progress` is told of the kit's builds."""
+        self._wait_s, self._full, self._progress = wait_s, full, progress
+        self._examiner: Examiner | None = None
+        self.reports: dict[str, dict[str, Any]] = {}
+        """The kit's, by the board's name."""
         self._held = ExitStack()
         self._admission: Admission | None = None
 
@@ -114,7 +122,8 @@ class Doctor:
     def _board(self, place: Place) -> Iterator[Finding]:
         step = "connection"
         try:
-            session = open_session(place, lease_s=_LEASE_S, wait_s=self._wait_s, stop=threading.Event())
+            lease_s = _FULL_LEASE_S if self._full else _LEASE_S
+            session = open_session(place, lease_s=lease_s, wait_s=self._wait_s, stop=threading.Event())
             kind = "the tunefarm agent" if session.kind == "agent" else "a stock TVM server"
             with closing(session.sock):
                 yield Finding(step, "ok", f"{session.address} answers as {kind}.")
@@ -126,6 +135,8 @@ class Doctor:
                     sensors = runner.sensors()
                     if device := (yield from self._known_answer(runner)):
                         yield from (Finding("advice", "note", note) for note in advice(runner.board, device, sensors))
+                        step = "kit"
+                        yield from self._kit(runner) if self._full else ()
         except InputError:
             raise
         except TunefarmError as error:
@@ -154,13 +165,35 @@ class Doctor:
         timing = "" if device.simulated else f" in {min(results[-1].samples_ms):.3g} ms"
         yield Finding("launch", "ok", f"It ran{timing}.")
         yield Finding("result", "ok", "Its output matches ONNX Runtime's.")
+        if events := results[-1].sensors.over_current_events:
+            yield Finding("advice", "note", f"It cut its clocks for over-current {events:,} times in that one trial.")
         return device
+
+    def _kit(self, runner: Runner) -> Iterator[Finding]:
+        from tunefarm.device.kit.summary import figure_lines
+        from tunefarm.farm.kit.through_agent import Examiner
+
+        if runner.board.device.gpu is None:
+            yield Finding("kit", "note", "It has no GPU, and the kit checks only CUDA kernels.")
+            return
+        self._examiner = self._examiner or Examiner(self._admitting().builders, self._progress)
+        examination = self._examiner.examination(runner)
+        self.reports[runner.board.name] = examination.report
+        for check in examination.checks():
+            yield (
+                Finding("kit", "ok", check["name"])
+                if check["passed"]
+                else Finding("kit", "failed", f"{check['name']}: {check['error']}")
+            )
+        yield from (Finding("figures", "note", line) for line in figure_lines(examination.report))
 
     def _admitting(self) -> "Admission":
         # Imported here, so that a missing tracker or board is reported at once.
+        from tunefarm.farm.builders.cores import default_builders
         from tunefarm.farm.builders.local import LocalBuilders
         from tunefarm.farm.fleet.admission import Admission
 
         if self._admission is None:
-            self._admission = Admission(self._held.enter_context(LocalBuilders(1, _BUILD_S)))
+            workers = default_builders() if self._full else 1
+            self._admission = Admission(self._held.enter_context(LocalBuilders(workers, _BUILD_S)))
         return self._admission

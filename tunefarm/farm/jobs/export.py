@@ -9,6 +9,7 @@ from tunefarm.core.records import Job
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
+from tunefarm.farm.jobs.submit import profile_device
 from tunefarm.farm.tuning.selection import Selection
 from tunefarm.models import load_model
 from tunefarm.models.download import Progress
@@ -35,24 +36,27 @@ def export_job(
     *,
     weights: str | None = None,
     random_weights: bool = False,
+    board: str | None = None,
     progress: Progress | None = None,
 ) -> list[str]:
-    """Gives the warnings."""
+    """Gives the warnings. With `board`, a profile's name, the kernels are compiled anew for that board."""
     if job.wrong_output:
         raise JobConflict(f"Job {job.name} cannot be exported until it is resumed and passes. {job.wrong_output}")
     check_destination(folder)
+    target = profile_device(board) if board else None
     weights, has_weights = checked_weights(job, weights, progress)
     if not (has_weights or random_weights):
         raise InputError(
             f"Job {job.name} was tuned without weights. Give them with --weights FILE, "
             "or export a bundle that is good for timing only with --random-weights."
         )
-    with LocalBuilders(default_builders() if job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
+    with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
         selection = Selection(database, job, builders.call_all)
-        kernels, timing = selection.best(), job.timing if selection.as_stored else None
-        source = replace(selection.model, weights=weights)
+        source = replace(selection.model, weights=weights, device=target or selection.model.device)
+        kernels = selection.compiled_for(target) if target else selection.best()
+        timing = job.timing if selection.as_stored and not target else None
         builders.submit(calls.write_bundle, source, kernels, timing, folder.absolute()).result()
     with database.reading() as connection:
-        news = later_news(connection, job)
+        news = None if target else later_news(connection, job)
     random = None if has_weights else "The weights are random: the bundle's outputs mean nothing."
     return [*selection.warnings, *filter(None, (news, random))]

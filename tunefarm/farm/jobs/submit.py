@@ -47,14 +47,20 @@ def _checked_name(database: Database, name: str | None, model_name: str) -> str:
     return name
 
 
+def profile_device(board: str, arch: str | None = None) -> Device:
+    """A target that is known only by its profile, with the best route that this host offers it."""
+    stated = profile(board)
+    if arch and not stated.gpu:
+        raise InputError(f"--board {board} has no GPU for --arch {arch}. Leave --arch out.")
+    gpu = stated.gpu and replace(stated.gpu, arch=arch or stated.gpu.arch)
+    return replace(stated, gpu=gpu and replace(gpu, route=routes_for(gpu)[0]))
+
+
 def offline_device(settings: JobSettings) -> Device | None:
     """The target of a job that needs no board. Also refuses a stated target that no board could meet."""
-    stated = profile(settings.board) if settings.board else None
+    stated = profile_device(settings.board, settings.arch if settings.trials == 0 else None) if settings.board else None
     if stated and settings.trials == 0:
-        if settings.arch and not stated.gpu:
-            raise InputError(f"--board {settings.board} has no GPU for --arch {settings.arch}. Leave --arch out.")
-        gpu = stated.gpu and replace(stated.gpu, arch=settings.arch or stated.gpu.arch)
-        return replace(stated, gpu=gpu and replace(gpu, route=routes_for(gpu)[0]))
+        return stated
     if stated and not (settings.key or settings.server_address):
         raise InputError(
             f"Tuning for --board {settings.board} needs such a board: name it with --key or --server-address. "

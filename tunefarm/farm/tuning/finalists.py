@@ -13,7 +13,7 @@ from tunefarm.farm.builders.local import BuilderCrashed
 from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.drift import AdmittedBoard
 from tunefarm.farm.tuning import timing
-from tunefarm.farm.tuning.trial import Trials, measured_code
+from tunefarm.farm.tuning.trial import Trials
 from tunefarm.search.progress import LEADERS, TaskProgress
 from tunefarm.store import standings
 from tunefarm.store.kernels import kept_code
@@ -94,7 +94,7 @@ class Finalists:
             )
         latency_ms = None if failures else statistics.median(samples_ms) / drift
         wrong = any(run.outcome == Outcome.WRONG_RESULT for run in failures)
-        return standings.Retiming(finalist.trial_id, samples_ms, latency_ms, measured_code(build, runs[0]), wrong)
+        return standings.Retiming(finalist.trial_id, samples_ms, latency_ms, build.code, wrong)
 
     def _give_up(self, board: Board, cause: str) -> Followup:
         message = f"its finalists were not timed again, as board {board.name} was lost each time. {cause}"

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.variants.registry import real_flops
 from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.program import ChosenKernel
 from tunefarm.core.records import Job, Standing
@@ -31,6 +33,10 @@ def job_model(database: Database, job: Job, weights: str | None = None) -> calls
     if job.device is None:
         raise InputError(f"Job {job.name} has not met a board yet, so its target is unknown. See `tunefarm status`.")
     return calls.JobModel(job.name, job.model, job.folder, jobs.job_plan(database, job.id), job.device, weights)
+
+
+def same_code(one: Mapping[Task, ChosenKernel], other: Mapping[Task, ChosenKernel]) -> bool:
+    return all(kernel.code.hash == other[task].code.hash for task, kernel in one.items())
 
 
 class Selection:
@@ -66,6 +72,29 @@ class Selection:
         chosen = {task: result.default for task, result in self.results.items()}
         return self._kernels(chosen) if all(chosen.values()) else None
 
+    def compiled_for(self, device: Device) -> dict[Task, ChosenKernel]:
+        """For a board that the job has not met: its winners where they apply, and elsewhere that board's defaults."""
+        rehearsed, schedules, winners = self.model.device.simulated, {}, 0
+        for task, result in self.results.items():
+            space = space_for(task, device)
+            if result.best and not rehearsed and space.applies(result.best.schedule):
+                schedules[task], winners = result.best.schedule, winners + 1
+            else:
+                schedules[task] = space.default()
+        which = f"{winners} of its {len(schedules)} kernels have the job's best schedule, and the others the default"
+        if rehearsed:
+            which = "Its kernels have the default schedules, since a simulated board's timings say nothing"
+        self.warnings = [
+            f"The bundle was compiled for {device.label} with no such board, so it is unverified. {which}. "
+            "`python3 run.py --selftest` there checks it."
+        ]
+        return {
+            task: ChosenKernel(
+                code, task.name, schedules[task].variant, None, None, None, real_flops(task, schedules[task], device)
+            )
+            for task, code in self._built(schedules, device).items()
+        }
+
     def _usable(self, task: Task, best: Standing | None) -> Standing | None:
         """`best`, unless it has since been found wrong, or has neither its code nor loops to build that from."""
         with self._database.reading() as connection:
@@ -95,7 +124,8 @@ class Selection:
             task: one.schedule if one else space_for(task, self.model.device).default() for task, one in chosen.items()
         }
         kept = {task: code for task, one in chosen.items() if one and (code := kept_code(self._database, one.trial_id))}
-        codes = {**kept, **self._built({task: schedules[task] for task in chosen if task not in kept})}
+        missing = {task: schedules[task] for task in chosen if task not in kept}
+        codes = {**kept, **self._built(missing, self.model.device)}
         return {
             task: ChosenKernel(
                 code=codes[task],
@@ -104,15 +134,14 @@ class Selection:
                 trial_id=one.trial_id if one and task in kept else None,
                 default_ms=default.latency_ms if (default := self.results[task].default) else None,
                 latency_ms=one.latency_ms if one else None,
+                flops=real_flops(task, schedules[task], self.model.device),
             )
             for task, one in chosen.items()
         }
 
-    def _built(self, schedules: Mapping[Task, Schedule]) -> dict[Task, KernelCode]:
+    def _built(self, schedules: Mapping[Task, Schedule], device: Device) -> dict[Task, KernelCode]:
         # A job of format 1 was not checked when it was submitted.
         if self.model.plan is None:
             self._call_all([partial(calls.check_generic, task) for task in schedules if definition_of(task).origin])
-        builds = self._call_all(
-            [partial(calls.build_candidate, *pair, self.model.device) for pair in schedules.items()]
-        )
+        builds = self._call_all([partial(calls.build_candidate, *pair, device) for pair in schedules.items()])
         return {task: build.code for task, build in zip(schedules, builds, strict=True)}

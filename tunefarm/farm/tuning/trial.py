@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
-from tunefarm.compiler.binary.link import with_cubin
 from tunefarm.core.errors import CompileError, Rejected
 from tunefarm.core.records import Job, Trial, TrialKind
 from tunefarm.core.runner import Board, Checks, Measurement, MeasureRequest, Timing
@@ -33,10 +32,6 @@ _VERDICTS: dict[type[BaseException], Outcome] = {
 _LOST_BUILDS_IN_A_ROW = 3
 _TRIES = 4
 _UNTIMED = Timing(samples=1, min_sample_ms=0, cutoff_ms=0)
-
-
-def measured_code(build: Build, result: Measurement) -> KernelCode:
-    return with_cubin(build.code, result.cubin) if result.cubin else build.code
 
 
 class Trials:
@@ -131,7 +126,7 @@ class Trials:
             sensors=result.sensors,
             phases_s={**trial.phases_s, **result.phases_s},
         )
-        return self._store(proposal, trial, measured_code(build, result) if leads else None)
+        return self._store(proposal, trial, build.code if leads else None)
 
     def _give_up(self, proposal: Proposal, trial: Trial, board: Board, cause: str) -> Followup:
         error = f"It took a board that had just run other work down {_TRIES} times. The last time: {cause}"

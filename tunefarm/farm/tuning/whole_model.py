@@ -4,30 +4,33 @@ import shutil
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from tunefarm.boards.session.profiling import profile_on_board
 from tunefarm.core.arrays import make, relative_error
 from tunefarm.core.errors import BoardLost, BoardRefused, TunefarmError
 from tunefarm.core.model_timing import ModelTiming, timed_alone, timed_in_turn
-from tunefarm.core.program import ChosenKernel, SelfTest
+from tunefarm.core.program import SelfTest
 from tunefarm.core.records import Job
 from tunefarm.core.runner import Board
-from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import Builders
 from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.drift import AdmittedBoard
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.pipeline import Pipeline
-from tunefarm.farm.tuning.selection import Selection
+from tunefarm.farm.tuning.selection import Selection, same_code
 from tunefarm.store import events, jobs, results
 from tunefarm.store.database import Database
+from tunefarm.store.measurements import keep_measurement
 
 _TRANSFER_S = 60
 _TRIES = 10
+_PROFILE_S = 0.3
+_PROFILE_TRIES = 2
 
 
 class _WrongOutput(TunefarmError):
@@ -105,14 +108,33 @@ class InTurn:
         )
 
 
-def _codes(kernels: Mapping[Task, ChosenKernel]) -> list[str]:
-    return [kernel.code.hash for kernel in kernels.values()]
+def _profile(folder: Path, pipeline: Pipeline, warnings: list[str]) -> dict[str, Any] | None:
+    """For the report's roofline. A job does not fail for the want of it."""
+    profiles: list[dict[str, Any]] = []
+
+    def measure(board: AdmittedBoard) -> Followup:
+        try:
+            if "profile" in board.runner.board.features:
+                with board.quiet():
+                    profiles.append(profile_on_board(board.runner, folder, energy=False, span_s=_PROFILE_S))
+        except (BoardLost, BoardRefused):
+            raise
+        except TunefarmError as error:
+            return give_up(board.runner.board, str(error))
+        return lambda: None
+
+    def give_up(board: Board, cause: str) -> Followup:
+        return partial(warnings.append, f"The model was not profiled on {board.name}. {cause}")
+
+    pipeline.measure(BoardWork(measure, give_up, _TRANSFER_S, _PROFILE_TRIES))
+    pipeline.drain()
+    return profiles[-1] if profiles else None
 
 
 def _measure(selection: Selection, folder: Path, pipeline: Pipeline, local: Builders) -> ModelTiming:
     tuned, default = selection.best(), selection.defaults()
-    same_code = default is not None and _codes(default) == _codes(tuned)
-    bundles = {"tuned": tuned} if same_code or default is None else {"tuned": tuned, "default": default}
+    same = default is not None and same_code(default, tuned)
+    bundles = {"tuned": tuned} if same or default is None else {"tuned": tuned, "default": default}
     writes = [partial(calls.write_bundle, selection.model, one, None, folder / name) for name, one in bundles.items()]
     test = pipeline.call_all(writes, local)[0]
     kernels_ms = sum(task.calls * (kernel.latency_ms or 0) for task, kernel in tuned.items())
@@ -120,8 +142,8 @@ def _measure(selection: Selection, folder: Path, pipeline: Pipeline, local: Buil
     turns = in_turn.run(pipeline)
     if failure := ("a default schedule does not work" if default is None else in_turn.default_failure):
         selection.warnings.append(f"There is no speed-up to report, since {failure}.")
-    if same_code or failure:
-        return timed_alone(turns.tuned_ms, same_code)
+    if same or failure:
+        return timed_alone(turns.tuned_ms, same)
     return timed_in_turn(turns.tuned_ms, turns.default_ms)
 
 
@@ -131,6 +153,7 @@ def time_whole_model(database: Database, job: Job, pipeline: Pipeline, local: Bu
     shutil.rmtree(folder, ignore_errors=True)
     try:
         measured = _measure(selection, folder, pipeline, local)
+        profile = _profile(folder / "tuned", pipeline, selection.warnings)
     except _WrongOutput as error:
         message = f"Each kernel is right alone, but the whole model's {error}. Do not deploy it; please report this."
         jobs.set_wrong_output(database, job.id, message)
@@ -139,4 +162,5 @@ def time_whole_model(database: Database, job: Job, pipeline: Pipeline, local: Bu
         shutil.rmtree(folder, ignore_errors=True)
     for warning in selection.warnings:
         events.log_event(database, job.id, "note", warning)
+    keep_measurement(database, job.id, "profile", profile)
     results.finish(database, job.id, {task.workload: one for task, one in selection.results.items()}, measured)

@@ -104,7 +104,7 @@ def _yolov3(table: _Table) -> None:
 class BuiltIn:
     name: str
     weights_url: str
-    """Trained on COCO."""
+    """Trained on COCO. Their authors publish no checksums, so these are ones on which other projects agree."""
     fill: Callable[[_Table], None]
 
     def sections(self, classes: int = COCO_CLASSES) -> list[Section]:
@@ -116,12 +116,23 @@ class BuiltIn:
 BUILT_INS = {
     model.name: model
     for model in (
-        BuiltIn("yolov3-tiny", "https://pjreddie.com/media/files/yolov3-tiny.weights", _yolov3_tiny),
+        BuiltIn(
+            "yolov3-tiny",
+            "https://pjreddie.com/media/files/yolov3-tiny.weights"
+            "#sha256=dccea06f59b781ec1234ddf8d1e94b9519a97f4245748a7d4db75d5b7080a42c",
+            _yolov3_tiny,
+        ),
         BuiltIn(
             "yolov4-tiny",
-            "https://github.com/AlexeyAB/darknet/releases/download/darknet_yolo_v4_pre/yolov4-tiny.weights",
+            "https://github.com/AlexeyAB/darknet/releases/download/darknet_yolo_v4_pre/yolov4-tiny.weights"
+            "#sha256=cf9fbfd0f6d4869b35762f56100f50ed05268084078805f0e7989efe5bb8ca87",
             _yolov4_tiny,
         ),
-        BuiltIn("yolov3", "https://pjreddie.com/media/files/yolov3.weights", _yolov3),
+        BuiltIn(
+            "yolov3",
+            "https://pjreddie.com/media/files/yolov3.weights"
+            "#sha256=523e4e69e1d015393a1b0a441cef1d9c7659e3eb2d7e15f793f060a21b32f297",
+            _yolov3,
+        ),
     )
 }

@@ -39,6 +39,7 @@ class Network:
         self.heads: list[Head] = []
         self.input = Tensor(INPUT, input_shape)
         self._nodes: list[NodeProto] = []
+        self._places: dict[str, str] = {}
         self._shapes = {INPUT: input_shape}
         self._constants: dict[str, Callable[[Weights], Array]] = {}
 
@@ -70,6 +71,8 @@ class Network:
             raise self.section.error(f"takes the network past the limit of {MAX_NODES:,} operators.")
         self._nodes.append(helper.make_node(op, [first.name, *others], [result.name], result.name, **attributes))
         self._shapes[result.name] = result.shape
+        where = f"line {self.section.line}" if self.section.line else f"layer {len(self.layers)}"
+        self._places[result.name] = f"{where} [{self.section.kind}]"
         return result
 
     def reshape(self, x: Tensor, *shape: int) -> Tensor:
@@ -116,7 +119,7 @@ class Network:
         nodes = graph.needed_nodes(nodes, outputs)
         data = graph.serialize(self.name, nodes, tensors, self._values(nodes, weights or stand_in), [INPUT], outputs)
         heads = tuple(head for head in self.heads if head.output in outputs)
-        return Model(self.name, data, weights is not None, heads, self.letterbox)
+        return Model(self.name, data, weights is not None, heads, self.letterbox, self._places)
 
     def _values(self, nodes: Sequence[NodeProto], weights: Weights) -> Iterator[tuple[str, Array]]:
         for name in dict.fromkeys(name for node in nodes for name in node.input if name in self._constants):

@@ -198,15 +198,12 @@ class Folding:
         return results
 
     def _compute(self, node: NodeProto, results: Mapping[str, TensorInfo]) -> None:
-        import onnxruntime
+        from tunefarm.core.onnx_runtime import plain_session
 
         for name, (kind, shape) in results.items():
             self._reserve(name, kind, shape)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
         model = self._alone(node)
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = plain_session(model.SerializeToString())
         values = session.run(list(results), {value.name: self.constants[value.name] for value in model.graph.input})
         for name, value in zip(results, values, strict=True):
             self.add_constant(name, value)

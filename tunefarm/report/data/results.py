@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pydantic import TypeAdapter
 
+from tunefarm.core.comparison import Comparison
 from tunefarm.core.config import results_folder
 from tunefarm.core.records import BoardStatus, Event, JobStatus, TaskStatus, TrialKind
 from tunefarm.store import tables
@@ -15,14 +17,15 @@ from tunefarm.store.database import Database
 from tunefarm.store.devices import list_boards
 from tunefarm.store.events import list_events
 from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.measurements import kept_measurement
 from tunefarm.store.status import job_status
 
 _TRIAL_COLUMNS = [
     *("id", "trial", "task", "kind", "outcome", "latency_ms", "predicted_ms", "standing_ms", "samples_ms", "drift"),
     *("error", "board", "temp_c", "throttled", "measured_at", "propose_s", "build_s", "board_s"),
-    *("variant", "knobs", "schedule_hash", "workload", "current_device", "simulated"),
+    *("variant", "knobs", "schedule_hash", "workload", "current_device", "simulated", "over_current_events"),
 ]
-_FLOATS = ("_ms", "_s", "_c", "_gain", "_correlation", "drift", "speedup")
+_FLOATS = ("_ms", "_s", "_c", "_gain", "_correlation", "drift", "speedup", "_events")
 _FLAGS = ("simulated", "throttled", "current_device")
 _INTEGERS = ("id", "weight", "flops", "trials", "trials_done", "trials_budget", "trials_per_hour")
 
@@ -81,6 +84,10 @@ class JobResults:
     folder: Path
     """The results folder."""
     read_at: pd.Timestamp = field(default_factory=lambda: pd.Timestamp(time.time(), unit="s", tz="UTC"))
+    profile: dict[str, Any] | None = None
+    """As `tunefarm profile --json` prints it, from the end of the job."""
+    comparison: Comparison | None = None
+    """The latest `tunefarm compare`."""
 
     def __repr__(self) -> str:
         status = self.status
@@ -122,8 +129,13 @@ class Results:
             trials = numbered(frame(tables.trial_columns(database, job)))
             events = _records(Event, list_events(database, job.id))
             phases_s = tables.phase_totals(database, job)
+            profile = kept_measurement(database, job.id, "profile")
+            compared = kept_measurement(database, job.id, "comparison")
         # Trials that arrived after the status was read would make the two disagree.
         trials = trials[trials["trial"] <= status.trials_done]
         names = {task.workload: task.name for task in status.tasks}
         trials = trials.assign(task=trials["workload"].map(names).astype("string"))[_TRIAL_COLUMNS]
-        return JobResults(status, task_frame(status), trials, events, phases_s, self.folder)
+        comparison = TypeAdapter(Comparison).validate_python(compared) if compared else None
+        return JobResults(
+            status, task_frame(status), trials, events, phases_s, self.folder, profile=profile, comparison=comparison
+        )

@@ -101,4 +101,6 @@ def on_boards(job: JobResults) -> list[str]:
         found.append(f"The hottest, {boards['max_temp_c'].idxmax()}, reached {boards['max_temp_c'].max():.0f} °C.")
     if throttled:
         found.append(f"{counted(throttled, 'trial')} ran on a throttled board: check its fan and its power supply.")
+    if tripped := int((job.trials["over_current_events"] > 0).sum()):
+        found.append(f"In {counted(tripped, 'trial')} a board cut its clocks for over-current: try a lower power mode.")
     return found

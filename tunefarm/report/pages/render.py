@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from tunefarm.report.data import quantities, series, verdicts
+from tunefarm.report.data import comparison, quantities, series, verdicts
 from tunefarm.report.data.results import JobResults
 from tunefarm.report.pages import findings
 
@@ -52,6 +52,9 @@ def job_context(job: JobResults, figure_url: Callable[[str], str]) -> dict[str, 
         "status": job.status,
         "read_at": job.read_at,
         "figure_url": figure_url,
+        "compared": job.comparison,
+        "comparison": comparison,
+        "profiled": job.profile is not None,
         "on_time": findings.on_time(job),
         "on_trust": findings.on_trust(job),
         "on_boards": findings.on_boards(job),

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from tunefarm.report.data.results import JobResults
 from tunefarm.report.plots import model_plots, style, time_plots, trial_plots
 from tunefarm.report.plots.formats import FigureFormat
+from tunefarm.report.plots.roofline import plot_roofline
 
 _DPI = 150
 # matplotlib is not thread-safe, and the dashboard serves from several threads.
@@ -31,6 +32,7 @@ FIGURES = {
     "progress-time": _View(partial(model_plots.plot_progress, against="time")),
     "trials": _View(trial_plots.plot_trials, trial_plots.grid_height_in, lays_itself_out=True),
     "kernels": _View(model_plots.plot_kernels, model_plots.kernels_height_in),
+    "roofline": _View(plot_roofline),
     "predictions": _View(trial_plots.plot_predictions),
     "boards": _View(time_plots.plot_boards, time_plots.boards_height_in),
     "time": _View(time_plots.plot_time, time_plots.time_height_in),

@@ -63,6 +63,12 @@ def _add_columns() -> None:
 
 def _add_tables() -> None:
     op.create_table(
+        "measurements",
+        sa.Column("job_id", sa.Integer(), sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("kind", sa.Text(), primary_key=True),
+        sa.Column("figures", sa.JSON(), nullable=False),
+    )
+    op.create_table(
         "plans",
         sa.Column("job_id", sa.Integer(), sa.ForeignKey("jobs.id"), primary_key=True),
         sa.Column("plan", sa.Text(), nullable=False),

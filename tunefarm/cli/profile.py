@@ -1,0 +1,40 @@
+"""`tunefarm profile`: where a bundle's time goes, here or on a board."""
+
+from contextlib import closing
+
+import typer
+
+from tunefarm.cli import options
+from tunefarm.cli.text import print_json, say
+
+commands = typer.Typer()
+
+
+@commands.command()
+def profile(
+    folder: options.BundleFolder,
+    key: options.Key = None,
+    tracker: options.Tracker = None,
+    server_address: options.ServerAddress = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show each kernel's time inside the whole model, what bounds it, and the energy of a frame."""
+    from tunefarm.bundle import loaded_here, read_graph
+    from tunefarm.device.onboard.profile import profile_lines
+
+    place = options.place(key, tracker, server_address)
+    if place:
+        from tunefarm.boards.session.connect import wait_for_board
+        from tunefarm.boards.session.profiling import profile_on_board
+
+        read_graph(folder)
+        with closing(wait_for_board(place, lease_s=options.COMMAND_LEASE_S, say=say)) as runner:
+            found = {**profile_on_board(runner, folder), "board": runner.board.name}
+    else:
+        with loaded_here(folder) as bundle:
+            bundle.run_tensors(bundle.seeded_inputs())
+            found = {**bundle.profile(), "board": None}
+    if as_json:
+        print_json(found)
+    else:
+        print("\n".join(profile_lines(found)))

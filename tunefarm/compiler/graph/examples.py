@@ -1,0 +1,145 @@
+"""Small ONNX models with awkward sizes, on which the kit and the tests check every variant."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tunefarm.core.model import Model
+
+
+class Graph:
+    def __init__(self, seed: int = 0, opset: int = 18) -> None:
+        self.random, self.opset = np.random.default_rng(seed), opset
+        self.nodes: list[onnx.NodeProto] = []
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def input(self, *shape: int, dtype: str = "float32") -> str:
+        name = f"input{len(self.inputs)}"
+        self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
+        return name
+
+    def constant(self, values: Any) -> str:
+        array = np.array(values)
+        name = f"constant{len(self.constants)}"
+        self.constants.append(
+            numpy_helper.from_array(array.astype("float32") if array.dtype.kind == "f" else array, name)
+        )
+        return name
+
+    def weight(self, *shape: int) -> str:
+        return self.constant(self.random.normal(size=shape) / np.sqrt(np.prod(shape[1:])))
+
+    def node(self, op: str, outputs: int, *inputs: Any, **attributes: Any) -> list[str]:
+        """An input that is not a name becomes a constant."""
+        named = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        name = f"{op.lower()}{len(self.nodes)}"
+        names = [f"{name}.{index}" for index in range(outputs)]
+        self.nodes.append(helper.make_node(op, named, names, name, **attributes))
+        return names
+
+    def op(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        return self.node(op, 1, *inputs, **attributes)[0]
+
+    def conv(
+        self,
+        x: str,
+        channels: int,
+        filters: int,
+        kernel: Sequence[int] = (3, 3),
+        group: int = 1,
+        bias: bool = True,
+        **attributes: Any,
+    ) -> str:
+        if "auto_pad" not in attributes:
+            attributes.setdefault("pads", [size // 2 for size in kernel] * 2)
+        weights = self.weight(filters, channels // group, *kernel)
+        return self.op("Conv", x, weights, *[self.weight(filters)] * bias, group=group, **attributes)
+
+    def halve(self, x: str) -> str:
+        return self.op("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], pads=[0, 0, 1, 1])
+
+    def upsample(self, x: str, scale: float = 2.0) -> str:
+        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return self.op("Resize", x, "", [1.0, 1.0, scale, scale], **settings)
+
+    def image(self, batch: int, channels: int, height: int, width: int) -> str:
+        """An input that the kernels read channels-last."""
+        return self.op("Transpose", self.input(batch, height, width, channels), perm=[0, 3, 1, 2])
+
+    def last(self, x: str) -> str:
+        """An output that the kernels write channels-last."""
+        return self.op("Transpose", x, perm=[0, 2, 3, 1])
+
+    def model(self, *outputs: str) -> Model:
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "case", self.inputs, results, self.constants)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+        return Model("case", onnx.shape_inference.infer_shapes(model, strict_mode=True).SerializeToString(), True)
+
+
+def _activations(g: Graph) -> str:
+    x = g.op("Mul", g.image(1, 11, 3, 5), 6.0)
+    parts = [g.op(op, x) for op in ("Sigmoid", "Tanh", "Mish", "HardSwish", "HardSigmoid", "Elu", "Softplus", "Abs")]
+    return g.last(g.op("Sum", *parts, g.op("Clip", x, "", 1.5), g.op("PRelu", x, g.weight(11, 1, 1))))
+
+
+def _mish_and_residual(g: Graph) -> str:
+    x = g.image(2, 12, 7, 9)
+    y = g.conv(x, 12, 12)
+    return g.last(g.op("Add", g.op("Mul", y, g.op("Tanh", g.op("Softplus", y))), x))
+
+
+def _route(g: Graph) -> str:
+    sliced = g.op("Slice", g.image(2, 20, 6, 10), [-13], [1 << 40], [1])
+    return g.last(g.op("Concat", g.upsample(g.image(2, 9, 3, 5)), sliced, g.input(2, 3, 6, 10), axis=1))
+
+
+def _boxes(g: Graph) -> str:
+    x = g.input(1, 30, 4)
+    return g.op("Mul", g.op("Exp", g.op("Mul", g.op("Slice", x, [2], [4], [2]), 0.2)), g.weight(1, 30, 2))
+
+
+LAYERS: dict[str, Callable[[Graph], str]] = {
+    "first layer": lambda g: g.last(g.halve(g.op("LeakyRelu", g.conv(g.input(1, 3, 14, 18), 3, 16), alpha=0.1))),
+    "pooled": lambda g: g.last(g.halve(g.op("Relu", g.conv(g.image(1, 8, 10, 14), 8, 22)))),
+    "mish and residual": _mish_and_residual,
+    "planar on both sides": lambda g: g.conv(g.input(1, 8, 6, 11), 8, 9, pads=[0, 2, 1, 0], bias=False),
+    "head": lambda g: g.conv(g.image(1, 20, 13, 13), 20, 35, (1, 1)),
+    "strided": lambda g: g.last(g.conv(g.image(2, 6, 12, 9), 6, 4, (2, 5), strides=[2, 3], auto_pad="SAME_LOWER")),
+    "grouped and dilated": lambda g: g.last(g.conv(g.image(1, 12, 9, 8), 12, 15, group=3, dilations=[2, 3])),
+    "dense": lambda g: g.op("Relu", g.op("Gemm", g.input(1, 37), g.weight(10, 37), g.weight(10), transB=1)),
+    "matmul": lambda g: g.op("Add", g.op("MatMul", g.input(2, 7, 24), g.weight(24, 20)), g.weight(20)),
+    "depthwise": lambda g: g.last(g.op("Clip", g.conv(g.image(2, 18, 7, 11), 18, 18, group=18), 0.0, 0.5)),
+    "planar depthwise": lambda g: g.conv(g.input(1, 5, 9, 14), 5, 5, (5, 5), group=5, strides=[2, 2]),
+    "maxpool": lambda g: g.last(g.op("MaxPool", g.image(1, 12, 5, 7), kernel_shape=[2, 2], pads=[0, 0, 1, 1])),
+    "wide maxpool": lambda g: g.last(g.op("MaxPool", g.image(1, 8, 7, 7), kernel_shape=[13, 13], pads=[6] * 4)),
+    "avgpool": lambda g: g.op("AveragePool", g.image(1, 9, 7, 8), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+    "global pool": lambda g: g.op("ReduceMean", g.image(2, 17, 5, 12), [2, 3]),
+    "large pool": lambda g: g.op("GlobalAveragePool", g.image(1, 5, 33, 40)),
+    "route": _route,
+    "scaled channels": lambda g: g.op("Mul", g.input(2, 5, 1, 1), g.input(2, 5, 3, 11)),
+    "activations": _activations,
+    "softmax": lambda g: g.op("Softmax", g.input(3, 40, 2)),
+    "boxes": _boxes,
+    "gather": lambda g: g.op("Gather", g.input(5, 9), [[4, 0], [2, 2]], axis=1),
+    "sum of all": lambda g: g.op("ReduceSum", g.input(7, 9), keepdims=0),
+}
+
+
+def layer(name: str) -> Model:
+    graph = Graph()
+    return graph.model(LAYERS[name](graph))
+
+
+def small_detector() -> Model:
+    """Two heads, with tensors that outlive their neighbours and so test the memory plan too."""
+    g = Graph()
+    fine = g.halve(g.op("LeakyRelu", g.conv(g.input(1, 3, 52, 52), 3, 16), alpha=0.1))
+    coarse = g.halve(g.op("LeakyRelu", g.conv(fine, 16, 64), alpha=0.1))
+    coarse = g.op("Add", g.conv(g.op("Relu", g.conv(coarse, 64, 64, group=64)), 64, 64), coarse)
+    joined = g.op("Concat", g.upsample(coarse), fine, axis=1)
+    return g.model(g.conv(coarse, 64, 21, (1, 1)), g.op("Softmax", g.conv(joined, 80, 21, (1, 1)), axis=1))

@@ -1,0 +1,28 @@
+"""The only way into ONNX Runtime, which by default makes a device id and reports to its makers."""
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import onnx
+
+# It reads this as it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+
+def plain_session(serialised: bytes) -> onnxruntime.InferenceSession:
+    """Runs the nodes as they are written, on one thread: idle ones spin, which would disturb timings here."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
+
+
+def in_float16(model: "onnx.ModelProto") -> "onnx.ModelProto":
+    """With inputs and outputs of their own types."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    converted: onnx.ModelProto = convert_float_to_float16(model, keep_io_types=True)
+    return converted

@@ -1,0 +1,205 @@
+"""The kit's checks and timings, in order, as requests to an agent."""
+
+import hashlib
+import json
+import math
+import re
+import statistics
+import time
+from array import array
+from functools import partial
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
+
+from tunefarm.device.agent.asking import Files
+from tunefarm.device.agent.wire import Fields, Message
+from tunefarm.device.kit.figures import layer_figures, nearest_rated
+from tunefarm.device.onboard import members, peaks
+from tunefarm.device.peers import script_result
+
+REPORT_FORMAT = 1
+FULL_S, QUICK_S = 440.0, 50.0
+_TIMEOUT_S = 30.0
+_CUDNN_LIMIT_S = 120.0
+_ONCE = {"samples": 1, "min_sample_ms": 0, "cutoff_ms": 0}
+_TIMED = {"samples": 3, "min_sample_ms": 5, "cutoff_ms": None}
+_IDENTITY = ("compatible", "model", "l4t", "power_mode", "power_modes", "gpu_clock_node", "machine", "glibc")
+"""The facts that go into a report. The others could tell whose board it is."""
+
+Ask = Callable[[Fields, Sequence[bytes], Files], Message]
+
+
+class Failed(Exception):
+    """A step did not work. The others still run."""
+
+
+def _without_folders(text: str) -> str:
+    return re.sub(r"(?<![\w.])/(?:[^/:'\"\n]+/)+", "", text)
+
+
+def _described(case: Fields) -> str:
+    return " ".join([case["variant"], *(f"{name}={value}" for name, value in case["knobs"].items())])
+
+
+def _relative_error(result: bytes, reference: bytes) -> float:
+    got, wanted = array("f", result), array("f", reference)
+    if len(got) != len(wanted) or not all(map(math.isfinite, got)):
+        return math.inf
+    return max(abs(a - b) for a, b in zip(got, wanted)) / max(map(abs, wanted))
+
+
+class Examination:
+    """`report` is complete, as far as it goes, after every step. `read` gives a kit's file by its digest."""
+
+    def __init__(self, manifest: Fields, read: Callable[[str], bytes], ask: Ask, gpu: Fields, quick: bool) -> None:
+        self._manifest, self._read, self._ask, self._gpu, self._quick = manifest, read, ask, gpu, quick
+        self._ends_at = time.monotonic() + (QUICK_S if quick else FULL_S)
+        facts = ask({"request": "hello"}, (), {}).fields["facts"]
+        self._machine = facts["machine"]
+        self._generations = [
+            name
+            for name, needs in manifest["generations"].items()
+            if gpu["arch"] >= needs["arch"] and gpu["driver_version"] >= needs["driver_version"]
+        ]
+        self._rated = nearest_rated(manifest["rated"], gpu)
+        self.report: Fields = {
+            "format": REPORT_FORMAT,
+            "tunefarm": manifest["tunefarm"],
+            "quick": quick,
+            "simulated": facts["simulated"],
+            "board": {name: facts.get(name) for name in _IDENTITY},
+            "gpu": gpu,
+            "sensors": ask({"request": "sensors"}, (), {}).fields,
+            "generations": {name: manifest["generations"][name] for name in self._generations},
+            "checks": [],
+            "peaks": None,
+            "cudnn": None,
+            "timed_model": manifest["timed_model"],
+            "estimated_for": manifest["rated"][self._rated],
+            "layers": [],
+        }
+
+    def checks(self) -> Iterator[Fields]:
+        """Makes each check as it is asked for. The time limit cuts only the timings short."""
+        if not self._generations:
+            yield self._check("a generation runs on this GPU", self._too_old)
+            return
+        for case in self._variant_cases():
+            name = f"{case['variant']} for {case['generation']} on the layer '{case['layer']}'"
+            yield self._check(name, partial(self._check_case, case))
+        yield self._check("a whole model", self._run_model)
+        yield self._check("peaks", self._measure_peaks)
+        cudnn_ms = self._time_cudnn()
+        for layer, trials, layer_cudnn_ms in zip(self._manifest["layers"], self._time_layers(), cudnn_ms):
+            figures = layer_figures(trials, self.report["peaks"] and self.report["peaks"]["gflops"])
+            named = {key: layer[key] for key in ("task", "workload", "calls")}
+            self.report["layers"].append(dict(named, **figures, cudnn_ms=layer_cudnn_ms, trials=trials))
+            if trials:
+                yield self._check(f"{len(trials)} schedules of {layer['task']}", partial(self._all_right, trials))
+
+    def _check(self, name: str, step: Callable[[], object]) -> Fields:
+        check: Fields = {"name": name, "passed": True}
+        try:
+            step()
+        except Failed as error:
+            check.update(passed=False, error=_without_folders(str(error)))
+        self.report["checks"].append(check)
+        return check
+
+    def _too_old(self) -> None:
+        raise Failed("The GPU or its driver is older than a Jetson Nano's: compute capability 5.3, and CUDA 10.2.")
+
+    def _files(self, digests: Iterable[str]) -> Files:
+        return {digest: partial(self._read, digest) for digest in digests}
+
+    def _measure(self, library: str, request: Fields, timing: Fields) -> List[float]:
+        fields = dict(request, request="measure", library=library, timing=timing, timeout_s=_TIMEOUT_S)
+        answer = self._ask(fields, [self._read(library)], self._files(request["expected"])).fields
+        if answer["outcome"] != "ok":
+            raise Failed(f"{answer['outcome']}: {answer['error']}")
+        return list(answer["samples_ms"])
+
+    def _variant_cases(self) -> List[Fields]:
+        cases = [case for case in self._manifest["variants"] if case["generation"] in self._generations]
+        firsts = {(case["generation"], case["variant"]): case for case in reversed(cases)}
+        return list(firsts.values())[::-1] if self._quick else cases
+
+    def _check_case(self, case: Fields) -> None:
+        try:
+            self._measure(case["libraries"][self._machine], case["request"], _ONCE)
+        except Failed as error:
+            raise Failed(f"{_described(case)} ended in {error}") from error
+
+    def _run_model(self) -> None:
+        model = self._manifest["model"]
+        contents = {name: self._read(digest) for name, digest in model["files"][self._machine].items()}
+        # The runtime takes a bundle only on the arch that it names, and this one's PTX suits any.
+        graph = json.loads(contents[members.GRAPH].decode())
+        graph["target"]["gpu"]["arch"] = f"sm_{self._gpu['arch']}"
+        contents[members.GRAPH] = json.dumps(graph).encode()
+        sums = "".join(f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in contents.items())
+        contents[members.SUMS] = sums.encode()
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+        fields = {"request": "run_bundle", "files": digests, "on_gpu": True, "names": list(model["inputs"])}
+        files = {digests[name]: partial(bytes, data) for name, data in contents.items()}
+        answer = self._ask(dict(fields, repeat=2), list(map(self._read, model["inputs"].values())), files)
+        if "error" in answer.fields:
+            raise Failed(answer.fields["error"])
+        for port, data in zip(answer.fields["outputs"], answer.blobs):
+            error = _relative_error(bytes(data), self._read(model["outputs"][port["name"]]))
+            if error > model["tolerance"]:
+                raise Failed(f"The output {port['name']} is off by {error:.2g} of its largest value.")
+
+    def _measure_peaks(self) -> None:
+        def probe(kernel: str, read: int, written: int) -> float:
+            tensors = {"inputs": [peaks.probe_operand(read)], "outputs": [peaks.probe_operand(written)]}
+            timing = dict(_TIMED, samples=peaks.SAMPLES, min_sample_ms=peaks.SAMPLE_MS)
+            request = dict(tensors, kernel=kernel, expected=[], tolerance=0)
+            return min(self._measure(self._manifest["probes"][self._machine], request, timing))
+
+        self.report["peaks"] = peaks.measure_peaks(probe)
+
+    def _time_cudnn(self) -> List[Optional[float]]:
+        """Its absence is no failure."""
+        convs, source = [layer["conv"] for layer in self._manifest["layers"]], self._manifest["cudnn_script"]
+        limit_s = min(_CUDNN_LIMIT_S, max(1.0, (self._ends_at - time.monotonic()) / 2))
+        request = {"request": "run_program", "program": "python", "arguments": ["peer.py", json.dumps(convs)]}
+        settings = {"files": {"peer.py": source}, "limit_s": limit_s, "on_gpu": True, "timed": True}
+        try:
+            found = script_result(self._ask(dict(request, **settings), (), self._files([source])).fields)
+        except Failed as error:
+            found = {"reason": str(error)}
+        times_ms: List[Optional[float]] = found.pop("ms", [None] * len(convs))
+        self.report["cudnn"] = {"reason": _without_folders(found["reason"])} if "reason" in found else found
+        return times_ms
+
+    def _turns(self) -> List[Tuple[int, int]]:
+        """A layer and a schedule: the defaults first, then round by round, so that any time limit is shared."""
+        turns = []
+        for index, layer in enumerate(self._manifest["layers"]):
+            usable = [n for n, case in enumerate(layer["schedules"]) if case["generation"] in self._generations]
+            usable.sort(key=layer["defaults"][self._rated].__ne__)
+            turns += [(turn, index, number) for turn, number in enumerate(usable)]
+        return [(index, number) for _, index, number in sorted(turns)]
+
+    def _time_layers(self) -> List[List[Fields]]:
+        layers, longest_s = self._manifest["layers"], 0.0
+        trials: Dict[int, List[Fields]] = {index: [] for index in range(len(layers))}
+        for index, number in self._turns():
+            started, case = time.monotonic(), layers[index]["schedules"][number]
+            if started + 2 * longest_s > self._ends_at:
+                break
+            trial = {key: case[key] for key in ("variant", "knobs", "revision", "flops")}
+            trial.update(cycles=case["cycles"][self._rated], default=number == layers[index]["defaults"][self._rated])
+            try:
+                samples_ms = self._measure(case["libraries"][self._machine], case["request"], _TIMED)
+                trial["latency_ms"] = statistics.median(samples_ms)
+            except Failed as error:
+                trial.update(latency_ms=None, error=_without_folders(str(error)))
+            trials[index].append(trial)
+            longest_s = max(longest_s, time.monotonic() - started)
+        return list(trials.values())
+
+    def _all_right(self, trials: Sequence[Fields]) -> None:
+        failed = [f"{_described(trial)} ended in {trial['error']}" for trial in trials if "error" in trial]
+        if failed:
+            raise Failed(f"{len(failed)} failed. The first: {failed[0]}")

@@ -1,0 +1,28 @@
+/* Timing kernels: on a GPU by its events, since a Jetson may sleep in a wait and wake late; else by the clock. */
+#ifndef TUNEFARM_STOPWATCH_H
+#define TUNEFARM_STOPWATCH_H
+
+#include "gpu.h"
+
+typedef struct {
+    CUevent event;
+    double clock_ms;
+} tf_mark;
+
+typedef struct {
+    bool on_gpu;
+    tf_mark *marks;
+    size_t laps, passed;
+} tf_stopwatch;
+
+/* Waits for earlier work, and starts the first lap. The caller frees the watch, also after a failure. */
+tunefarm_status tf_stopwatch_start(tf_stopwatch *watch, bool on_gpu, size_t laps);
+
+/* Ends a lap and starts the next, without waiting. */
+tunefarm_status tf_stopwatch_lap(tf_stopwatch *watch);
+
+/* Waits for the work, and gives the time of each lap. */
+tunefarm_status tf_stopwatch_read(const tf_stopwatch *watch, double *laps_ms);
+void tf_stopwatch_free(tf_stopwatch *watch);
+
+#endif

@@ -1,0 +1,1 @@
+"""A job's model against other engines, on one board."""

@@ -1,0 +1,101 @@
+"""The engines that take part. Each is made ready once, and then timed turn by turn."""
+
+import hashlib
+import json
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tunefarm.boards.session.profiling import NEW_AGENT
+from tunefarm.bundle import read_graph, read_inputs
+from tunefarm.core.comparison import Engine
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.runner import Runner
+from tunefarm.device.onboard.power import NO_ENERGY, energy_of
+from tunefarm.device.peers import script, script_result
+from tunefarm.farm.compare.same_board import SameBoard
+
+WARM_S, TIMED_S = 0.5, 2
+_PROGRAM_LIMIT_S = 900
+_LEAST_RUNS, _MOST_RUNS = 2, 20_000
+
+
+class DidNotRun(TunefarmError):
+    """With the reason, for the engine's row."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    median_ms: float
+    memory_bytes: int | None
+    energy: Mapping[str, float | None]
+
+
+@dataclass
+class Contestant:
+    engine: Engine
+    precision: str = "float32"
+    note: str = ""
+    build_s: float | None = None
+    turns: list[Turn] = field(default_factory=list)
+    failed: bool = False
+
+    def prepare(self, board: SameBoard) -> None:
+        """Whatever must be done before any engine is timed."""
+
+    def turn(self, runner: Runner) -> Turn:
+        """Loads the model afresh. The first turn also reads the power rail."""
+        raise DidNotRun(self.note)
+
+
+@dataclass(kw_only=True)
+class OurBundle(Contestant):
+    folder: Path
+
+    def turn(self, runner: Runner) -> Turn:
+        inputs = read_inputs(read_graph(self.folder), None)
+        frame_ms = self.turns[-1].median_ms if self.turns else min(runner.run_bundle(self.folder, inputs, 2).samples_ms)
+        warming, timed = (
+            min(_MOST_RUNS, math.floor(1000 * span_s / max(frame_ms, 1e-3))) for span_s in (WARM_S, TIMED_S)
+        )
+        ran = runner.run_bundle(self.folder, inputs, warming + max(_LEAST_RUNS, timed), energy=not self.turns)
+        return Turn(statistics.median(ran.samples_ms[warming:]), ran.memory_bytes, ran.energy or NO_ENERGY)
+
+
+def ask_with_files(runner: Runner, request: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """For the requests about other engines. `files` are by the names that the program will see."""
+    if "programs" not in runner.board.features:
+        raise DidNotRun(f"The agent on {runner.board.name} is too old to run other engines. {NEW_AGENT}")
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    readers = {digests[name]: partial(bytes, data) for name, data in files.items()}
+    return runner.ask({**request, "files": digests}, (), readers).fields
+
+
+def program_request(runner: Runner, program: str, arguments: Sequence[str], **more: object) -> dict[str, Any]:
+    limits = {"limit_s": _PROGRAM_LIMIT_S, "on_gpu": runner.board.device.gpu is not None, "timed": True}
+    return {"request": "run_program", "program": program, "arguments": list(arguments), **limits, **more}
+
+
+def program_turn(answer: Mapping[str, Any], median_ms: float) -> Turn:
+    return Turn(median_ms, answer["memory_bytes"] or None, energy_of(answer["idle_mw"], answer["busy_mw"], median_ms))
+
+
+@dataclass(kw_only=True)
+class OnnxRuntime(Contestant):
+    model: bytes = field(repr=False)
+
+    def turn(self, runner: Runner) -> Turn:
+        device = runner.board.device
+        settings = {"on_gpu": bool(device.gpu), "threads": device.cpu.cores, "warm_s": WARM_S, "timed_s": TIMED_S}
+        request = program_request(runner, "python", ["peer.py", json.dumps(settings)], energy=not self.turns)
+        answer = ask_with_files(runner, request, {"peer.py": script("time_onnxruntime"), "model.onnx": self.model})
+        found = script_result(answer)
+        if "reason" in found:
+            raise DidNotRun(f"ONNX Runtime did not run: {found['reason']}")
+        where = "with CUDA" if found["place"] == "cuda" else "on the CPU" + ", as it has no CUDA" * bool(device.gpu)
+        self.note, self.build_s = f"ONNX Runtime {found['version']}, {where}", found["build_s"]
+        return program_turn(answer, found["median_ms"])

@@ -1,0 +1,65 @@
+"""trtexec's arguments and its output, for TensorRT 8.0 to 11."""
+
+import re
+
+from tunefarm.device.peers import describe_status
+
+Release = tuple[int, int]
+
+MODEL, ENGINE = "model.onnx", "model.engine"
+STRONGLY_TYPED = (11, 0)
+"""From here on the model's own types decide, and CUDA graphs are on by default."""
+_WHOLE_WORKSPACE = (8, 4)
+"""Before this, the builder gets 16 MiB unless told, which rules out its faster kernels."""
+_WORKSPACE_MIB = 1024
+_REASON_LINES, _REASON_CHARS = 3, 500
+
+
+def banner(output: str) -> str:
+    """8.2.1 is `8201`, and 10.3.0 is `100300`."""
+    found = re.search(r"\[TensorRT v(\d+)\]", output)
+    return found[1] if found else ""
+
+
+def release_of(output: str) -> Release | None:
+    found = re.fullmatch(r"(?:(\d)(\d)|(\d\d)(\d\d))\d\d", banner(output))
+    return (int(found[1] or found[3]), int(found[2] or found[4])) if found else None
+
+
+def build_arguments(release: Release, precision: str) -> list[str]:
+    workspace = [f"--workspace={_WORKSPACE_MIB}"] if release < _WHOLE_WORKSPACE else []
+    half = ["--fp16"] if precision == "float16" and release < STRONGLY_TYPED else []
+    return [f"--onnx={MODEL}", f"--saveEngine={ENGINE}", *workspace, *half]
+
+
+def run_arguments(release: Release, warm_s: float, timed_s: int) -> list[str]:
+    graph = ["--useCudaGraph"] if release < STRONGLY_TYPED else []
+    return [f"--loadEngine={ENGINE}", f"--warmUp={round(1000 * warm_s)}", f"--duration={timed_s}", *graph]
+
+
+def median_ms(output: str) -> float | None:
+    """Of the GPU's own time, which leaves out copies."""
+    found = re.search(r"GPU Compute Time: min = .*?\bmedian = (\d+(?:\.\d+)?(?:e[+-]\d+)?) ms", output)
+    return float(found[1]) or None if found else None
+
+
+def build_s(output: str) -> float | None:
+    found = re.search(r"Engine built in (\d+(?:\.\d+)?) sec", output)
+    return float(found[1]) if found else None
+
+
+def _message(line: str) -> str:
+    return re.sub(r"^(?:\[[^\]]*\] ?)+", "", line).strip()
+
+
+def last_message(output: str) -> str:
+    return next((text[:_REASON_CHARS] for line in reversed(output.splitlines()) if (text := _message(line))), "")
+
+
+def failure(status: int | None, output: str) -> str:
+    """Its first errors say the most."""
+    errors = [_message(line) for line in output.splitlines() if "[E]" in line and "---" not in line]
+    said = " ".join(errors[:_REASON_LINES])[:_REASON_CHARS]
+    if status == 0 and not said:
+        return "it printed no GPU Compute Time"
+    return ": ".join(filter(None, [describe_status(status), said or last_message(output)]))

@@ -1,0 +1,60 @@
+"""A kit as one file, which unpacks to the folder `kit`."""
+
+import io
+import json
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tunefarm import device
+from tunefarm.boards.agent_file import agent_source
+from tunefarm.core.errors import InputError
+from tunefarm.farm.kit.contents import Kit
+
+_RUN_PY = '''#!/usr/bin/env python3
+"""Checks tunefarm's kernels on this machine's GPU, and writes report.json. See `python3 run.py --help`."""
+
+import os
+import sys
+
+from tunefarm.device.kit.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(os.path.dirname(os.path.realpath(__file__)), sys.argv[1:]))
+'''
+
+
+def _members(kit: Kit) -> dict[str, bytes]:
+    package = Path(device.__file__).parent
+    modules = {f"tunefarm/device/{path.relative_to(package)}": path.read_bytes() for path in package.rglob("*.py")}
+    return {
+        "run.py": _RUN_PY.encode(),
+        "agent.py": agent_source().encode(),
+        "manifest.json": json.dumps(kit.manifest, separators=(",", ":")).encode(),
+        "tunefarm/__init__.py": b"",
+        **dict(sorted(modules.items())),
+        **{f"files/{digest}": data for digest, data in kit.files.items()},
+    }
+
+
+def write_archive(path: Path, make: Callable[[], Kit]) -> None:
+    """A path that cannot be written is refused before `make` spends its minutes. No half-written file is left."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name the file, such as {path / 'kit.tar.gz'}.")
+    try:
+        staging = tempfile.TemporaryDirectory(prefix=".tunefarm-kit-", dir=path.parent)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from error
+    with staging:
+        members, partial = _members(make()), Path(staging.name, "kit.tar.gz")
+        try:
+            with tarfile.open(partial, "w:gz", compresslevel=6) as packed:
+                for name, data in members.items():
+                    entry = tarfile.TarInfo(f"kit/{name}")
+                    entry.size, entry.mtime = len(data), int(time.time())
+                    packed.addfile(entry, io.BytesIO(data))
+            partial.replace(path)
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from error

@@ -1,0 +1,172 @@
+"""A kit's manifest and the files that it names by digest. docs/kit.md describes what is checked with them."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future, as_completed
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from typing import Any
+
+from tunefarm.compiler.cuda.toolchains import portable_toolchain
+from tunefarm.compiler.graph.definition import Conv, definition_of
+from tunefarm.compiler.graph.examples import layer
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.variants.registry import real_flops, traits_of
+from tunefarm.core.arrays import make
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.runner import Check, Timing
+from tunefarm.core.tuning import Build, Schedule, Task
+from tunefarm.device.agent.wire import Fields
+from tunefarm.device.peers import script
+from tunefarm.farm.builders.calls import checks_of
+from tunefarm.farm.kit import calls
+from tunefarm.farm.kit.scope import Generation, Scope, checked_schedules, timed_schedules
+from tunefarm.models import load_model
+from tunefarm.target.gpu_code import release
+from tunefarm.target.limits import capability
+from tunefarm.target.runtime import runtime_library
+
+
+@dataclass
+class Kit:
+    manifest: Fields = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def keep(self, data: bytes) -> str:
+        digest = hashlib.sha256(data).hexdigest()
+        self.files[digest] = data
+        return digest
+
+
+@dataclass(frozen=True)
+class _Case:
+    task: Task
+    schedule: Schedule
+    generation: Generation
+    builds: Future[list[Build]]
+
+
+def _needs(generation: Generation) -> Fields:
+    """The oldest GPU and driver that take the generation's PTX."""
+    compiler = portable_toolchain(generation.gpu, generation.oldest_cuda).compiler
+    major, minor = min(compiler.version, release(generation.oldest_cuda))
+    target = (compiler.virtual_arch(generation.gpu.arch) or "").removeprefix("compute_")
+    return {"arch": int(target), "driver_version": 1000 * major + 10 * minor, "compiler": str(compiler)}
+
+
+def _conv_shape(conv: Conv) -> Fields:
+    return {"batch": conv.batch, "channels": conv.channels, "filters": conv.filters, "groups": conv.groups} | asdict(
+        conv.window
+    )
+
+
+class _Maker:
+    def __init__(self, scope: Scope, builders: Executor) -> None:
+        self._scope, self._builders, self._kit = scope, builders, Kit()
+        self._futures: list[Future[Any]] = []
+        self._checks: dict[str, Check] = {}
+
+    def make(self, progress: Callable[[int, int], None]) -> Kit:
+        scope, oldest = self._scope, self._scope.generations[0]
+        needs = {generation.gpu.arch: _needs(generation) for generation in scope.generations}
+        checked = {name: find_tasks(layer(name)) for name in scope.layers}
+        tasks = find_tasks(load_model(ModelSpec(scope.timed_model)))
+        timed = [task for task in tasks if isinstance(definition_of(task).operator, Conv)]
+        chosen = [self._submit(timed_schedules, task, scope) for task in timed]
+        every = [*timed, *(task for listed in checked.values() for task in listed)]
+        references = {task.workload: self._submit(checks_of, task) for task in every}
+        model, probes = (self._submit(call, oldest, scope.cpus) for call in (calls.build_model, calls.build_probes))
+        variants = [
+            (name, self._case(task, schedule, generation))
+            for turn, generation in enumerate(scope.generations)
+            for name, listed in checked.items()
+            for task in listed
+            for schedule in checked_schedules(task, generation.device, turn)
+        ]
+        layers = [
+            (future.result()[0], [self._case(task, schedule) for schedule in future.result()[1]])
+            for task, future in zip(timed, chosen, strict=True)
+        ]
+        for done, future in enumerate(as_completed(self._futures), 1):
+            future.result()
+            progress(done, len(self._futures))
+        self._checks = {workload: future.result().varied for workload, future in references.items()}
+        self._kit.manifest = {
+            "tunefarm": metadata.version("tunefarm"),
+            "generations": needs,
+            "runtimes": self._by_machine(map(runtime_library, scope.cpus)),
+            "variants": [{"layer": name, **self._stated(case)} for name, case in variants],
+            "model": self._model(model.result()),
+            "probes": self._by_machine(probes.result()),
+            "cudnn_script": self._kit.keep(script("time_cudnn")),
+            "rated": [{"arch": capability(one.gpu.arch), "sms": one.gpu.sms} for one in scope.rated if one.gpu],
+            "timed_model": scope.timed_model,
+            "layers": [self._layer(*pair) for pair in layers],
+        }
+        return self._kit
+
+    def _submit(self, call: Callable[..., Any], *arguments: object) -> Future[Any]:
+        self._futures.append(self._builders.submit(call, *arguments))
+        return self._futures[-1]
+
+    def _case(self, task: Task, schedule: Schedule, generation: Generation | None = None) -> _Case:
+        """With no generation, the oldest that takes the schedule, whose PTX runs on the most GPUs."""
+        taking = (one for one in self._scope.generations if traits_of(task, schedule, one.device))
+        generation = generation or next(taking)
+        builds = self._submit(calls.build_schedule, task, schedule, generation, self._scope.cpus)
+        return _Case(task, schedule, generation, builds)
+
+    def _by_machine(self, files: Iterable[bytes]) -> dict[str, str]:
+        return dict(zip(self._machines(), map(self._kit.keep, files), strict=True))
+
+    def _machines(self) -> list[str]:
+        return [cpu.triple.partition("-")[0] for cpu in self._scope.cpus]
+
+    def _stated(self, case: _Case) -> Fields:
+        builds = case.builds.result()
+        request = self._checks[case.task.workload].request(builds[0], Timing(), 0)
+        return {
+            **asdict(case.schedule),
+            "generation": case.generation.gpu.arch,
+            "libraries": self._by_machine(build.library for build in builds),
+            "request": {
+                "kernel": request.kernel,
+                "inputs": list(map(asdict, request.inputs)),
+                "outputs": list(map(asdict, request.outputs)),
+                "expected": [self._kit.keep(expected.data) for expected in request.expected],
+                "tolerance": request.tolerance,
+            },
+        }
+
+    def _layer(self, defaults: Sequence[Schedule], cases: Sequence[_Case]) -> Fields:
+        task, hashes = cases[0].task, [case.schedule.hash for case in cases]
+        conv = definition_of(task).operator
+        assert isinstance(conv, Conv)
+        schedules = []
+        for case in cases:
+            traits = [traits_of(task, case.schedule, device) for device in self._scope.rated]
+            flops = real_flops(task, case.schedule, case.generation.device)
+            schedules.append({**self._stated(case), "flops": flops, "cycles": [one and one.cycles for one in traits]})
+        return {
+            "task": task.name,
+            "workload": task.workload,
+            "calls": task.calls,
+            "conv": _conv_shape(conv),
+            "defaults": [hashes.index(schedule.hash) for schedule in defaults],
+            "schedules": schedules,
+        }
+
+    def _model(self, model: calls.WholeModel) -> Fields:
+        keep, test = self._kit.keep, model.selftest
+        bundles = [{name: keep(data) for name, data in files.items()} for files in model.bundles]
+        return {
+            "files": dict(zip(self._machines(), bundles, strict=True)),
+            "inputs": {name: keep(make(operand).tobytes()) for name, operand in test.inputs.items()},
+            "outputs": {name: keep(array.astype("float32").tobytes()) for name, array in test.outputs.items()},
+            "tolerance": test.tolerance,
+        }
+
+
+def make_kit(scope: Scope, builders: Executor, progress: Callable[[int, int], None] = lambda *_: None) -> Kit:
+    """`progress` takes how many builds are done, and how many there are."""
+    return _Maker(scope, builders).make(progress)

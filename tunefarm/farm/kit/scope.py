@@ -1,0 +1,78 @@
+"""What a kit covers: the Jetson generations, the layers that check their variants, and the schedules that are timed."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from tunefarm.boards.catalog.jetsons import JETPACKS, JETSONS
+from tunefarm.boards.catalog.profiles import jetson_profile
+from tunefarm.compiler.graph.examples import LAYERS
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.device import Cpu, Device, Gpu
+from tunefarm.core.tuning import Schedule, Task
+from tunefarm.target.cross_compiler import OLDEST_GLIBC
+
+CPUS = (
+    Cpu("x86_64-linux-gnu", "x86-64", 1, OLDEST_GLIBC),
+    Cpu("aarch64-linux-gnu", "generic", 1, OLDEST_GLIBC, ("+neon",)),
+)
+_LARGE_GPUS = (Gpu("sm_86", 32, "12.2"), Gpu("sm_86", 64, "12.2"), Gpu("sm_90", 128, "12.2"))
+_RANKED = 400
+"""The schedules that are timed reach this far down the estimate's order."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    device: Device
+    oldest_cuda: str
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self.device.gpu is not None
+        return self.device.gpu
+
+
+def generations() -> tuple[Generation, ...]:
+    """One for each arch, oldest first."""
+    firsts = {jetson.arch: jetson for jetson in reversed(JETSONS)}
+    return tuple(
+        Generation(jetson_profile(jetson, jetson.jetpacks[0]), JETPACKS[min(jetson.jetpacks)].cuda_version)
+        for jetson in sorted(firsts.values(), key=JETSONS.index)
+    )
+
+
+def rated_devices() -> tuple[Device, ...]:
+    """Those for which the kit holds defaults and estimates, since it cannot work them out where it runs."""
+    jetsons = {(jetson.arch, jetson.sms): jetson_profile(jetson, jetson.jetpacks[0]) for jetson in JETSONS}
+    return (*jetsons.values(), *(replace(next(iter(jetsons.values())), gpu=gpu) for gpu in _LARGE_GPUS))
+
+
+@dataclass(frozen=True)
+class Scope:
+    cpus: Sequence[Cpu] = CPUS
+    generations: Sequence[Generation] = field(default_factory=generations)
+    rated: Sequence[Device] = field(default_factory=rated_devices)
+    layers: Sequence[str] = tuple(LAYERS)
+    timed_model: str = "yolov3-tiny"
+    schedules_per_layer: int = 22
+
+
+def checked_schedules(task: Task, device: Device, turn: int) -> list[Schedule]:
+    """One of each variant. Another `turn` gives other knobs, so that the generations together cover more."""
+    by_variant: dict[str, list[Schedule]] = {}
+    for schedule in space_for(task, device).starters():
+        by_variant.setdefault(schedule.variant, []).append(schedule)
+    return [listed[turn % len(listed)] for listed in by_variant.values()]
+
+
+def timed_schedules(task: Task, scope: Scope) -> tuple[list[Schedule], list[Schedule]]:
+    """Each rated device's default; and all that are timed, which are those, and others good and poor."""
+    defaults = [space_for(task, device).default() for device in scope.rated]
+    space, rng = space_for(task, scope.generations[0].device), random.Random(0)
+    ranked = list(islice(space.everything(), _RANKED))
+    count = scope.schedules_per_layer
+    others = zip(rng.choices(ranked, k=count), (space.sample(rng) for _ in range(count)), strict=True)
+    drawn = [*checked_schedules(task, scope.generations[0].device, 0), *(one for pair in others for one in pair)]
+    chosen = {schedule.hash: schedule for schedule in (*defaults, *drawn)}
+    return defaults, list(chosen.values())[: max(count, len({schedule.hash for schedule in defaults}))]

@@ -1,0 +1,47 @@
+"""The kit's examination of a board that is leased from here."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+
+from tunefarm.boards.session.profiling import NEW_AGENT
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.runner import Runner
+from tunefarm.device.agent.asking import Files
+from tunefarm.device.agent.wire import Fields, Message
+from tunefarm.device.kit.examination import Examination, Failed
+from tunefarm.farm.kit.contents import Kit, make_kit
+from tunefarm.farm.kit.scope import CPUS, Scope, generations
+from tunefarm.target.gpu_code import release
+from tunefarm.target.limits import capability
+
+
+class Examiner:
+    """Builds only what a board can run, and keeps that for the next one like it."""
+
+    def __init__(self, builders: Executor, progress: Callable[[int, int], None]) -> None:
+        self._builders, self._progress = builders, progress
+        self._kits: dict[Scope, Kit] = {}
+
+    def examination(self, runner: Runner) -> Examination:
+        board, gpu = runner.board, runner.board.device.gpu
+        assert gpu is not None
+        cpus = tuple(cpu for cpu in CPUS if cpu.triple == board.device.cpu.triple)
+        runnable = tuple(one for one in generations() if capability(one.gpu.arch) <= capability(gpu.arch))
+        if not (cpus and runnable):
+            raise TunefarmError("The kit is for x86-64 and aarch64, with a GPU no older than a Jetson Nano's.")
+        scope = Scope(cpus, runnable)
+        if scope not in self._kits:
+            self._kits[scope] = make_kit(scope, self._builders, self._progress)
+
+        def ask(fields: Fields, blobs: Sequence[bytes], files: Files) -> Message:
+            if fields["request"] == "run_program" and "programs" not in board.features:
+                raise Failed(f"the agent is too old for that. {NEW_AGENT.rstrip('.')}")
+            answer = runner.ask(fields, blobs, files)
+            return Message(answer.fields, list(answer.blobs))
+
+        major, minor = release(gpu.cuda_version)
+        found = {"name": board.device.model, "arch": capability(gpu.arch), "sms": gpu.sms}
+        kit = self._kits[scope]
+        return Examination(
+            kit.manifest, kit.files.__getitem__, ask, {**found, "driver_version": 1000 * major + 10 * minor}, False
+        )
