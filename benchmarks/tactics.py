@@ -2,6 +2,8 @@
 
 python -m benchmarks.tactics record FILE      times a random sample of each of three layers' spaces, here
 python -m benchmarks.tactics replay FILE      searches those records with parts turned off, with no board
+
+The FILE to replay may also be the report.json of the hardware kit.
 """
 
 import argparse
@@ -24,6 +26,7 @@ from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import Builders, LocalBuilders
+from tunefarm.farm.kit.scope import rated_devices
 from tunefarm.farm.tuning.timing import timing
 from tunefarm.models import load_model
 from tunefarm.search.progress import Limits
@@ -81,6 +84,26 @@ def record(path: Path, size: int) -> None:
         tasks = [find_tasks(load_model(ModelSpec(str(layer.write_cfg(Path(folder))))))[0] for layer in LAYERS]
         recorded = [record_task(task, size, runner, pool) for task in tasks]
         path.write_text(json.dumps({"device": runner.board.device.label, "tasks": recorded}, separators=(",", ":")))
+
+
+def recorded_tasks(file: dict) -> list[dict]:
+    """A kit's report holds no features, so they are worked out for the device whose estimates it used."""
+    if "tasks" in file:
+        return file["tasks"]
+    rated = (f"sm_{file['estimated_for']['arch']}", file["estimated_for"]["sms"])
+    device = next(one for one in rated_devices() if (one.gpu.arch, one.gpu.sms) == rated)
+    tasks, found = {task.workload: task for task in find_tasks(load_model(ModelSpec(file["timed_model"])))}, []
+    for layer in file["layers"]:
+        task = tasks[layer["workload"]]
+        space = space_for(task, device)
+        starters = {one.hash for one in space.starters()}
+        timed = [(Schedule(one["variant"], one["knobs"], one["revision"]), one) for one in layer["trials"]]
+        timed = [(schedule, one) for schedule, one in timed if one["latency_ms"] and space.applies(schedule)]
+        timed.sort(key=lambda pair: (not pair[1]["default"], pair[0].hash not in starters))
+        trials = [{**one, "features": space.features(schedule)} for schedule, one in timed]
+        count = max(1, sum(schedule.hash in starters for schedule, _ in timed))
+        found += [{"name": task.name, "flops": task.flops, "starters": count, "trials": trials}] if trials else []
+    return found
 
 
 class RecordedSpace:
@@ -146,7 +169,7 @@ def main() -> None:
     if options.action == "record":
         record(options.file, options.size)
         return
-    recorded, budgets = json.loads(options.file.read_text())["tasks"], (8, 16, 32)
+    recorded, budgets = recorded_tasks(json.loads(options.file.read_bytes())), (8, 16, 32)
     print(f"| Search | {' | '.join(f'{budget} trials a task' for budget in budgets)} |\n|-|-|-|-|")
     for name, tactics in STEPS.items():
         means = [statistics.mean(replay(recorded, tactics, n, seed) for seed in range(options.seeds)) for n in budgets]

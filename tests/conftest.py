@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,14 @@ def cuda102():
     """The root of a CUDA 10.2 toolkit, whose `lib` holds NVRTC."""
     path = TOOLS / "cuda102"
     return require((path / "lib" / "libnvrtc.so.10.2").exists() and path, "CUDA 10.2's NVRTC")
+
+
+@pytest.fixture(scope="session")
+def wheels():
+    """The folder that holds NVIDIA's wheels for CUDA 12."""
+    folder = Path(sysconfig.get_path("purelib"))
+    parts = ("cuda_nvcc/bin/ptxas", "cuda_nvrtc/include/nvrtc.h", "cuda_runtime/include/cuda.h")
+    return require(all((folder / "nvidia" / part).exists() for part in parts) and folder, "NVIDIA's CUDA 12 wheels")
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,11 @@ from tests.released.save import TUNEFARM, network
 from tests.rig.farm import Rig
 from tests.rig.processes import free_port
 from tunefarm import Bundle
+from tunefarm.boards.session.connect import Place
+from tunefarm.core.config import tracker_address
+from tunefarm.farm.compare import contestants, race
+from tunefarm.store.database import Database
+from tunefarm.store.jobs import find_job
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +75,13 @@ def test_its_c_program_runs_a_new_bundle_without_being_rebuilt(old, cli):
     for runtime in ("new", "bundle"):
         call("./example", "new", "in.bin", f"{runtime}.bin", env={"LD_LIBRARY_PATH": os.path.abspath(runtime)})
         np.testing.assert_array_equal(np.fromfile(f"{runtime}.bin", np.float32), wanted.ravel())
+
+
+def test_what_its_agent_and_its_bundle_cannot_do_is_said(old, cli, monkeypatch):
+    assert "too old" in cli("profile", "bundle", "--key", "old", status=1).stderr
+    assert "Export it again" in cli("profile", "bundle").stdout
+    monkeypatch.setattr(race, "TURNS", 2)
+    monkeypatch.setattr(contestants, "TIMED_S", 0.05)
+    with Database(old / "results") as database:
+        rows = race.compare_job(database, find_job(database, "net"), Place("old", tracker_address(None)), print).rows
+    assert all(row.median_ms for row in rows[:2]) and all("`tunefarm agent`" in row.note for row in rows[2:])

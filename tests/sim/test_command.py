@@ -69,3 +69,13 @@ def test_it_joins_the_farm_as_that_board_marked_simulated(farm, python36, way, n
 )
 def test_bad_input(cli, farm, arguments, said):
     assert said in cli("sim", "--key", "k", "--tracker", farm["tracker"], *arguments, status=2).stderr
+
+
+def test_a_command_runs_as_on_the_board_and_keeps_its_output_and_status(cli):
+    done = cli(
+        "sim", "--board", "jetson-tx2", "--", "sh", "-c", 'cat "$TUNEFARM_SYSROOT/etc/hostname"; exit 7', status=7
+    )
+    assert done.stdout == "sim-tx2\n"
+    assert "not a program" in cli("sim", "--", "run.py", status=2).stderr
+    assert "no agent is started" in cli("sim", "--key", "k", "--", "true", status=2).stderr
+    assert "Give --key" in cli("sim", status=2).stderr

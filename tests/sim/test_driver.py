@@ -147,3 +147,17 @@ def test_the_stand_ins_export_what_the_runtime_looks_up_and_nothing_else(tmp_pat
 def test_the_driver_compiles_cleanly_for_an_arm_host():
     library = link_shared(jetson().cpu, sim.DRIVER_SOURCES, ["-O2", "-Wall", "-Wextra", "-Werror"])
     assert b"cuLaunchKernel" in library
+
+
+@pytest.mark.parametrize("writer", [0, 32])
+def test_a_missing_barrier_shows_whichever_warp_writes(run, writer):
+    def result(barrier):
+        body = f"""
+            __shared__ float s[1];
+            if (threadIdx.x == {writer}) s[0] = blockIdx.x + 1;
+            {barrier}
+            a[blockIdx.x * 64 + threadIdx.x] = s[0];
+            __syncthreads();"""
+        return run(kernel_source(body, 64), 2, 64, 0)[:128].tolist()
+
+    assert result("__syncthreads();") == [1] * 64 + [2] * 64 != result("")

@@ -6,12 +6,15 @@ import sys
 import numpy as np
 import pytest
 
+from tests.device.runtime.test_deploying import build_example
 from tests.rig.farm import Rig
 from tunefarm.core.arrays import TOLERANCES, relative_error
 
 
 @pytest.mark.parametrize("proxied", [False, True], ids=["direct", "proxy"])
-def test_a_job_gives_a_bundle_that_matches_darknet(tmp_path, cli, darknet_case, python36, monkeypatch, proxied):
+def test_a_job_gives_a_bundle_that_matches_darknet(
+    tmp_path, cli, darknet_case, python36, monkeypatch, proxied, qemu_aarch64
+):
     cfg, _, image, reference = darknet_case("yoloface-50k")
     if proxied:
         monkeypatch.setenv("TUNEFARM_CUDA_PATH", "")
@@ -29,3 +32,17 @@ def test_a_job_gives_a_bundle_that_matches_darknet(tmp_path, cli, darknet_case, 
         cli("run", "bundle", "--key", "jetbot", "--inputs", "in.npz", "--outputs", "out.npz")
     assert json.loads((tmp_path / "bundle" / "graph.json").read_text())["target"]["gpu"]["arch"] == "sm_53"
     assert relative_error(np.load("out.npz")["output0"], np.load(reference)["output0"]) <= TOLERANCES["float32"]
+    if proxied:
+        return
+    rehearsal = cli("sim", "--", python36, "bundle/run.py", "--selftest", "--json")
+    assert json.loads(rehearsal.stdout)["passed"] and "Simulating a Jetson Nano" in rehearsal.stderr
+    exported = json.loads(cli("export", status["name"], "--board", "jetson-nano", "-o", "real", "--json").stdout)
+    assert (exported["simulated"], exported["verified"], exported["timing"]) == (False, False, None)
+    assert "unverified" in exported["warnings"][0]
+    (tmp_path / "c").mkdir()
+    image.tofile("input.bin")
+    example = build_example(tmp_path / "real", tmp_path / "c", "aarch64-linux-gnu-g++")
+    cli("sim", "--", example, "../real", "../input.bin", "../outputs.bin", cwd=tmp_path / "c")
+    assert (
+        relative_error(np.fromfile("outputs.bin", np.float32), np.load(reference)["output0"]) <= TOLERANCES["float32"]
+    )

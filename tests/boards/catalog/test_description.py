@@ -188,3 +188,41 @@ def test_users_add_profiles_of_their_own(own):
 def test_a_wrong_profile_is_named(own, line):
     with pytest.raises(InputError, match=rf"\[boards.dpu\].*{line.split()[0]}"):
         own(line)
+
+
+@pytest.mark.parametrize(
+    ("tree", "gpu", "model"),
+    [
+        (NANO, (53, 1), "Jetson Nano"),
+        (NANO, None, "Jetson Nano or Jetson TX1"),
+        ({}, (72, 6), "Jetson Xavier NX"),
+        (ORIN, (87, 16), "Jetson AGX Orin"),
+        (ORIN, (87, 8), "Jetson Orin Nano or Jetson Orin NX"),
+    ],
+)
+def test_a_jetson_in_a_container_is_known_without_its_device_tree(tmp_path, tree, gpu, model):
+    masked = {name: text for name, text in tree.items() if name.startswith(("sys", "etc/nv_tegra"))}
+    found = gpu and GpuFacts(name="Tegra", arch=gpu[0], sms=gpu[1], driver_version=10020)
+    board = described(tmp_path, masked, Probed(threads=4, gpu=found, gpu_error="" if gpu else "No driver."))
+    assert board.device.model == model and "container" in board.notes[-1]
+    assert ("GPU cannot be opened" in board.notes[0]) == (gpu is None)
+    assert board.device.power_mode.startswith("GPU up to") == bool(tree)
+    if gpu:
+        assert disagreements(model.rpartition(" or ")[2].lower().replace(" ", "-"), board.device) == []
+
+
+def test_a_desktop_gpu_is_not_taken_for_a_jetson(tmp_path):
+    gpu = GpuFacts(name="RTX", arch=86, sms=8, driver_version=12020)
+    board = described(tmp_path, {}, Probed(threads=4, gpu=gpu))
+    assert (board.device.model, board.notes) == ("aarch64 with RTX", ())
+
+
+def test_maxn_is_not_advised_to_a_board_that_trips_its_current_limit(tmp_path):
+    def note(events):
+        tree = {**ORIN, "sys/class/hwmon/hwmon2/oc1_event_cnt": 0, "sys/class/hwmon/hwmon2/oc3_event_cnt": events}
+        gpu = GpuFacts(name="Orin", arch=87, sms=8, driver_version=12020)
+        (only,) = described(tmp_path, tree, Probed(threads=6, gpu=gpu)).notes
+        return only
+
+    assert "MAXN_SUPER is faster unless it trips" in note(0)
+    assert "over-current 1,200 times" in note(1200) and "MAXN" not in note(1200)

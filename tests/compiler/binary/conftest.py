@@ -1,1 +1,1 @@
-from tests.compiler.cuda.toolkits import _no_toolkits, wheels, with_cuda102, with_wheels  # noqa: F401
+from tests.compiler.cuda.toolkits import _no_toolkits, with_cuda102, with_wheels  # noqa: F401

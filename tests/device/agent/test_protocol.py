@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tests.device.agent.rig import TOKEN, request, until
 from tunefarm.boards.session import client as client_module
 from tunefarm.core.errors import BoardLost, BoardRefused
+from tunefarm.device.agent.callers import MOST_CALLERS
 from tunefarm.device.agent.registration import RPC_MAGIC, pack_int, pack_text
 from tunefarm.device.agent.wire import (
     LAST,
@@ -176,3 +177,15 @@ def test_two_agents_on_one_machine_differ_and_each_survives_a_restart(start):
     assert board(start("--key", key)).identity == one.identity != two.identity
     assert one.is_host and not one.device.simulated
     assert (one.device.cpu.cores, two.device.cpu.cores) == (len(os.sched_getaffinity(0)), 1)
+
+
+def test_peers_that_stall_at_any_step_do_not_keep_a_host_waiting(agent, library):
+    """Taken one at a time, they would hold the agent for over ten minutes, and the host gives up after 20 s."""
+    idle = [agent.dial() for _ in range(MOST_CALLERS + 8)]
+    for sock in idle[-4:]:
+        sock.sendall(pack_int(RPC_MAGIC)[:3])
+    idle += [agent.greeted() for _ in range(4)]
+    with closing(agent.client()) as client:
+        assert client.measure(request(library, "good")).outcome == "ok"
+    for sock in idle:
+        sock.close()

@@ -1,11 +1,14 @@
+import itertools
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from tests.device.agent.rig import request
 from tests.device.agent.trees import NANO, ORIN, THERMAL, XAVIER, clock, write_tree
+from tunefarm.core.runner import Timing
 from tunefarm.device.agent.health import COOL_PATIENCE_S, WARM_LIMIT_S, cool_down, warm_up, was_throttled
 from tunefarm.device.agent.sensors import Reading, SensorFiles
 
@@ -108,3 +111,24 @@ def test_a_trial_waits_for_a_hot_board_and_changes_none_of_its_files(start, libr
     assert not measured.sensors.throttled
     unchanged = write_tree(tmp_path / "copy", {**NANO, f"{THERMAL}2/temp": 60000})
     assert all((root / name).read_bytes() == (unchanged / name).read_bytes() for name in NANO)
+
+
+def test_over_current_is_counted_for_each_trial_and_never_timed_again(start, library, tmp_path, client):
+    counter, done = "sys/class/hwmon/hwmon0/oc3_event_cnt", threading.Event()
+    root = write_tree(tmp_path / "root", {counter: 7})
+
+    def trip():
+        for count in itertools.count(8):
+            write_tree(root, {counter: count})
+            if done.wait(0.002):
+                return
+
+    assert client.measure(request(library, "good")).sensors.over_current_events is None
+    with closing(start(env={"TUNEFARM_SYSROOT": str(root)}).client()) as counting, ThreadPoolExecutor(1) as thread:
+        assert counting.measure(request(library, "good")).sensors.over_current_events == 0
+        thread.submit(trip)
+        try:
+            result = counting.measure(request(library, "good", timing=Timing(3, 50)))
+        finally:
+            done.set()
+    assert result.sensors.over_current_events > 0 and not result.sensors.throttled and len(result.samples_ms) == 3

@@ -21,6 +21,8 @@ static tunefarm_status use_bundle(tunefarm_bundle *bundle) {
     for (size_t i = 0; (port = tunefarm_input(bundle, i)); i++)
         TF_TRY(tunefarm_set_input(bundle, port->name, buffer, capped(port->bytes)));
     for (int i = 0; i < 2; i++) TF_TRY(tunefarm_run(bundle, NULL));
+    tf_call_profile calls[64];
+    if (tf_bundle_call_count(bundle) <= 64) TF_TRY(tf_bundle_profile(bundle, 2, calls, &(double){0}));
     for (size_t i = 0; (port = tunefarm_output(bundle, i)); i++)
         TF_TRY(tunefarm_get_output(bundle, port->name, buffer, capped(port->bytes)));
     return tunefarm_boxes(bundle, 0.01f, 0.45f, &boxes, &count);

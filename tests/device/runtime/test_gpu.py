@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from tests.device.runtime.bundles import HOST, bundle_of_model, call, graph_of, rewrite, rewrite_graph, run_py
+from tunefarm import sim
 from tunefarm.compiler.cuda.toolchains import routes_for
 from tunefarm.core.device import Gpu
 from tunefarm.target import runtime
 from tunefarm.target.cross_compiler import link_shared
+from tunefarm.target.gpu_code import read_image
 
 
 @pytest.fixture
@@ -65,6 +67,20 @@ def test_the_real_nvrtc_10_2_works_from_a_folder_off_the_loaders_path(bundle, wi
 
     shutil.rmtree(tmp_path / "jetpack")
     assert "tunefarm toolchain install" in run_py(bundle, env=without_nvrtc, status=1).stderr
+
+
+def test_an_nvrtc_newer_than_the_driver_makes_a_cubin_and_not_ptx(detector, nano, wheels, tmp_path):
+    """The simulator checks the real cubin as CUDA 12.2 would, and only then says that it cannot run one."""
+    orin = replace(nano, gpu=Gpu("sm_87", 8, "12.2"))
+    variables = sim.environment(orin, tmp_path / "sim")
+    stand_ins = Path(variables["LD_LIBRARY_PATH"].split(os.pathsep)[0])
+    (stand_ins / "libnvrtc.so.12.2").unlink()
+    variables["LD_LIBRARY_PATH"] = f"{stand_ins}:{wheels}/nvidia/cuda_nvrtc/lib"
+    bundle = bundle_of_model(tmp_path / "bundle", detector, orin)
+    assert "the simulator runs only code that tunefarm built" in run_py(bundle, env=variables, status=1).stderr
+    (kept,) = (bundle / "compiled").iterdir()
+    image = read_image(kept.read_bytes()[64:])
+    assert (image.format, image.arch) == ("cubin", "sm_87") and image.version > (12, 2)
 
 
 def test_it_is_clean_under_the_sanitizers(bundle, on_nano, sanitized):

@@ -92,10 +92,11 @@ static void *pump(void *argument) {
 }
 
 static pid_t start_agent(int input, int output) {
+  /* The server's sys.executable. Unlike the file that it links to, it finds a virtual environment's packages. */
   char python[4096] = "python3", own[sizeof python] = "";
-  if (dlsym(RTLD_DEFAULT, "Py_IsInitialized") && readlink("/proc/self/exe", own, sizeof own - 1) > 0 &&
-      !access(own, X_OK))
-    strcpy(python, own);
+  const wchar_t *(*executable)(void) = dlsym(RTLD_DEFAULT, "Py_GetProgramFullPath");
+  const wchar_t *path = executable ? executable() : NULL;
+  if (path && wcstombs(own, path, sizeof own) < sizeof own && !access(own, X_OK)) strcpy(python, own);
   char *arguments[] = {python, "-S", "agent.py", "--stdio", NULL};
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);

@@ -1,0 +1,183 @@
+"""A small kit, built from the registry and run as a user would, on the simulator."""
+
+import json
+import os
+import socket
+import sys
+import tarfile
+from concurrent.futures import Executor, Future
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from scipy.stats import spearmanr
+
+from benchmarks import tactics
+from tests.device.runtime.bundles import call
+from tests.farm.conftest import network
+from tests.rig.farm import Rig
+from tunefarm import sim
+from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.binary import codegen
+from tunefarm.compiler.binary.library import read_library
+from tunefarm.compiler.graph.examples import LAYERS, layer
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.variants.registry import VARIANTS
+from tunefarm.core.errors import HostFault, InputError
+from tunefarm.device.kit.figures import nearest_rated, rank_correlation
+from tunefarm.farm.jobs.doctor import Doctor
+from tunefarm.farm.kit import through_agent
+from tunefarm.farm.kit.archive import write_archive
+from tunefarm.farm.kit.contents import make_kit
+from tunefarm.farm.kit.scope import CPUS, Scope, checked_schedules, generations
+from tunefarm.sim.kernels import THIS_CPU
+from tunefarm.target.gpu_code import read_image
+
+ON_GPUS = {name for name, variant in VARIANTS.items() if variant.loops.startswith("cuda.")}
+GENERATIONS = {generation.gpu.arch: generation for generation in generations()}
+
+
+class Inline(Executor):
+    def submit(self, fn, /, *args):
+        future = Future()
+        future.set_result(fn(*args))
+        return future
+
+
+@pytest.fixture(scope="module")
+def scope(tmp_path_factory):
+    cfg = tmp_path_factory.mktemp("timed") / "timed.cfg"
+    cfg.write_text(network(8).partition("[convolutional]\nfilters=64")[0])
+    return Scope(
+        tuple(cpu for cpu in CPUS if cpu.triple == THIS_CPU.triple),
+        tuple(GENERATIONS[arch] for arch in ("sm_53", "sm_72", "sm_87")),
+        (profile("jetson-nano"), profile("jetson-orin-nano")),
+        ("pooled", "depthwise", "maxpool", "scaled channels", "softmax"),
+        str(cfg),
+        4,
+    )
+
+
+@pytest.fixture(scope="module")
+def kit(scope):
+    return make_kit(scope, Inline())
+
+
+def unpacked(kit, folder):
+    write_archive(folder / "kit.tar.gz", lambda: kit)
+    with tarfile.open(folder / "kit.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "kit"
+
+
+def run_kit(folder, board, *flags, python=sys.executable, status=0):
+    command = [sys.executable, "-m", "tunefarm", "sim", "--board", board, "--", python, "-S", "kit/run.py", *flags]
+    done = call(*command, cwd=folder, status=status, env={"LC_ALL": "C"})
+    return done.stdout, json.loads((folder / "report.json").read_text())
+
+
+def test_the_whole_kit_has_every_cuda_variant_for_every_generation():
+    assert list(GENERATIONS) == ["sm_53", "sm_62", "sm_72", "sm_87", "sm_110"]
+    tasks = [task for name in LAYERS for task in find_tasks(layer(name))]
+    for generation in generations():
+        assert {one.variant for task in tasks for one in checked_schedules(task, generation.device, 0)} == ON_GPUS
+
+
+@pytest.mark.parametrize(
+    ("board", "runs"),
+    [
+        ("jetson-nano", ["sm_53"]),
+        ("jetson-xavier-nx@4", ["sm_53", "sm_72"]),
+        ("jetson-orin-nano@5", ["sm_53", "sm_72", "sm_87"]),
+    ],
+)
+def test_it_passes_on_each_generations_oldest_jetpack(kit, tmp_path, python36, board, runs):
+    unpacked(kit, tmp_path)
+    said, report = run_kit(tmp_path, board, *["--quick"] * (len(runs) > 1), python=python36)
+    assert list(report["generations"]) == runs and report["simulated"] and "simulated" in said
+    assert all(check["passed"] for check in report["checks"])
+    names = [check["name"] for check in report["checks"]]
+    assert {tuple(name.split()[:3:2]) for name in names if " for sm_" in name} == {
+        (v, a) for v in ON_GPUS for a in runs
+    }
+    assert "a whole model" in names and report["peaks"]["gflops"] > 0 and report["peaks"]["launch_ms"] > 0
+    (timed,) = report["layers"]
+    assert len(timed["trials"]) == 4 and timed["best_ms"] <= timed["default_ms"] and timed["share_of_peak"] > 0
+    assert report["cudnn"] == {"reason": "PyTorch is not installed"} and timed["cudnn_ms"] is None
+    assert "tegra" in report["board"]["compatible"][-1]
+    text = json.dumps({**report, "timed_model": ""})
+    assert not [word for word in ("sim-", f'"{socket.gethostname()}"', str(tmp_path), "hardware") if word in text]
+    assert tactics.replay(tactics.recorded_tasks(report), tactics.RANDOM, 4, 0) == 1
+
+
+def test_its_code_is_ptx_that_jetpack_4_reads(kit):
+    for case in kit.manifest["variants"]:
+        (module,) = read_library(kit.files[next(iter(case["libraries"].values()))], "lib.so").cuda
+        image = read_image(module.code)
+        assert image.format == "ptx" and image.version <= ((7, 4) if case["generation"] == "sm_87" else (6, 5))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "failing"),
+    [
+        ("__syncthreads();", "", {"gpu_gemm", "gpu_winograd2", "gpu_winograd4"}),
+        ("-3.40282347e+38f", "0.5f", {"gpu_pool"}),
+    ],
+    ids=["barrier", "wrong"],
+)
+def test_a_planted_fault_is_named_and_the_other_checks_still_run(scope, tmp_path, monkeypatch, old, new, failing):
+    portable = codegen.portable_source
+    monkeypatch.setattr(codegen, "portable_source", lambda source: portable(source).replace(old, new, 1))
+    unpacked(make_kit(replace(scope, generations=scope.generations[:1], layers=scope.layers[:3]), Inline()), tmp_path)
+    said, report = run_kit(tmp_path, "jetson-nano", status=1)
+    variants = [check for check in report["checks"] if " for sm_" in check["name"]]
+    failed = [check for check in variants if not check["passed"]]
+    assert {check["name"].split()[0] for check in failed} == failing and len(variants) == 6
+    assert all("wrong_result" in check["error"] and f"FAILED  {check['name']}" in said for check in failed)
+    assert report["peaks"]
+
+
+def test_what_stops_it_from_starting_is_said(kit, tmp_path):
+    folder = unpacked(kit, tmp_path)
+
+    def refusal(*flags):
+        return call(sys.executable, folder / "run.py", *flags, cwd=tmp_path, status=2, env={"CUDA_VISIBLE_DEVICES": ""})
+
+    assert "There is no GPU to check" in refusal().stderr and not (tmp_path / "report.json").exists()
+    assert "cannot be written" in refusal("-o", tmp_path).stderr
+    (folder / "files" / kit.manifest["runtimes"][os.uname().machine]).write_bytes(b"cut")
+    assert "Unpack the archive again" in refusal().stderr
+
+
+def test_what_stops_it_from_being_written_is_said_at_once(scope, tmp_path, monkeypatch):
+    for path in (tmp_path, tmp_path / "missing" / "kit.tar.gz"):
+        with pytest.raises(InputError, match=r"is a folder|cannot be written"):
+            write_archive(path, lambda: pytest.fail("nothing is to be built"))
+    monkeypatch.setenv("TUNEFARM_CUDA_PATH", "")
+    with pytest.raises(HostFault, match="toolchain install"):
+        write_archive(tmp_path / "kit.tar.gz", lambda: make_kit(scope, Inline()))
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor_runs_the_same_through_an_agent(kit, tmp_path, monkeypatch):
+    monkeypatch.setattr(through_agent, "make_kit", lambda *_: kit)
+    with Rig(tmp_path / "rig") as rig, closing(Doctor(60, full=True)) as doctor:
+        tracker = rig.tracker()
+        rig.agent("kit", tracker, env=sim.environment(profile("jetson-nano"), tmp_path / "sim"))
+        rig.wait_until_free(tracker, "kit")
+        findings = list(doctor.examine_farm(tracker.address, "kit"))
+    (report,) = doctor.reports.values()
+    checks = [(one.verdict, one.message) for one in findings if one.step == "kit"]
+    assert checks == [("ok", check["name"]) for check in report["checks"]] and len(checks) == len(ON_GPUS) + 3
+
+
+def test_the_rank_correlation_is_spearmans():
+    one, other = [3, 1, 4, 1, 5, 9, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8]
+    assert rank_correlation(one, other) == pytest.approx(spearmanr(one, other).statistic)
+    assert rank_correlation([1, 2], [1, 2]) is None and rank_correlation([1, 1, 1], [1, 2, 3]) is None
+
+
+def test_a_gpu_takes_the_estimates_of_the_device_most_like_it():
+    rated = [{"arch": 53, "sms": 1}, {"arch": 72, "sms": 8}, {"arch": 87, "sms": 8}, {"arch": 90, "sms": 128}]
+    gpus = [(53, 2), (87, 4), (72, 6), (89, 142)]
+    assert [nearest_rated(rated, {"arch": arch, "sms": sms}) for arch, sms in gpus] == [0, 2, 1, 3]
