@@ -13,7 +13,7 @@ from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.loops.generic import generic_function
 from tunefarm.compiler.reference import checks_of
-from tunefarm.compiler.variants.registry import kernel_for
+from tunefarm.compiler.variants.registry import kernel_for, real_flops
 from tunefarm.compiler.verdict import compiler_verdicts
 from tunefarm.core.arrays import make, relative_error
 from tunefarm.core.device import Device
@@ -28,7 +28,8 @@ def build_candidate(task: Task, schedule: Schedule, device: Device) -> Build:
         kernel = kernel_for(task, schedule, device)
         scheduled = kernel.scheduled()
     scheduled_at = time.perf_counter()
-    code = replace(compile_kernel(scheduled.mod["main"], task.kernel, device), packings=kernel.packings)
+    code = compile_kernel(scheduled.mod["main"], task.kernel, device)
+    code = replace(code, packings=kernel.packings, flops=real_flops(task, schedule, device))
     compiled_at = time.perf_counter()
     library = link_library([code], device.cpu)
     return Build(

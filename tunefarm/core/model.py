@@ -41,5 +41,5 @@ class Model:
     """False when the initializers are seeded stand-ins, good for tuning only."""
     heads: tuple[Head, ...] = ()
     letterbox: bool = False
-    places: Mapping[str, str] = field(default_factory=dict)
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Where a node comes from, by its name, if the user's file is not ONNX: `line 25 [convolutional]`."""

@@ -63,5 +63,3 @@ class ChosenKernel:
     """None for code that no board has checked."""
     default_ms: float | None
     latency_ms: float | None
-    flops: int = 0
-    """What this code really does, which padding adds to and Winograd's method takes from."""

@@ -119,6 +119,8 @@ class KernelCode:
     resources: Resources | None = None
     packings: Mapping[str, Packing] = field(default_factory=dict)
     """How it wants its weights laid out, by argument. With these, it runs whatever has become of its variant."""
+    flops: int | None = None
+    """What it really does, which padding adds to and Winograd's method takes from. Format 1 did not keep that."""
 
     @property
     def hash(self) -> str:

@@ -79,6 +79,12 @@ EXPORTED CUresult cuGetErrorName(CUresult error, const char **name) {
     return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+/* NVIDIA's own libraries, NVRTC 12.9 among them, call this without looking whether it is there. */
+EXPORTED CUresult cuGetExportTable(const void **table, const CUuuid *name) {
+    (void)table, (void)name;
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 EXPORTED CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     CUresult result = check_device(ordinal, device);
     if (result == CUDA_SUCCESS) *device = 0;

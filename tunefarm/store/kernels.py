@@ -22,12 +22,14 @@ def _packings() -> TypeAdapter[dict[str, Packing]]:
 def code_row(code: KernelCode) -> dict[str, Any]:
     packings = {name: asdict(packing) for name, packing in code.packings.items()}
     device = asdict(code.device) if code.device else {}
-    return {"name": code.name, "host_object": code.host_object, "packings": packings, **device}
+    return {"name": code.name, "host_object": code.host_object, "packings": packings, "flops": code.flops, **device}
 
 
 def decode_code(row: Row[Any]) -> KernelCode:
     device = DeviceCode(row.format, row.code, row.source, row.functions) if row.format else None
-    return KernelCode(row.name, row.host_object, device, packings=_packings().validate_python(row.packings))
+    return KernelCode(
+        row.name, row.host_object, device, packings=_packings().validate_python(row.packings), flops=row.flops
+    )
 
 
 def keep_code(connection: Connection, trial_id: int, code: KernelCode) -> None:

@@ -170,6 +170,7 @@ def _code_columns() -> list[Column[Any]]:
         Column("source", Text),
         Column("functions", LargeBinary),
         Column("packings", JSON, nullable=False, server_default="{}"),
+        Column("flops", Integer),
     ]
 
 

@@ -11,6 +11,8 @@ import tvm
 import tvm_ffi
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
+from hypothesis import given
+from hypothesis import strategies as st
 from tvm import relax, topi
 
 from tests.compiler.cuda.cases import HERE, SHAPE, elementwise, jetson, softmax, softmax_of
@@ -92,6 +94,7 @@ def test_a_library_for_32_bit_arm_carries_its_modules():
     assert (library.machine, library.modules[0].body) == ("arm", b"program")
 
 
+@given(st.floats(min_value=0, allow_infinity=False, width=32))
 def test_constants_keep_every_bit(value):
     preamble = "  #define ushort unsigned short\n#endif\n"
     last_line = portable_source(f"{preamble}x = -{value.hex()}f/*{value:e}*/;").splitlines()[-1]

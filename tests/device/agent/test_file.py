@@ -27,7 +27,7 @@ def test_the_joined_modules_need_only_the_standard_library_and_share_no_name():
     tree = ast.parse(agent_source(), feature_version=(3, 6))
     imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    assert imported <= sys.stdlib_module_names
+    assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names
     names = Counter()
     for node in tree.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):

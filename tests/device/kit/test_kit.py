@@ -121,7 +121,7 @@ def test_its_code_is_ptx_that_jetpack_4_reads(kit):
     ("old", "new", "failing"),
     [
         ("__syncthreads();", "", {"gpu_gemm", "gpu_winograd2", "gpu_winograd4"}),
-        ("-3.40282347e+38f", "0.5f", {"gpu_pool"}),
+        ("condval = -3.4028234663852886e+38f", "condval = 0.5f", {"gpu_pool"}),
     ],
     ids=["barrier", "wrong"],
 )

@@ -13,7 +13,6 @@ from tunefarm.compiler.bundle.assemble import assemble
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.reference import model_outputs
-from tunefarm.compiler.variants.registry import real_flops
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import TOLERANCES, make
 from tunefarm.core.device import Cpu, Device
@@ -32,9 +31,7 @@ def bundle_of_model(folder, model, device, *, trial_id=1, random_weights=False, 
     for task in tasks:
         schedule = choose(space_for(task, device))
         code = build_candidate(task, schedule, device).code
-        kernels[task.kernel] = ChosenKernel(
-            code, task.name, schedule.variant, trial_id, 2.0, 1.0, real_flops(task, schedule, device)
-        )
+        kernels[task.kernel] = ChosenKernel(code, task.name, schedule.variant, trial_id, 2.0, 1.0)
     program = assemble(model, network, plan, {task: kernels[task.kernel].code.packings for task in tasks})
     operands = {name: Operand(view.shape, seed=7) for name, view in program.inputs.items()}
     references = model_outputs(model, {name: make(operand) for name, operand in operands.items()})

@@ -73,8 +73,10 @@ def test_the_list_holds_every_cuda_name_in_the_built_runtime():
 
 
 def test_every_name_but_the_optional_ones_exists_in_cuda_10_2(cuda102):
-    """A toolkit has no driver, but its runtime and cuFFT name the driver's functions that they call."""
-    libraries = [(cuda102 / "lib" / name).read_bytes() for name in ("libcudart.so.10.2", "libcufft.so.10")]
+    """A toolkit has no driver, but its runtime, cuFFT and CUPTI name the driver's functions."""
+    libraries = [
+        (cuda102 / "lib" / name).read_bytes() for name in ("libcudart.so.10.2", "libcufft.so.10", "libcupti.so.10.2")
+    ]
     with (cuda102 / "lib" / "libnvrtc.so.10.2").open("rb") as file:
         nvrtc = {symbol.name for symbol in ELFFile(file).get_section_by_name(".dynsym").iter_symbols()}
 
@@ -82,7 +84,7 @@ def test_every_name_but_the_optional_ones_exists_in_cuda_10_2(cuda102):
         return name in nvrtc or any(f"\0{name}\0".encode() in library for library in libraries)
 
     assert [name for name in LOOKED_UP if not exists(name)] == ["nvrtcGetCUBINSize", "nvrtcGetCUBIN"]
-    assert not exists("cuDevicePrimaryCtxRelease_v2")
+    assert not exists("cuGraphInstantiateWithFlags")
 
 
 def test_the_runtime_exports_no_name_of_tvms():

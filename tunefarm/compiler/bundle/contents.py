@@ -114,7 +114,7 @@ def _provenance(program: Program, kernels: Mapping[str, ChosenKernel]) -> list[d
             "variant": kernel.variant,
             "trial_id": kernel.trial_id,
             "calls": calls[name],
-            "flops": kernel.flops,
+            "flops": kernel.code.flops or 0,
             "default_ms": kernel.default_ms,
             "latency_ms": kernel.latency_ms,
         }

@@ -89,9 +89,7 @@ class Selection:
             "`python3 run.py --selftest` there checks it."
         ]
         return {
-            task: ChosenKernel(
-                code, task.name, schedules[task].variant, None, None, None, real_flops(task, schedules[task], device)
-            )
+            task: ChosenKernel(code, task.name, schedules[task].variant, None, None, None)
             for task, code in self._built(schedules, device).items()
         }
 
@@ -124,17 +122,17 @@ class Selection:
             task: one.schedule if one else space_for(task, self.model.device).default() for task, one in chosen.items()
         }
         kept = {task: code for task, one in chosen.items() if one and (code := kept_code(self._database, one.trial_id))}
+        device = self.model.device
         missing = {task: schedules[task] for task in chosen if task not in kept}
-        codes = {**kept, **self._built(missing, self.model.device)}
+        codes = {**kept, **self._built(missing, device)}
         return {
             task: ChosenKernel(
-                code=codes[task],
+                code=replace(codes[task], flops=codes[task].flops or real_flops(task, schedules[task], device)),
                 task=task.name,
                 variant=schedules[task].variant,
                 trial_id=one.trial_id if one and task in kept else None,
                 default_ms=default.latency_ms if (default := self.results[task].default) else None,
                 latency_ms=one.latency_ms if one else None,
-                flops=real_flops(task, schedules[task], self.model.device),
             )
             for task, one in chosen.items()
         }

@@ -51,6 +51,7 @@ def _add_columns() -> None:
     op.add_column("trials", sa.Column("revision", sa.Integer(), nullable=False, server_default="1"))
     op.add_column("trials", sa.Column("retriable", sa.Boolean(), nullable=False, server_default="0"))
     op.add_column("kernels", sa.Column("packings", sa.JSON(), nullable=False, server_default="{}"))
+    op.add_column("kernels", sa.Column("flops", sa.Integer()))
     op.drop_index("trials_once")
     once = ["job_id", "workload", "device", "schedule_hash"]
     op.create_index("trials_once", "trials", once, unique=True, sqlite_where=sa.text("NOT retriable"))
@@ -93,6 +94,7 @@ def _add_tables() -> None:
         sa.Column("source", sa.Text()),
         sa.Column("functions", sa.LargeBinary()),
         sa.Column("packings", sa.JSON(), nullable=False, server_default="{}"),
+        sa.Column("flops", sa.Integer()),
     )
     op.create_table(
         "receipts",
