@@ -60,7 +60,7 @@ def test_peaks_are_what_the_probes_did_over_their_time():
     found = peaks.measure_peaks(probe, 3_000_000)
     assert (found["gflops"], found["launch_ms"]) == (pytest.approx(250), 0.007)
     assert [one["gb_per_s"] for one in found["bandwidths"]] == pytest.approx([20] * 3)
-    assert found["bandwidths"][-2]["bytes"] < 3_000_000 <= found["bandwidths"][-1]["bytes"]
+    assert 2_700_000 < found["bandwidths"][-1]["bytes"] <= 3_000_000
 
 
 def test_a_frames_energy_is_its_draw_beyond_idle_times_its_length(tmp_path):

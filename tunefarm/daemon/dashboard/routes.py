@@ -18,6 +18,7 @@ from tunefarm.store.database import Database
 from tunefarm.store.devices import list_boards
 from tunefarm.store.events import list_events
 from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.measurements import kept_measurement
 from tunefarm.store.status import job_status
 
 _STOPPED_JOBS_SHOWN = 10
@@ -64,8 +65,9 @@ class _Dashboard:
         with Database(self._folder, "read") as database:
             job = find_job(database, name_or_id)
             status = job_status(database, job)
+            compared_at = (kept_measurement(database, job.id, "comparison") or {}).get("measured_at", 0)
         with self._reading:
-            snapshot, context = self._snapshot(job.id, _figures_version(status))
+            snapshot, context = self._snapshot(job.id, f"{_figures_version(status)}-{compared_at:.0f}")
         return snapshot, {**context, "status": status, "weightless": _weightless(job)}
 
     def _render(self, name: str, media_type: str = "text/html", **context: Any) -> Response:

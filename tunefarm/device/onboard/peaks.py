@@ -1,6 +1,6 @@
 """What a board can do at best, from three probe kernels. `tunefarm.compiler.loops.probes` has their loops."""
 
-from typing import Any, Callable, Dict, List, Mapping
+from typing import Any, Callable, Dict, Mapping
 
 MULTIPLY_ADD, READ, LAUNCH = "probe_multiply_add", "probe_read", "probe_launch"
 CHAIN_LENGTH = 1024
@@ -30,13 +30,12 @@ def measure_peaks(probe: Probe, most_bytes: int = LARGEST_FOOTPRINT_BYTES) -> Di
         if chains_ms >= LONG_RUN_MS or elements * FLOAT32_BYTES * 8 > LARGEST_FOOTPRINT_BYTES:
             break
         elements *= 4
-    bandwidths: List[Dict[str, float]] = []
-    written = READ_GRAIN
-    while not bandwidths or bandwidths[-1]["bytes"] < min(most_bytes, LARGEST_FOOTPRINT_BYTES):
-        moved_bytes = written * (READ_FOLD + 1) * FLOAT32_BYTES
-        read_ms = probe(READ, written * READ_FOLD, written)
-        bandwidths.append({"bytes": moved_bytes, "gb_per_s": moved_bytes / read_ms / 1e6})
-        written *= 4
+    grain_bytes = READ_GRAIN * (READ_FOLD + 1) * FLOAT32_BYTES
+    most_grains = max(1, min(most_bytes, LARGEST_FOOTPRINT_BYTES) // grain_bytes)
+    bandwidths = []
+    for grains in sorted({min(4**power, most_grains) for power in range(most_grains.bit_length())}):
+        read_ms = probe(READ, grains * READ_GRAIN * READ_FOLD, grains * READ_GRAIN)
+        bandwidths.append({"bytes": grains * grain_bytes, "gb_per_s": grains * grain_bytes / read_ms / 1e6})
     return {
         "gflops": 2 * CHAIN_LENGTH * elements / chains_ms / 1e6,
         "bandwidths": bandwidths,
