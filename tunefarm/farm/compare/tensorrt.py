@@ -44,8 +44,8 @@ class TensorRt(Contestant):
             trtexec.build_arguments(release, self.precision),
         )
         # An engine is tuned to its board's clocks, and loads only in the very release that built it.
-        made_by = [board.board.device.key, trtexec.banner(banner["output"]), arguments]
-        self._key = hashlib.sha256(repr(made_by).encode() + model).hexdigest()
+        made_by = [board.board.device.key, trtexec.banner(banner["output"]), self.precision, arguments]
+        self._key = hashlib.sha256(repr(made_by).encode() + self.model).hexdigest()
         ended = self._await_build(board, arguments, model)
         if ended["status"] != 0:
             board.do(partial(cancel_build, key=self._key))
