@@ -20,11 +20,12 @@ from tunefarm.store.trials import all_trials
 _keys = (f"key{number}" for number in itertools.count())
 
 
-def network(side=32):
+def network(side=32, depth=5):
+    """With fewer than its five layers, it has no head."""
     layers = [(16, 3), (64, 3), (64, 3), (64, 3), (18, 1)]
-    convs = "".join(f"[convolutional]\nfilters={n}\nsize={k}\npad=1\nactivation=leaky\n" for n, k in layers)
+    convs = "".join(f"[convolutional]\nfilters={n}\nsize={k}\npad=1\nactivation=leaky\n" for n, k in layers[:depth])
     yolo = "[yolo]\nmask=0,1,2\nanchors=4,4,8,8,16,16\nclasses=1\nnum=3\n"
-    return f"[net]\nwidth={side}\nheight={side}\nchannels=3\n{convs}{yolo}"
+    return f"[net]\nwidth={side}\nheight={side}\nchannels=3\n{convs}{yolo * (depth == len(layers))}"
 
 
 class Lab:

@@ -1,6 +1,5 @@
 """The report and the dashboard, in a real browser."""
 
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -10,6 +9,7 @@ import pytest
 import requests
 from playwright.sync_api import expect
 
+from tests.farm.conftest import network
 from tests.report.histories import TRICKY, History, tricky
 from tunefarm import Results
 from tunefarm.report.plots.figures import FIGURES
@@ -97,8 +97,10 @@ def test_the_dashboard_works_behind_a_token(database, browser, tmp_path):
 
 
 @pytest.fixture
-def real_job(first_look, tmp_path):
-    return shutil.copytree(first_look[0], tmp_path / "results")
+def real_job(cli, tmp_path):
+    (tmp_path / "first-look.cfg").write_text(network(depth=2))
+    cli("submit", tmp_path / "first-look.cfg", "--trials", 0, "--results", tmp_path / "results")
+    return tmp_path / "results"
 
 
 def test_a_real_job_is_watched_and_steered_from_the_dashboard(real_job, page):

@@ -7,7 +7,7 @@ from tunefarm.core.model import ModelSpec
 
 
 def test_a_job_survives_every_kind_of_fault(tmp_path):
-    (tmp_path / "net.cfg").write_text(network())
+    (tmp_path / "net.cfg").write_text(network(depth=3))
     report = faults.run(tmp_path, ModelSpec(str(tmp_path / "net.cfg")), faults=8, outages=1, gap_s=0.5, seed=1)
     assert set(report.faults) == set(faults.KINDS)
     assert report.boards_lost >= 3

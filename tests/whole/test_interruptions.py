@@ -16,7 +16,7 @@ from tunefarm.store.database import Database
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_job_leaves_no_process_and_resumes_without_repeats(tmp_path, cli, how):
-    (tmp_path / "net.cfg").write_text(network())
+    (tmp_path / "net.cfg").write_text(network(depth=2))
     results = ("--results", tmp_path)
     command = [sys.executable, "-m", "tunefarm", "submit", tmp_path / "net.cfg", "--trials", "1000", *results]
 

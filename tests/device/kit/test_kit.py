@@ -47,7 +47,7 @@ class Inline(Executor):
 @pytest.fixture(scope="module")
 def scope(tmp_path_factory):
     cfg = tmp_path_factory.mktemp("timed") / "timed.cfg"
-    cfg.write_text(network(8).partition("[convolutional]\nfilters=64")[0])
+    cfg.write_text(network(8, depth=1))
     return Scope(
         tuple(cpu for cpu in CPUS if cpu.triple == THIS_CPU.triple),
         tuple(GENERATIONS[arch] for arch in ("sm_53", "sm_72", "sm_87")),

@@ -32,7 +32,7 @@ from tunefarm.store.jobs import find_job
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compare")
-    (folder / "net.cfg").write_text(network(16).partition("[convolutional]\nfilters=64")[0])
+    (folder / "net.cfg").write_text(network(16, depth=1))
     tunefarm.submit(folder / "net.cfg", results=folder / "results", trials=4)
     return folder / "results"
 
