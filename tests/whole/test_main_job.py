@@ -72,9 +72,7 @@ def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, dark
     cli("submit", small, "--key", "cpu", "--detach")
     assert "None of the" in cli("history", "import", "small", "history", status=2).stderr
 
-    first_layer = tuned / "first.cfg"
-    first_layer.write_text(network(416, depth=1) + "[maxpool]\nsize=2\nstride=2\n")
-    cli("submit", first_layer, "--key", "cpu", "--trials", 0, "--name", "again", "--no-history", "--detach")
+    cli("submit", "yolov3-tiny", "--key", "cpu", "--trials", 0, "--name", "again", "--no-history", "--detach")
     cli("history", "import", "again", "history", "--top", 2)
     with Database(tuned / "results", "read") as database:
         job = jobs.find_job(database, "again")
