@@ -105,10 +105,8 @@ def read_inputs(graph: Mapping[str, Any], path: Path | None) -> dict[str, Array]
 
 
 def read_probes(folder: Path) -> bytes | None:
-    """None for a bundle from before there were any."""
     with _our_errors():
-        listed = members.PROBES in members.read_sums(os.fspath(folder))
-        return members.read_checked(os.fspath(folder), members.PROBES) if listed else None
+        return members.read_probes(os.fspath(folder))
 
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -1,7 +1,6 @@
 """`tunefarm doctor`: why a board does or does not work."""
 
 import json
-import re
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +12,7 @@ from tunefarm.cli import options
 from tunefarm.cli.kit import show_builds
 from tunefarm.cli.text import one_line, plain, print_json, say, write_file
 from tunefarm.core.address import Address
+from tunefarm.core.folders import file_stem
 
 commands = typer.Typer()
 
@@ -48,8 +48,8 @@ def doctor(
                 print(f"{finding.verdict:<7}{finding.step:<14}{message}", flush=True)
             findings.append(finding)
     for board, report in examiner.reports.items():
-        path = Path(f"report-{re.sub(r'[^A-Za-z0-9_-]+', '_', board)}.json")
-        write_file(path, json.dumps(report, indent=1).encode())
+        path = Path(f"report-{file_stem(board)}.json")
+        write_file(path, json.dumps(report, indent=1).encode(), "Run it in another folder.")
         say(f"Wrote {path}.")
     if as_json:
         print_json([asdict(finding) for finding in findings])

@@ -14,7 +14,7 @@ commands = typer.Typer()
 
 
 def _write(path: Path, content: bytes) -> None:
-    write_file(path, content)
+    write_file(path, content, "Choose another place with -o.")
     print(path)
 
 

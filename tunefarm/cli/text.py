@@ -78,10 +78,10 @@ def duration(span_s: float) -> str:
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes, remedy: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     except OSError as error:
         cause = f"{path.parent} is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"{path} cannot be written: {cause}. Choose another place.") from error
+        raise InputError(f"{path} cannot be written: {cause}. {remedy}") from error

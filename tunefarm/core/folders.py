@@ -1,6 +1,7 @@
-"""Where tunefarm keeps a user's own files, outside any results folder."""
+"""Where tunefarm keeps a user's own files, outside any results folder, and how it names files."""
 
 import os
+import re
 from pathlib import Path
 
 
@@ -16,3 +17,8 @@ def config_folder() -> Path:
 def cache_folder() -> Path:
     """What can be made or downloaded again: compiled runtimes, weights, CUDA toolchains."""
     return _folder("XDG_CACHE_HOME", ".cache")
+
+
+def file_stem(name: str) -> str:
+    """A job's or a board's name, which may be any text, as part of a file's."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)

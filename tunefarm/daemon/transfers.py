@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
+from tunefarm.core.folders import file_stem
 from tunefarm.core.records import Job
 from tunefarm.core.settings import JobSettings
 from tunefarm.farm.builders.local import BuilderCrashed, BuilderStarved, BuildTimeout, LocalBuilders
@@ -120,7 +121,7 @@ class Transfers:
     ) -> tuple[Path, list[str]]:
         """The archive, whose folder is the caller's to remove, and the export's warnings."""
         with self._scratch() as folder:
-            path = folder / f"{re.sub(r'[^A-Za-z0-9_-]+', '_', job.name)}.tar.gz"
+            path = folder / f"{file_stem(job.name)}.tar.gz"
             return path, self._apart(_export, job.id, path, _save_weights(weights, folder), random_weights, board)
 
     @contextmanager

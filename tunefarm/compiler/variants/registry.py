@@ -95,10 +95,15 @@ def variants_for(definition: Definition, device: Device) -> list[Variant]:
     return [each for each in VARIANTS.values() if each.loops.startswith(family) and each.accepts(definition.operator)]
 
 
+def _variant_of(schedule: Schedule, definition: Definition, device: Device) -> Variant | None:
+    named = (schedule.variant, schedule.revision)
+    return next((each for each in variants_for(definition, device) if (each.name, each.revision) == named), None)
+
+
 def traits_of(task: Task, schedule: Schedule, device: Device) -> Traits | None:
     """None for a schedule that today's loops do not take."""
-    definition, variant = definition_of(task), VARIANTS.get(schedule.variant)
-    if variant is None or variant.revision != schedule.revision or variant not in variants_for(definition, device):
+    definition = definition_of(task)
+    if (variant := _variant_of(schedule, definition, device)) is None:
         return None
     choices, knobs = variant.choices(definition, definition.operator, device), variant.completed(schedule.knobs)
     return choices.estimate(knobs) if variant.in_range(knobs) and choices.is_legal(knobs) else None
@@ -111,8 +116,8 @@ def real_flops(task: Task, schedule: Schedule, device: Device) -> int:
 
 def kernel_for(task: Task, schedule: Schedule, device: Device) -> "Kernel":
     """Imports TVM."""
-    definition, variant = definition_of(task), VARIANTS.get(schedule.variant)
-    if variant is None or variant.revision != schedule.revision or variant not in variants_for(definition, device):
+    definition = definition_of(task)
+    if (variant := _variant_of(schedule, definition, device)) is None:
         raise TunefarmError(
             f"This release has no revision {schedule.revision} of {schedule.variant} for {task.name} on "
             f"{device.label}. Resume the job, to tune it again."

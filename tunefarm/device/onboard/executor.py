@@ -7,7 +7,7 @@ import os
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional
 
 from .call_times import time_calls
-from .members import PROBES, SELFTEST, read_checked, read_graph, read_sums
+from .members import SELFTEST, read_checked, read_graph, read_probes
 from .native import CBox, peaks_here, relative_error, runtime_of_bundle, seeded_tensor
 from .power import PowerRail, frame_energy
 from .profile import explain, profile_rounds
@@ -103,10 +103,10 @@ class Bundle:
         """What `run.py profile --json` prints, for the last inputs."""
         energy = self.energy()
         timed = time_calls(self.runtime, self._loaded(), profile_rounds(min(self.benchmark(2))), lambda _: None)
-        peaks = None
-        if PROBES in read_sums(self.folder):
+        peaks, probes = None, read_probes(self.folder)
+        if probes is not None:
             on_gpu, footprint_bytes = bool(self.graph["target"]["gpu"]), self.graph["memory"]["bytes"]
-            peaks = peaks_here(self.runtime, read_checked(self.folder, PROBES), on_gpu, footprint_bytes)
+            peaks = peaks_here(self.runtime, probes, on_gpu, footprint_bytes)
         return explain(self.graph, timed, peaks, energy, self.simulated)
 
     def boxes(self, min_score: float = 0.25, max_overlap: float = 0.45) -> List[Box]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from typing import Any, Dict
+from typing import Any, Dict, Optional
 
 from .tensors import BundleError
 
@@ -49,6 +49,11 @@ def _check(folder: str, name: str, content: bytes) -> bytes:
 
 def read_checked(folder: str, name: str) -> bytes:
     return _check(folder, name, _read(folder, name))
+
+
+def read_probes(folder: str) -> Optional[bytes]:
+    """None for a bundle from before there were any."""
+    return read_checked(folder, PROBES) if PROBES in read_sums(folder) else None
 
 
 def read_graph(folder: str) -> Dict[str, Any]:

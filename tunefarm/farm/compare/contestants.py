@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +66,22 @@ class OurBundle(Contestant):
         return Turn(statistics.median(ran.samples_ms[warming:]), ran.memory_bytes, ran.energy or NO_ENERGY)
 
 
-def ask_with_files(runner: Runner, request: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
-    """For the requests about other engines. `files` are by the names that the program will see."""
+class ProgramFiles:
+    """By the names that the program will see. They are hashed once, since a build is asked about every second."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+        self.readers = {self.digests[name]: partial(bytes, data) for name, data in files.items()}
+
+
+NO_FILES = ProgramFiles({})
+
+
+def ask_with_files(runner: Runner, request: Mapping[str, Any], files: ProgramFiles) -> dict[str, Any]:
+    """For the requests about other engines."""
     if "programs" not in runner.board.features:
         raise DidNotRun(f"The agent on {runner.board.name} is too old to run other engines. {NEW_AGENT}")
-    digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    readers = {digests[name]: partial(bytes, data) for name, data in files.items()}
-    return runner.ask({**request, "files": digests}, (), readers).fields
+    return runner.ask({**request, "files": files.digests}, (), files.readers).fields
 
 
 def program_request(runner: Runner, program: str, arguments: Sequence[str], **more: object) -> dict[str, Any]:
@@ -88,11 +97,15 @@ def program_turn(answer: Mapping[str, Any], median_ms: float) -> Turn:
 class OnnxRuntime(Contestant):
     model: bytes = field(repr=False)
 
+    @cached_property
+    def _files(self) -> ProgramFiles:
+        return ProgramFiles({"peer.py": script("time_onnxruntime"), "model.onnx": self.model})
+
     def turn(self, runner: Runner) -> Turn:
         device = runner.board.device
         settings = {"on_gpu": bool(device.gpu), "threads": device.cpu.cores, "warm_s": WARM_S, "timed_s": TIMED_S}
         request = program_request(runner, "python", ["peer.py", json.dumps(settings)], energy=not self.turns)
-        answer = ask_with_files(runner, request, {"peer.py": script("time_onnxruntime"), "model.onnx": self.model})
+        answer = ask_with_files(runner, request, self._files)
         found = script_result(answer)
         if "reason" in found:
             raise DidNotRun(f"ONNX Runtime did not run: {found['reason']}")

@@ -127,13 +127,14 @@ def compare_job(database: Database, job: Job, place: Place | None, say: Callable
         model = peer_model(job.model, job.folder, load_model(job.model, base=job.folder))
         peers: list[Contestant] = [TensorRt("tensorrt", precision, model=model) for precision in ("float32", "float16")]
         peers.append(OnnxRuntime("onnxruntime", model=model))
+        entrants = [tuned, *peers] if same else [tuned, default, *peers]
         with _leased(job, place, say) as leased:
             board = leased.board
             _check_fit(job, board)
             cores = HostCores(database.folder, 1, threading.Event())
-            _race(leased, [tuned, *[default] * (not same), *peers], cores.timing if board.is_host else nullcontext)
+            _race(leased, entrants, cores.timing if board.is_host else nullcontext)
     simulated = device.simulated or board.device.simulated
-    first, *others = (_row(entrant, tuned, simulated) for entrant in (tuned, *[default] * (not same), *peers))
+    first, *others = (_row(entrant, tuned, simulated) for entrant in entrants)
     if same:
         note = first.note or "The same kernels as the tuned bundle, so it was timed once."
         others.insert(0, replace(first, engine="tunefarm-default", note=note, build_s=None))

@@ -8,7 +8,16 @@ from typing import Any
 
 from tunefarm.core.runner import Runner
 from tunefarm.farm.compare import contestants, trtexec
-from tunefarm.farm.compare.contestants import Contestant, DidNotRun, Turn, ask_with_files, program_request, program_turn
+from tunefarm.farm.compare.contestants import (
+    NO_FILES,
+    Contestant,
+    DidNotRun,
+    ProgramFiles,
+    Turn,
+    ask_with_files,
+    program_request,
+    program_turn,
+)
 from tunefarm.farm.compare.same_board import SameBoard
 from tunefarm.models.for_peers import as_float16
 from tunefarm.target.limits import capability
@@ -21,7 +30,7 @@ _FIRST_WITH_TF32 = 80
 
 def cancel_build(runner: Runner, key: str | None = None) -> bool:
     """With no key, whichever is running. A key's engine is dropped even if its build has ended."""
-    return bool(ask_with_files(runner, {"request": "engine", "action": "cancel", "key": key}, {})["cancelled"])
+    return bool(ask_with_files(runner, {"request": "engine", "action": "cancel", "key": key}, NO_FILES)["cancelled"])
 
 
 @dataclass(kw_only=True)
@@ -63,9 +72,9 @@ class TensorRt(Contestant):
         return program_turn(answer, median_ms)
 
     def _run(self, arguments: list[str], runner: Runner, **more: object) -> dict[str, Any]:
-        return self._ask(program_request(runner, "trtexec", arguments, **more), {}, runner)
+        return self._ask(program_request(runner, "trtexec", arguments, **more), NO_FILES, runner)
 
-    def _ask(self, request: dict[str, Any], files: dict[str, bytes], runner: Runner) -> dict[str, Any]:
+    def _ask(self, request: dict[str, Any], files: ProgramFiles, runner: Runner) -> dict[str, Any]:
         answer = ask_with_files(runner, request, files)
         if "no_program" in answer:
             raise DidNotRun(f"{answer['no_program']}. On a Jetson, `sudo apt install tensorrt` brings it.")
@@ -74,7 +83,7 @@ class TensorRt(Contestant):
     def _await_build(self, board: SameBoard, arguments: list[str], model: bytes) -> dict[str, Any]:
         """Ctrl-C stops the build. Anything else leaves it running, for the next `compare` to find."""
         request = {"request": "engine", "action": "build", "key": self._key, "program": "trtexec"}
-        look = partial(self._ask, {**request, "arguments": arguments}, {trtexec.MODEL: model})
+        look = partial(self._ask, {**request, "arguments": arguments}, ProgramFiles({trtexec.MODEL: model}))
         found: dict[str, Any] = {"state": "absent"}
         starts, shown_at = 0, -_PROGRESS_S
         try:

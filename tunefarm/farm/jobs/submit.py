@@ -1,7 +1,6 @@
 """Making a job. Everything is checked first, so that bad input leaves nothing behind."""
 
 import itertools
-import re
 import secrets
 import shutil
 import time
@@ -17,6 +16,7 @@ from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.variants.registry import revisions
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, StoreUnavailable
+from tunefarm.core.folders import file_stem
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import Job, JobState
 from tunefarm.core.settings import JobSettings
@@ -58,10 +58,12 @@ def profile_device(board: str, arch: str | None = None) -> Device:
 
 def offline_device(settings: JobSettings) -> Device | None:
     """The target of a job that needs no board. Also refuses a stated target that no board could meet."""
-    stated = profile_device(settings.board, settings.arch if settings.trials == 0 else None) if settings.board else None
-    if stated and settings.trials == 0:
-        return stated
-    if stated and not (settings.key or settings.server_address):
+    if not settings.board:
+        return None
+    if settings.trials == 0:
+        return profile_device(settings.board, settings.arch)
+    profile(settings.board)  # Refuses a name that no profile has.
+    if not (settings.key or settings.server_address):
         raise InputError(
             f"Tuning for --board {settings.board} needs such a board: name it with --key or --server-address. "
             "With --trials 0, its default schedules are cross-compiled with no board."
@@ -96,7 +98,7 @@ def create_job(
     name = _checked_name(database, name, model.name)
     tasks, plan = partition(Network(model.onnx))
     _check_generic_tasks(tasks)
-    relative = Path("jobs", f"{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}-{secrets.token_hex(4)}")
+    relative = Path("jobs", f"{file_stem(name)[:40]}-{secrets.token_hex(4)}")
     folder = database.folder / relative
     try:
         folder.mkdir(parents=True)

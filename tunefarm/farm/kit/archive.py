@@ -39,6 +39,10 @@ def _members(kit: Kit) -> dict[str, bytes]:
     }
 
 
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} cannot be written: {error.strerror}. Choose another path.")
+
+
 def write_archive(path: Path, make: Callable[[], Kit]) -> None:
     """A path that cannot be written is refused before `make` spends its minutes. No half-written file is left."""
     if path.is_dir():
@@ -46,7 +50,7 @@ def write_archive(path: Path, make: Callable[[], Kit]) -> None:
     try:
         staging = tempfile.TemporaryDirectory(prefix=".tunefarm-kit-", dir=path.parent)
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from error
+        raise _unwritable(path, error) from error
     with staging:
         members, partial = _members(make()), Path(staging.name, "kit.tar.gz")
         try:
@@ -57,4 +61,4 @@ def write_archive(path: Path, make: Callable[[], Kit]) -> None:
                     packed.addfile(entry, io.BytesIO(data))
             partial.replace(path)
         except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from error
+            raise _unwritable(path, error) from error
