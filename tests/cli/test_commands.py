@@ -138,6 +138,13 @@ def test_a_suggested_command_can_be_pasted(run, name):
     assert run(*shlex.split(command("status", name, "--json").strip("`"))[1:]).json["name"] == name
 
 
+def test_compare_does_not_take_a_local_job_for_the_daemons(run, monkeypatch):
+    run("submit", "net.cfg", "--detach")
+    monkeypatch.setenv("TUNEFARM_SERVER", "http://127.0.0.1:1")
+    assert "cannot work through a daemon" in run("compare", "net", status=2).err
+    assert "daemon" not in run("compare", "other", "--results", "results", status=2).err
+
+
 def test_status_loads_no_heavy_library(here):
     fill(here / "results", 8, tasks=1)
     done = subprocess.run(

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from tunefarm.cli import options
+from tunefarm.cli.farms import server_url
 from tunefarm.cli.text import one_line, print_json, print_table, say
+from tunefarm.core.errors import InputError
 
 commands = typer.Typer()
 
@@ -28,6 +30,11 @@ def compare(
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job
 
+    if server_url(results, None):
+        raise InputError(
+            "TUNEFARM_SERVER is set, but `compare` cannot work through a daemon. "
+            "Run it on the daemon's machine, with its folder as --results."
+        )
     with Database(results_folder(results), "write") as database:
         found = find_job(database, job)
         if not (key or server_address):
