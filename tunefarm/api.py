@@ -97,6 +97,7 @@ def export(
     weights: str | Path | None = None,
     random_weights: bool = False,
     board: str | None = None,
+    max_weights: int | str | None = None,
     head: str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -104,8 +105,8 @@ def export(
 ) -> Path:
     """Writes the job's bundle, and returns its folder. An unfinished job gives its best verified trials so far.
 
-    With `board`, a profile's name, it is cross-compiled for that board. `head`, `mean`, `std` and `names`
-    override the job's own.
+    With `board`, a profile's name, it is cross-compiled for that board. `max_weights`, `head`, `mean`, `std`
+    and `names` override the job's own.
     Whatever the bundle cannot vouch for is reported through `warnings`.
     """
     ends = stated_ends(head=head, mean=mean, std=std, names=os.fspath(names) if isinstance(names, Path) else names)
@@ -117,6 +118,7 @@ def export(
             weights=None if weights is None else os.fspath(weights),
             random_weights=random_weights,
             board=board,
+            max_weights=max_weights,
             ends=ends,
         )
     for warning in remarks:

@@ -55,6 +55,7 @@ def test_every_option_reaches_the_job(run):
         "key": "k", "tracker": "127.0.0.1:1", "board": "jetson-nano", "arch": "sm_53", "trials": 9,
         "trials_per_task": 8, "early_stopping": 7, "time_limit": 90, "seed": 6, "builders": 5, "priority": 4,
         "hours": "22:00-07:00", "build_timeout": 30, "run_timeout": 20, "repeats": 2, "min_sample_ms": 1.5,
+        "max_weights": 9_000_000,
     }  # fmt: skip
     flags = [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", value)]
     flags += ["--no-history", "--until-converged"]

@@ -113,6 +113,7 @@ def test_a_laptops_job_outlasts_its_process_and_the_daemon(run, here, hook, monk
 
         assert run("export", "a job?", "-o", "out", "--archive", "--json").json["verified"]
         assert read_graph("out")["random_weights"] is False
+        assert "cannot be met" in run("export", "a job?", "-o", "small", "--max-weights", "1kB", status=2).err
         with pytest.raises(TunefarmError, match="arrived damaged"):
             unpack(Path("out.tar.gz").read_bytes()[:-2000], here / "cut")
         eventually(lambda: not list(Path("lab/.transfers").iterdir()), "the transfers to be cleared away")

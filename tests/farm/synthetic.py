@@ -18,10 +18,13 @@ import numpy as np
 from tunefarm.boards.session.connect import why_no_board
 from tunefarm.boards.tvm_rpc import tracker
 from tunefarm.boards.tvm_rpc.handshake import receive_int, receive_sized, sized
+from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.known_answer import known_answer_task
+from tunefarm.compiler.variants.registry import traits_of
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu, Device, tvm_version
 from tunefarm.core.errors import BoardLost, NoBoard
+from tunefarm.core.operands import PackedAxis, Packing
 from tunefarm.core.program import SelfTest
 from tunefarm.core.runner import Board, BundleRun, Check, Checks, Expected, Measurement, Sensors
 from tunefarm.core.tuning import Build, KernelCode, Outcome
@@ -50,6 +53,15 @@ def planted_gain(task, schedule):
     return 4.0 if schedule == space_for(task, DEVICE).default() else 2 - 1 / true_ms(task, schedule)
 
 
+def _packings(task, schedule, device):
+    """Of the real size, with no layout."""
+    definition, traits = definition_of(task), traits_of(task, schedule, device)
+    if not (traits and traits.added_weights):
+        return {}
+    weights = definition.argument(definition.operator.weights)
+    return {weights.name: Packing((weights.size,), (PackedAxis(weights.size + traits.added_weights, 0, 1),))}
+
+
 def _kernel(library):
     """Real code, from a saved results folder, takes a millisecond."""
     return json.loads(library) if library.startswith(b"{") else {"name": "real", "ms": 1.0}
@@ -73,7 +85,8 @@ class SyntheticBuilders(Builders):
             self._sabotage(task, schedule)
         name = f"{task.workload}-{schedule.hash}"
         library = json.dumps({"name": name, "ms": self._ms(task, schedule)}).encode()
-        return Build(KernelCode(task.kernel, library), library, "variant", "[]", {"build": self._build_s})
+        code = KernelCode(task.kernel, library, packings=_packings(task, schedule, device))
+        return Build(code, library, "variant", "[]", {"build": self._build_s})
 
     def link_kept(self, code, device):
         return Build(code, code.host_object)

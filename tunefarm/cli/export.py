@@ -25,6 +25,7 @@ def _export(
     weights: str | None,
     random_weights: bool,
     board: str | None,
+    max_weights: str | None,
     ends: Mapping[str, Any],
     results: Path | None,
     server: str | None,
@@ -38,7 +39,7 @@ def _export(
         from tunefarm.daemon.unpacking import unpack
 
         with RemoteFarm(url) as farm, download_progress() as progress:
-            archive, warnings = farm.bundle(job, weights, random_weights, progress, board, ends)
+            archive, warnings = farm.bundle(job, weights, random_weights, progress, board, ends, max_weights)
         unpack(archive, folder)
         return warnings
     from tunefarm.core.config import results_folder
@@ -55,6 +56,7 @@ def _export(
             weights=weights,
             random_weights=random_weights,
             board=board,
+            max_weights=max_weights,
             ends=ends,
             progress=progress,
         )
@@ -103,6 +105,9 @@ def export(
         str | None,
         typer.Option(metavar="NAME", help="Cross-compile for this profile instead. The bundle is marked unverified."),
     ] = None,
+    max_weights: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most that the weights take, as 300MB. Default: the job's.")
+    ] = None,
     head: Head = None,
     mean: Mean = None,
     std: Std = None,
@@ -115,6 +120,7 @@ def export(
     """Write a job's bundle. While the job runs, it takes the best verified trials so far."""
     from tunefarm.bundle import read_graph
     from tunefarm.compiler.bundle import archive
+    from tunefarm.core.byte_sizes import size_text
     from tunefarm.farm.jobs.ends_options import stated_ends
 
     ends = stated_ends(head=head, mean=mean, std=std, names=names)
@@ -127,7 +133,7 @@ def export(
     with tempfile.TemporaryDirectory() as scratch:
         # Absolute, since an export into the working directory replaces that directory.
         folder = Path(scratch, "bundle") if only_packed else output.absolute()
-        warnings = _export(job, folder, weights, random_weights, board, ends, results, server)
+        warnings = _export(job, folder, weights, random_weights, board, max_weights, ends, results, server)
         graph = read_graph(folder)
         weights_bytes = (folder / "params.safetensors").stat().st_size
         if packed:
@@ -148,5 +154,5 @@ def export(
         )
         return
     _print_kernels(graph)
-    print(f"The weights take {weights_bytes / 1e6:.1f} MB.")
+    print(f"The weights take {size_text(weights_bytes)}.")
     print(plain(f"Wrote {output}{f' and {packed}' if packed and not only_packed else ''}."))

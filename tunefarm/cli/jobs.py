@@ -41,6 +41,9 @@ Precision = Annotated[
     str | None, _option("Model", "float32|float16", "How weights and tensors are stored. Default: float32.")
 ]
 Samples = Annotated[str | None, _option("Model", "FOLDER", "Pictures, to find the layers that float16 would harm.")]
+MaxWeights = Annotated[
+    str | None, _option("Target", "SIZE", "The most that the weights take, as 300MB. Default: a quarter of the memory.")
+]
 Board = Annotated[str | None, _option("Target", "PROFILE", "The board to expect, such as jetson-nano.")]
 Arch = Annotated[str | None, _option("Target", "sm_NN", "The GPU to expect.")]
 Trials = Annotated[int | None, _option("Budget", "N", "The job's total, over all tasks. A new job's default: 1000.")]
@@ -147,6 +150,7 @@ def submit(
     names: Names = None,
     board: Board = None,
     arch: Arch = None,
+    max_weights: MaxWeights = None,
     trials: Trials = None,
     trials_per_task: TrialsPerTask = None,
     early_stopping: EarlyStopping = None,
@@ -216,6 +220,7 @@ def resume(
     key: Annotated[str | None, typer.Option("--key", help="Another key for the same kind of board.")] = None,
     tracker: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The tracker, if it has moved.")] = None,
     server_address: ServerAddress = None,
+    max_weights: MaxWeights = None,
     trials: Trials = None,
     trials_per_task: TrialsPerTask = None,
     early_stopping: EarlyStopping = None,
@@ -234,7 +239,9 @@ def resume(
     """Go on from a job's last stored trial. The options given replace the job's own; 'none' lifts a limit."""
     accept_ctrl_c()
     changes = _settings(context)
-    changes |= {name: None for name in ("time_limit", "hours", "builders") if changes.get(name) == "none"}
+    changes |= {
+        name: None for name in ("time_limit", "hours", "builders", "max_weights") if changes.get(name) == "none"
+    }
     if not server_url(results, server):
         _report([_resume_here(job, changes, retarget, results, detach)], as_json)
         return

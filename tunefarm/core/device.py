@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Literal
 
@@ -52,6 +52,8 @@ class Device:
     simulated: bool = False
     tvm_version: str = ""
     """The host's TVM, which compiles the kernels."""
+    memory_bytes: int | None = field(default=None, compare=False)
+    """Of the board that was described. It changes no timing, so boards of one class may differ in it."""
 
     def traits(self) -> dict[str, str]:
         """All that must agree for one device's results to count as another's, by the names that messages use."""

@@ -32,7 +32,8 @@ class TrialKind(StrEnum):
     """The only kind that spends budget."""
     DEFAULT = "default"
     RECHECK = "recheck"
-    """A result from elsewhere, measured on this device: after `--retarget` or `history import`."""
+    """A result from elsewhere, measured on this device: after `--retarget` or `history import`. Or the first
+    schedule of its size, where a bound on the weights rules out the fastest."""
 
 
 @dataclass(frozen=True)

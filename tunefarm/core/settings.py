@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from tunefarm.core.byte_sizes import ByteSize
 from tunefarm.core.config import AddressText, Seconds, Strict
 from tunefarm.core.device import Device
 from tunefarm.core.precision import Precision
@@ -31,6 +32,7 @@ class JobSettings(Strict):
     board: str | None = None
     arch: str | None = Field(default=None, pattern=r"^sm_\d+$")
     precision: Precision = "float32"
+    max_weights: ByteSize | None = None
 
     trials: int | None = Field(default=None, ge=0, le=10**9)
     trials_per_task: Count | None = None

@@ -16,7 +16,7 @@ class Health:
     heads: tuple[str, ...] = ()
     """A daemon that sends none takes no head, mean, std or names."""
     features: tuple[str, ...] = ()
-    """`history` and `tidy` stand for the routes of those commands."""
+    """`history` and `tidy` stand for the routes of those commands, and `max_weights` for a bundle's."""
 
 
 @dataclass(frozen=True)

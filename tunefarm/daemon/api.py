@@ -36,7 +36,7 @@ from tunefarm.store.tidying import Pruning, Removal
 from tunefarm.store.trials import trial_page
 
 _STATUSES = ((UnknownJob, 404), (JobConflict, 409), (InputError, 422), (StoreUnavailable, 503))
-_FEATURES = ("history", "tidy")
+_FEATURES = ("history", "tidy", "max_weights")
 _WARNINGS_SENT = 10
 _MOST_COMPARED = 32
 _ARCHIVE: dict[int | str, dict[str, Any]] = {200: {"content": {"application/gzip": {}}}}
@@ -190,9 +190,14 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
     routes = APIRouter()
 
     def send(
-        job: str, weights: Upload | None, random_weights: bool, board: str | None, ends: str = "{}"
+        job: str,
+        weights: Upload | None,
+        random_weights: bool,
+        board: str | None,
+        max_weights: str | None,
+        ends: str = "{}",
     ) -> FileResponse:
-        path, warnings = transfers.export(find_job(database, job), weights, random_weights, board, ends)
+        path, warnings = transfers.export(find_job(database, job), weights, random_weights, board, ends, max_weights)
         if len(warnings) > _WARNINGS_SENT:
             warnings[_WARNINGS_SENT:] = [f"There are {len(warnings) - _WARNINGS_SENT} more warnings."]
         return FileResponse(
@@ -204,9 +209,11 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
         )
 
     @routes.get("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
-    def bundle(job: str, random_weights: bool = False, board: str | None = None) -> FileResponse:
+    def bundle(
+        job: str, random_weights: bool = False, board: str | None = None, max_weights: str | None = None
+    ) -> FileResponse:
         """Exports the job as it stands, or for the profile `board`. The Tunefarm-Warnings header is a JSON list."""
-        return send(job, None, random_weights, board)
+        return send(job, None, random_weights, board, max_weights)
 
     @routes.post("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
     def bundle_with_weights(
@@ -215,9 +222,10 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
         ends: Annotated[str, Form(description="A job file's head, mean, std and names, as a JSON object.")] = "{}",
         random_weights: bool = False,
         board: str | None = None,
+        max_weights: str | None = None,
     ) -> FileResponse:
         """The same with other weights or ends, which the job does not keep."""
-        return send(job, _upload(weights), random_weights, board, ends)
+        return send(job, _upload(weights), random_weights, board, max_weights, ends)
 
     @routes.post("/jobs/{job}/metaschedule", response_class=FileResponse)
     def metaschedule(job: str, weights: UploadFile | None = None, top: Top = 4) -> FileResponse:

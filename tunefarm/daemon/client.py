@@ -194,9 +194,13 @@ class RemoteFarm:
         progress: Progress | None = None,
         board: str | None = None,
         ends: Mapping[str, Any] | None = None,
+        max_weights: str | None = None,
     ) -> tuple[bytes, list[str]]:
         """The bundle as a .tar.gz, and the export's warnings."""
-        path, params = f"{_job_path(job)}/bundle", {"random_weights": random_weights, "board": board}
+        if max_weights is not None:
+            self._require("max_weights")
+        path = f"{_job_path(job)}/bundle"
+        params = {"random_weights": random_weights, "board": board, "max_weights": max_weights}
         if weights or ends:
             model, health = self.status(job).model, self._ask(Health, "GET", "/health")
             form = {"ends": json.dumps(self._ends_for(health, ends or {}))}

@@ -127,6 +127,7 @@ def _export(
     random_weights: bool,
     board: str | None,
     ends: dict[str, Any],
+    max_weights: str | None,
 ) -> list[str]:
     from tunefarm.compiler.bundle import archive
     from tunefarm.farm.jobs.export import export_job
@@ -134,7 +135,14 @@ def _export(
     with Database(results) as database:
         job, bundle = find_job(database, job_id), path.parent / "bundle"
         warnings = export_job(
-            database, job, bundle, weights=weights, random_weights=random_weights, board=board, ends=ends
+            database,
+            job,
+            bundle,
+            weights=weights,
+            random_weights=random_weights,
+            board=board,
+            ends=ends,
+            max_weights=max_weights,
         )
     archive(bundle, path)
     return warnings
@@ -168,14 +176,20 @@ class Transfers:
         return job_id
 
     def export(
-        self, job: Job, weights: Upload | None, random_weights: bool, board: str | None, ends: str
+        self,
+        job: Job,
+        weights: Upload | None,
+        random_weights: bool,
+        board: str | None,
+        ends: str,
+        max_weights: str | None,
     ) -> tuple[Path, list[str]]:
         """The archive, whose folder is the caller's to remove, and the export's warnings."""
         stated = check(EndsOptions, _fields("ends", ends), "ends").ends()
         with self._scratch() as folder:
             path = folder / f"{file_stem(job.name)}.tar.gz"
             return path, self._apart(
-                _export, job.id, path, _save_weights(weights, folder), random_weights, board, stated
+                _export, job.id, path, _save_weights(weights, folder), random_weights, board, stated, max_weights
             )
 
     def metaschedule(self, job: Job, weights: Upload | None, top: int) -> Path:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tunefarm.core.tuning import Schedule, Space, Task
@@ -38,6 +39,8 @@ class TaskProgress:
     measured: list[tuple[Schedule, float | None]] = field(default_factory=list)
     """A sample of the results; None for a failure."""
     exhausted: bool = False
+    allows: Callable[[Schedule], bool] = lambda _: True
+    """Whether a schedule may be proposed."""
     forecasts: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=256))
     _since_gain: int = 0
     _bests_ms: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
@@ -67,6 +70,12 @@ class TaskProgress:
 
     def rank(self, schedule: Schedule, latency_ms: float) -> None:
         self.leaders = sorted([*self.leaders, (latency_ms, schedule)], key=lambda entry: entry[0])[:LEADERS]
+
+    def confine(self, allows: Callable[[Schedule], bool], leaders: list[tuple[float, Schedule]]) -> None:
+        """From now on, only these schedules count, and `leaders` are the best of them."""
+        self.allows, self.best_ms = allows, min((latency_ms for latency_ms, _ in leaders), default=math.inf)
+        self.leaders = [leader for leader in leaders if allows(leader[1])]
+        self.measured = [one for one in self.measured if allows(one[0])]
 
     def stop_reason(self, limits: Limits) -> str | None:
         if self.pending:

@@ -59,7 +59,7 @@ class Proposer:
         for turn in range(progress.spent + progress.pending, progress.spent + progress.pending + count):
             drafts = predicted_fastest if self._model and turn % _COST_MODEL_EVERY == 0 else most_promising
             offered = itertools.chain(openers, drafts, rest)
-            schedule = next((one for one in offered if one.hash not in progress.seen), None)
+            schedule = next(filter(self._is_open, offered), None)
             if schedule is None:
                 break
             progress.seen.add(schedule.hash)
@@ -70,8 +70,11 @@ class Proposer:
         predicted = self._model.predict_ms(features, progress.task.flops) if self._model else [None] * len(chosen)
         return [Proposal(progress.task, *parts) for parts in zip(chosen, features, predicted, strict=True)]
 
+    def _is_open(self, schedule: Schedule) -> bool:
+        return schedule.hash not in self._progress.seen and self._progress.allows(schedule)
+
     def _fresh(self, schedules: Iterable[Schedule]) -> list[Schedule]:
-        return list({one.hash: one for one in schedules if one.hash not in self._progress.seen}.values())
+        return list(filter(self._is_open, {one.hash: one for one in schedules}.values()))
 
     def _by_prediction(self, schedules: Sequence[Schedule]) -> Iterator[Schedule]:
         """At random, with no model."""

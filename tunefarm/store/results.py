@@ -66,6 +66,8 @@ def later_news(connection: Connection, job: Job) -> str | None:
         # The job knew of an earlier leader, and passed it over for how it did in the whole model.
         measured_at = connection.execute(select(trials.c.measured_at).where(trials.c.id == best.trial_id)).scalar_one()
         is_news = best.code_hash != own.code_hash and measured_at > (job.heartbeat_at or 0)
+        # Another variant's weights may well be too large.
+        is_news &= not job.settings.max_weights or best.schedule.variant == own.schedule.variant
         own_ms += calls[workload] * own.latency_ms
         best_ms += calls[workload] * (best if is_news else own).latency_ms
     if best_ms >= own_ms * (1 - NOTABLE_GAIN):

@@ -55,6 +55,16 @@ def finalists(connection: Connection, job: Job, workload: str, limit: int) -> li
     return _standings(connection, [*rivals(job, workload), trials.c.id.in_(select(retimings.c.trial_id))], limit)
 
 
+def by_trust(connection: Connection, job: Job, workload: str, limit: int) -> list[Standing]:
+    """The fastest first, but last those that were beaten with no second timing, whose first may have been luck."""
+    doubtful = trials.c.beaten & trials.c.id.not_in(select(retimings.c.trial_id))
+    return _standings(connection, rivals(job, workload), limit, doubtful, trials.c.standing_ms)
+
+
+def was_finalist(connection: Connection, trial_id: int) -> bool:
+    return connection.execute(select(retimings.c.id).where(retimings.c.trial_id == trial_id)).first() is not None
+
+
 def standing(connection: Connection, trial_id: int) -> Standing | None:
     """None once the trial has been found wrong."""
     return next(iter(_standings(connection, [trials.c.id == trial_id], 1)), None)

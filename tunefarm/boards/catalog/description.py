@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from tunefarm.boards.catalog import cpus
-from tunefarm.boards.catalog.jetsons import CACHE_KIB, Jetson, guess, jetpack_of, recognise
+from tunefarm.boards.catalog.jetsons import CACHE_KIB, LEAST_MEMORY_GIB, Jetson, guess, jetpack_of, recognise
 from tunefarm.core.device import Cpu, Device, Gpu, tvm_version
 from tunefarm.core.errors import BoardRefused
 from tunefarm.core.runner import Board
@@ -45,6 +45,7 @@ class Facts(BaseModel):
     gpu_clock_node: str = ""
     gpu_max_clock_mhz: float | None = None
     over_current_events: int | None = None
+    memory_bytes: int = 0
 
 
 class GpuFacts(BaseModel):
@@ -103,7 +104,8 @@ def describe_board(facts: Facts, probed: Probed, address: str, kind: Literal["ag
     if guesses and not power_mode and facts.gpu_max_clock_mhz:
         # This keeps the timings of two modes apart, as their names would.
         power_mode = f"GPU up to {facts.gpu_max_clock_mhz:.0f} MHz"
-    device = Device(model, cpu, gpu, jetpack_of(facts.l4t), power_mode, facts.simulated, tvm_version())
+    memory_bytes = facts.memory_bytes or LEAST_MEMORY_GIB.get(model, 0) << 30 or None
+    device = Device(model, cpu, gpu, jetpack_of(facts.l4t), power_mode, facts.simulated, tvm_version(), memory_bytes)
     # The port alone, so that a new address from DHCP leaves the board the same.
     instance = facts.instance or address.rpartition(":")[2]
     identity = hashlib.sha256(f"{facts.hardware} {instance}".encode()).hexdigest()[:16]

@@ -48,6 +48,12 @@ JETSONS = (
     Jetson("jetson-thor", "Jetson Thor", "tegra264", (), "sm_110", 20, "neoverse-v3ae", 14, (7,)),
 )
 
+LEAST_MEMORY_GIB = {
+    "Jetson Nano": 2, "Jetson TX1": 4, "Jetson TX2": 4, "Jetson Xavier NX": 8, "Jetson AGX Xavier": 16,
+    "Jetson Orin Nano": 4, "Jetson Orin NX": 8, "Jetson AGX Orin": 32, "Jetson Thor": 64,
+}  # fmt: skip
+"""Of each model's smallest module, for a board that has not said what it has."""
+
 GPU_CLOCK_NODES = {
     "tegra210": ("57000000.gpu",),
     "tegra186": ("17000000.gp10b",),

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from tunefarm.boards.catalog.description import EITHER
-from tunefarm.boards.catalog.jetsons import CACHE_KIB, JETPACKS, JETSONS, Jetson
+from tunefarm.boards.catalog.jetsons import CACHE_KIB, JETPACKS, JETSONS, LEAST_MEMORY_GIB, Jetson
 from tunefarm.core.config import ProfileConfig, farm_config
 from tunefarm.core.device import Cpu, Device, Gpu, tvm_version
 from tunefarm.core.errors import InputError
@@ -58,7 +58,8 @@ def jetson_profile(jetson: Jetson, major: int) -> Device:
     mattr = ("+neon", "-sve") if jetson.mcpu.startswith("neoverse") else ("+neon",)
     cpu = Cpu("aarch64-linux-gnu", jetson.mcpu, jetson.cores, jetpack.glibc, mattr, l1_kib << 10, l2_kib << 10)
     gpu = Gpu(jetson.arch, jetson.sms, jetpack.cuda_version)
-    return Device(jetson.model, cpu, gpu, jetpack.version, tvm_version=tvm_version())
+    memory_bytes = LEAST_MEMORY_GIB[jetson.model] << 30
+    return Device(jetson.model, cpu, gpu, jetpack.version, tvm_version=tvm_version(), memory_bytes=memory_bytes)
 
 
 def _own_profile(name: str, config: ProfileConfig) -> Device:

@@ -2,15 +2,18 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.variants.features import candidate_features, task_features
 from tunefarm.compiler.variants.registry import variants_for
-from tunefarm.compiler.variants.variant import Choices, Knobs, Variant
+from tunefarm.compiler.variants.variant import Choices, Knobs, Traits, Variant
 from tunefarm.core.device import Device
-from tunefarm.core.tuning import Schedule, Space, Task
+from tunefarm.core.tuning import Schedule, Task
+
+T = TypeVar("T")
 
 _PROMISING = 1.6
 """Members estimated within this factor of their variant's best are proposed before any of the others."""
@@ -23,13 +26,23 @@ def _distance(one: Knobs, other: Knobs) -> float:
     return sum(abs(math.log2((value + 0.5) / (other[name] + 0.5))) for name, value in one.items() if name in other)
 
 
+def _ever_smaller(ranked: Iterable[tuple[Traits, T]]) -> list[tuple[Traits, T]]:
+    found: list[tuple[Traits, T]] = []
+    for traits, member in ranked:
+        if not found or traits.added_weights < found[-1][0].added_weights:
+            found.append((traits, member))
+    return found
+
+
 class _Members:
     """Of one variant, the most promising first."""
 
     def __init__(self, variant: Variant, choices: Choices) -> None:
         self.variant, self.choices = variant, choices
         members = map(variant.completed, choices.members())
-        self.ranked = sorted(((choices.estimate(knobs).cycles, knobs) for knobs in members), key=lambda pair: pair[0])
+        estimated = sorted(((choices.estimate(knobs), knobs) for knobs in members), key=lambda pair: pair[0].cycles)
+        self.ranked = [(traits.cycles, knobs) for traits, knobs in estimated]
+        self.ever_smaller = _ever_smaller(estimated)
         self.best_cycles = self.ranked[0][0] if self.ranked else math.inf
         count = max(_FEWEST_PROMISING, sum(cycles <= self.best_cycles * _PROMISING for cycles, _ in self.ranked))
         self._promising = {self._values(knobs): variant.schedule(knobs) for _, knobs in self.ranked[:count]}
@@ -66,7 +79,9 @@ class _Members:
         return [self._promising[values] for values in chosen]
 
 
-class _TaskSpace:
+class TaskSpace:
+    """A `Space`, which also knows the sizes of its schedules' weights."""
+
     def __init__(self, task: Task, device: Device) -> None:
         definition = definition_of(task)
         self._by_name = {
@@ -109,13 +124,20 @@ class _TaskSpace:
         members = self._by_name.get(schedule.variant)
         return members.nearest(schedule.knobs) if members and members.schedules else None
 
-    def features(self, schedule: Schedule) -> Sequence[float]:
+    def ever_smaller(self) -> list[Schedule]:
+        """The default, then the best estimated of those with smaller weights, and so on."""
+        listed = [(traits, one.variant.schedule(knobs)) for one in self._ranked for traits, knobs in one.ever_smaller]
+        return [schedule for _, schedule in _ever_smaller(sorted(listed, key=lambda pair: pair[0].cycles))]
+
+    def estimate(self, schedule: Schedule) -> Traits:
         members = self._by_name[schedule.variant]
-        traits = members.choices.estimate(members.variant.completed(schedule.knobs))
-        own = candidate_features(schedule.variant, traits, self._flops, self._best_cycles)
+        return members.choices.estimate(members.variant.completed(schedule.knobs))
+
+    def features(self, schedule: Schedule) -> Sequence[float]:
+        own = candidate_features(schedule.variant, self.estimate(schedule), self._flops, self._best_cycles)
         return list(map(float, self._task_features + own))
 
 
 @lru_cache(maxsize=512)
-def space_for(task: Task, device: Device) -> Space:
-    return _TaskSpace(task, device)
+def space_for(task: Task, device: Device) -> TaskSpace:
+    return TaskSpace(task, device)

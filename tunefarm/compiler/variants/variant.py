@@ -56,6 +56,8 @@ class Traits(NamedTuple):
     """Of the estimate, the part that waits for memory."""
     threads: float = 0
     occupancy: float = 0
+    added_weights: float = 0
+    """The values that packing adds to the task's weights. This one must be exact."""
 
 
 class Choices(Protocol):

@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 from typing import Dict, List, Optional, Tuple
 
+from tunefarm.device.agent.memory import stated_bytes
 from tunefarm.device.agent.wire import Fields
 from tunefarm.device.onboard.system_files import is_simulated, read_number, read_system_file
 
@@ -87,6 +88,7 @@ def board_facts(root: Path) -> Fields:
         "cpuinfo": read_system_file(Path("/proc/cpuinfo")),
         "cores": cores,
         "caches": cache_sizes(cores[-1]),
+        "memory_bytes": stated_bytes(str(root / "proc/meminfo"), "MemTotal"),
         "compatible": list(filter(None, read_system_file(root / "proc/device-tree/compatible").split("\0"))),
         "model": read_system_file(root / "proc/device-tree/model"),
         "l4t": read_system_file(root / "etc/nv_tegra_release").partition("\n")[0],

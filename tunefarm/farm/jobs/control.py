@@ -8,6 +8,7 @@ from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule
+from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.store import history, jobs, standings
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import owning
@@ -67,6 +68,8 @@ def resume(
             )
         if settings.board and not (settings.key or settings.server_address):
             raise InputError(f"Job {job.name} is for a {settings.board}. Name one with --key or --server-address.")
+        if "max_weights" in changes:
+            check_bound(tasks, None if retarget else job.device, settings.max_weights)
         carried = [(task.workload, one.schedule) for task, leaders in best for one in leaders] if retarget else []
         history.suggest(database, job.id, [*carried, *suggestions])
         # A job that has measured nothing has at most a profile for its device; a real board describes itself.

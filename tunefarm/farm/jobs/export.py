@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.compiler.bundle import check_destination
+from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.records import Job
+from tunefarm.core.settings import JobSettings
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
@@ -39,18 +41,20 @@ def export_job(
     weights: str | None = None,
     random_weights: bool = False,
     board: str | None = None,
+    max_weights: int | str | None = None,
     ends: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> list[str]:
     """Gives the warnings. With `board`, a profile's name, the kernels are compiled anew for that board.
 
-    `ends` is from `stated_ends`, and overrides what the job was submitted with.
+    `max_weights`, and `ends` from `stated_ends`, override what the job was submitted with.
     """
     if job.wrong_output:
         raise JobConflict(f"Job {job.name} cannot be exported until it is resumed and passes. {job.wrong_output}")
     check_destination(folder)
     job = replace(job, model=replace(job.model, **(ends or {})))
     target = profile_device(board) if board else None
+    most_bytes = check(JobSettings, {"max_weights": max_weights}, "The options cannot be used").max_weights
     weights, has_weights = checked_weights(job, weights, progress)
     if not (has_weights or random_weights):
         published = "" if Path(job.model.source).suffix else "fetch the model's own with --weights published, "
@@ -59,7 +63,7 @@ def export_job(
             "or export a bundle that is good for timing only with --random-weights."
         )
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-        selection = Selection(database, job, builders.call_all)
+        selection = Selection(database, job, builders.call_all, most_bytes, fit=not target)
         source = replace(selection.model, weights=weights, device=target or selection.model.device)
         kernels = selection.compiled_for(target) if target else selection.best()
         timing = job.timing if selection.as_stored and not target else None

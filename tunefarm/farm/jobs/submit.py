@@ -26,6 +26,7 @@ from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
 from tunefarm.farm.jobs.precision import HalfChoice, choose_kept
+from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
 from tunefarm.store import jobs
@@ -118,6 +119,7 @@ def create_job(
     network = Network(model.onnx)
     choice = choose_kept(model, network, samples) if settings.precision == "float16" else HalfChoice()
     tasks, plan = partition(network, settings.precision, choice.kept)
+    check_bound(tasks, device, settings.max_weights)
     suggested = suggest(tasks)
     _check_generic_tasks(tasks)
     relative = Path("jobs", f"{file_stem(name)[:40]}-{secrets.token_hex(4)}")

@@ -1,6 +1,7 @@
 """Timing a task's leaders and its default again, in turn and on one board, before one of them is called best."""
 
 import statistics
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -22,7 +23,8 @@ _TRIES = 10
 
 
 class Finalists:
-    def __init__(self, trials: Trials, progress: TaskProgress) -> None:
+    def __init__(self, trials: Trials, progress: TaskProgress, fitting: Sequence[Standing]) -> None:
+        """`fitting` are the fastest with small enough weights, where a bound rules out the fastest of all."""
         self._trials, self._task = trials, progress.task
         self._builds: list[tuple[Standing, Build]] = []
         self._absent: list[int] = []
@@ -33,8 +35,11 @@ class Finalists:
             # The default always takes part, so that tuning never makes a task slower.
             default = standings.default(connection, job, workload)
             settled = standings.is_settled(connection, job, workload)
+            if fitting and fitting[0] not in found[:1]:
+                settled &= standings.was_finalist(connection, fitting[0].trial_id)
         # The least of several timings of one code would pass for a gain.
-        self._chosen = [] if settled else list({one.code_hash: one for one in (*found, default) if one}.values())
+        distinct = {one.code_hash: one for one in (*found, *fitting, default) if one}
+        self._chosen = [] if settled else list(distinct.values())
         self._rounds = timing.finalist_rounds(job.settings, [one.latency_ms for one in self._chosen])
 
     def start(self) -> None:

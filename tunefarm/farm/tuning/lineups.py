@@ -5,7 +5,7 @@ A lineup is the whole model with one finalist for each task.
 
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -20,12 +20,14 @@ _DOUBTS = 4
 """A turn's own speed is the median over its tasks and so many votes for none, since a few tasks cannot show it."""
 
 
-def contenders(best: Standing, default: Standing | None, finalists: Sequence[Standing], most: int) -> list[Standing]:
+def contenders(
+    best: Standing, default: Standing | None, finalists: Sequence[Standing], most: int, barred: Collection[int] = ()
+) -> list[Standing]:
     """`best` first. None is slower alone than the default, so a task's best time never exceeds its default's."""
     limit_ms = min(best.latency_ms * _CONTENDER, default.latency_ms if default else float("inf"))
     distinct: dict[str | None, Standing] = {best.code_hash: best}
     for one in (*filter(None, [default]), *finalists):
-        if one.latency_ms <= limit_ms:
+        if one.latency_ms <= limit_ms and one.trial_id not in barred:
             distinct.setdefault(one.code_hash, one)
     return list(distinct.values())[:most]
 

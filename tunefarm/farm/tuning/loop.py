@@ -26,6 +26,7 @@ from tunefarm.farm.tuning.monitor import Monitor
 from tunefarm.farm.tuning.pipeline import Pipeline
 from tunefarm.farm.tuning.restore import Restored, adopt_revisions, restore
 from tunefarm.farm.tuning.trial import Trials
+from tunefarm.farm.tuning.weight_shares import WeightShares
 from tunefarm.farm.tuning.whole_model import time_whole_model
 from tunefarm.search.proposals import Proposal, Tactics
 from tunefarm.search.search import Search
@@ -101,9 +102,10 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         _measure_defaults(trials, restored)
         _measure_suggestions(trials, restored.search)
         _forecast_last_phase(trials, restored.search, None)
-        _spend_budget(trials, restored.search, monitor)
+        shares = WeightShares(trials, restored.search)
+        _spend_budget(trials, restored.search, monitor, shares)
         _forecast_last_phase(trials, restored.search, monitor.elapsed_s)
-        _time_finalists(trials, restored.search)
+        _time_finalists(trials, restored.search, shares)
 
         local = parts.builders() if parts.builders else LocalBuilders(1, EXPORT_TIMEOUT_S, cores.building)
         running.callback(local.shutdown, wait=False, cancel_futures=True)
@@ -117,7 +119,7 @@ def _measure_defaults(trials: Trials, restored: Restored) -> None:
     """One that any job has verified is known. One that failed gets a new try whenever the job runs."""
     for workload, progress in restored.search.tasks.items():
         if workload not in restored.defaults_ms:
-            default = progress.space.default()
+            default = restored.defaults[workload]
             allow_retry(trials.database, trials.job.id, workload, default)
             progress.seen.add(default.hash)
             trials.start(Proposal(progress.task, default, progress.space.features(default)), TrialKind.DEFAULT)
@@ -159,12 +161,13 @@ class _Convergence:
         return self._reached
 
 
-def _spend_budget(trials: Trials, search: Search, monitor: Monitor) -> None:
+def _spend_budget(trials: Trials, search: Search, monitor: Monitor, shares: WeightShares) -> None:
     stopped: set[str] = set()
     convergence = _Convergence(trials.database, trials.job)
 
     def feed(room: int) -> int:
-        started = 0 if monitor.out_of_time() or convergence.is_reached(search.spent) else trials.propose(room)
+        stops = monitor.out_of_time() or convergence.is_reached(search.spent) or shares.are_due()
+        started = 0 if stops else trials.propose(room)
         for workload, progress in search.tasks.items():
             if workload not in stopped and (reason := progress.stop_reason(search.limits)):
                 stopped.add(workload)
@@ -172,10 +175,14 @@ def _spend_budget(trials: Trials, search: Search, monitor: Monitor) -> None:
         return started
 
     trials.pipeline.drain(feed)
+    if shares.are_due():
+        shares.confine_search()
+        trials.pipeline.drain(feed)
 
 
-def _time_finalists(trials: Trials, search: Search) -> None:
+def _time_finalists(trials: Trials, search: Search, shares: WeightShares) -> None:
     events.log_event(trials.database, trials.job.id, "note", _FINISHING)
+    fitting = shares.leaders()
     for progress in search.tasks.values():
-        Finalists(trials, progress).start()
+        Finalists(trials, progress, fitting.get(progress.task, ())).start()
     trials.pipeline.drain()

@@ -8,7 +8,8 @@ from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.variants.registry import revisions
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.records import Job, TrialKind
-from tunefarm.core.tuning import Task
+from tunefarm.core.tuning import Schedule, Task
+from tunefarm.farm.tuning.weights import WeightBound
 from tunefarm.search.cost_model import Example
 from tunefarm.search.progress import LEADERS, Limits, TaskProgress
 from tunefarm.search.proposals import Tactics
@@ -24,6 +25,7 @@ _ROWS_PER_BORROWED_TASK = 48
 @dataclass
 class Restored:
     search: Search
+    defaults: dict[str, Schedule]
     defaults_ms: dict[str, float] = field(default_factory=dict)
     """For each task whose default schedule is verified, by this job or another."""
     code_hashes: set[str] = field(default_factory=set)
@@ -45,9 +47,11 @@ def adopt_revisions(database: Database, job: Job) -> Job:
 def restore(database: Database, job: Job, tactics: Tactics | None = None) -> Restored:
     assert job.device is not None
     spaces = [(task, space_for(task, job.device)) for task in jobs.job_tasks(database, job.id)]
-    jobs.set_defaults(database, job.id, {task.workload: space.default() for task, space in spaces})
+    plan = WeightBound([task for task, _ in spaces], job.device, job.settings.max_weights).defaults()
+    defaults = {task.workload: option.schedule for task, option in plan.items()}
+    jobs.set_defaults(database, job.id, defaults)
     limits = Limits(job.trials_budget, job.settings.trials_per_task, job.settings.early_stopping)
-    restored = Restored(Search(spaces, limits, job.settings.seed, tactics))
+    restored = Restored(Search(spaces, limits, job.settings.seed, tactics), defaults)
     search = restored.search
     with database.reading() as connection:
         spent = Counter(standings.trials_by_task(connection, job.id))

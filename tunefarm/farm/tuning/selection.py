@@ -16,7 +16,8 @@ from tunefarm.core.records import Job, Standing
 from tunefarm.core.tuning import KernelCode, Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.tuning import lineups
-from tunefarm.farm.tuning.weights import weight_bytes
+from tunefarm.farm.tuning.fitting import Fitting
+from tunefarm.farm.tuning.weights import Option, WeightBound, estimated_options, schedule_bytes, weight_bytes
 from tunefarm.store import jobs, standings
 from tunefarm.store.database import Database
 from tunefarm.store.kernels import kept_code
@@ -49,7 +50,10 @@ def sum_ms(kernels: Mapping[Task, ChosenKernel]) -> float:
 class Selection:
     """Whatever it passes over or cannot vouch for is named in `warnings`."""
 
-    def __init__(self, database: Database, job: Job, call_all: CallAll) -> None:
+    def __init__(
+        self, database: Database, job: Job, call_all: CallAll, max_weights: int | None = None, fit: bool = True
+    ) -> None:
+        """`max_weights` overrides the job's own. `fit` is false for `compiled_for`, which has another board's bound."""
         self._database, self._job, self._call_all = database, job, call_all
         self.model = job_model(database, job)
         self.tasks = jobs.job_tasks(database, job.id)
@@ -58,19 +62,44 @@ class Selection:
             stored = task_results(connection, job)
         results = {task: stored[task.workload] for task in self.tasks}
         self.results = {task: replace(one, best=self._usable(task, one.best)) for task, one in results.items()}
+        self._max_weights = max_weights or job.settings.max_weights
+        self._fitting = Fitting(database, job, WeightBound(self.tasks, self.model.device, self._max_weights))
+        self._plan = self._fit() if fit else {}
         self.as_stored = self.results == results
         """Whether these are the very kernels that the job's figures are of."""
 
+    def _fit(self) -> dict[Task, Option]:
+        """The fastest kernels whose weights fit together. A looser bound than the job's starts from the leaders."""
+        fitting, bests = self._fitting, {task: result.best for task, result in self.results.items()}
+        own = WeightBound(self.tasks, self.model.device, self._job.settings.max_weights)
+        if fitting.bound.most_bytes > own.most_bytes:
+            with self._database.reading() as connection:
+                found = {task: standings.leaders(connection, self._job, task.workload, 1) for task in self.tasks}
+            leaders = {task: next(iter(listed), None) for task, listed in found.items()}
+            if own.spare_bytes(one.size_bytes for one in fitting.firsts(leaders).values()) < 0:
+                bests = leaders
+        firsts = fitting.firsts(bests)
+        plan = fitting.fastest(firsts)
+        self.choose({task: one.standing for task, one in plan.items()})
+        self.warnings += filter(None, [None if fitting.fits(firsts) else fitting.bound.note(plan)])
+        return plan
+
     def contenders(self, most: int) -> dict[Task, list[Standing]]:
-        """For each task that has a best: that, and the finalists that came close to it."""
-        with self._database.reading() as connection:
-            return {
-                task: lineups.contenders(
-                    result.best, result.default, standings.finalists(connection, self._job, task.workload, most), most
-                )
-                for task, result in self.results.items()
-                if result.best
-            }
+        """For each task that has a best: that, and the finalists that came close to it. Any mix of them fits."""
+        spare_bytes, found = max(0, self._fitting.bound.spare_bytes(one.size_bytes for one in self._plan.values())), {}
+        for task, result in self.results.items():
+            if result.best:
+                with self._database.reading() as connection:
+                    finalists = standings.finalists(connection, self._job, task.workload, _DEEPEST)
+                growths = {
+                    one.trial_id: option.size_bytes - self._plan[task].size_bytes
+                    for one in (result.best, result.default, *finalists)
+                    if one and (option := self._fitting.option(task, one))
+                }
+                too_large = {trial_id for trial_id, growth in growths.items() if growth > spare_bytes}
+                found[task] = lineups.contenders(result.best, result.default, finalists, most, too_large)
+                spare_bytes -= max(growths.get(one.trial_id, 0) for one in found[task])
+        return found
 
     def choose(self, chosen: Mapping[Task, Standing | None]) -> None:
         self.results |= {task: replace(self.results[task], best=one) for task, one in chosen.items()}
@@ -108,13 +137,17 @@ class Selection:
 
     def compiled_for(self, device: Device) -> dict[Task, ChosenKernel]:
         """For a board that the job has not met: its winners where they apply, and elsewhere that board's defaults."""
-        rehearsed, schedules, winners = self.model.device.simulated, {}, 0
+        rehearsed, options = self.model.device.simulated, {}
         for task, result in self.results.items():
-            space = space_for(task, device)
-            if result.best and not rehearsed and space.applies(result.best.schedule):
-                schedules[task], winners = result.best.schedule, winners + 1
-            else:
-                schedules[task] = space.default()
+            options[task] = listed = estimated_options(task, device)
+            if (best := result.best) and not rehearsed and space_for(task, device).applies(best.schedule):
+                # A winner counts as a little faster than the best estimate.
+                size_bytes = schedule_bytes(task, best.schedule, device)
+                listed.insert(0, Option(best.schedule, size_bytes, 0.99 * listed[0].cost, best))
+        bound = WeightBound(self.tasks, device, self._max_weights)
+        plan = bound.fastest(options)
+        schedules = {task: one.schedule for task, one in plan.items()}
+        winners = sum(bool(one.standing) for one in plan.values())
         which = f"{winners} of its {len(schedules)} kernels have the job's best schedule, and the others the default"
         if rehearsed:
             which = "Its kernels have the default schedules, since a simulated board's timings say nothing"
@@ -122,6 +155,8 @@ class Selection:
             f"The bundle was compiled for {device.label} with no such board, so it is unverified. {which}. "
             "`python3 run.py --selftest` there checks it."
         ]
+        if bound.spare_bytes(listed[0].size_bytes for listed in options.values()) < 0:
+            self.warnings += filter(None, [bound.note(plan)])
         return {
             task: ChosenKernel(code, task.name, schedules[task].variant, None, None, None)
             for task, code in self._built(schedules, device).items()
@@ -152,9 +187,7 @@ class Selection:
         return chosen
 
     def kernels(self, chosen: Mapping[Task, Standing | None]) -> dict[Task, ChosenKernel]:
-        schedules = {
-            task: one.schedule if one else space_for(task, self.model.device).default() for task, one in chosen.items()
-        }
+        schedules = {task: (one or self._plan[task]).schedule for task, one in chosen.items()}
         kept = {task: code for task, one in chosen.items() if one and (code := kept_code(self._database, one.trial_id))}
         device = self.model.device
         missing = {task: schedules[task] for task in chosen if task not in kept}

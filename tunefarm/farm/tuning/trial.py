@@ -111,7 +111,7 @@ class Trials:
 
     def _measure(self, proposal: Proposal, trial: Trial, build: Build, board: AdmittedBoard) -> Followup:
         task = proposal.task
-        best_ms = float("inf") if trial.kind == TrialKind.DEFAULT else self._search.tasks[task.workload].best_ms
+        best_ms = self._search.tasks[task.workload].best_ms if trial.kind == TrialKind.SEARCH else float("inf")
         result, drift = board.steady(
             lambda drift: self.request(task, build, timing.timing(self.job.settings, best_ms, drift)), best_ms
         )

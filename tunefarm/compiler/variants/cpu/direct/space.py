@@ -103,6 +103,7 @@ class Direct(OnCpu[Conv]):
             inner_footprint=panel_bytes / machine.cpu.l1_bytes,
             outer_footprint=block_bytes / machine.cpu.l2_bytes,
             weight_footprint=panels * panel_bytes / machine.cpu.l2_bytes,
+            added_weights=(panels * columns - conv.filters) * conv.depth,
             memory_share=waiting / cycles,
             **machine.tile_traits(rows, columns),
         )

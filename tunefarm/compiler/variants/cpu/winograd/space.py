@@ -105,6 +105,7 @@ class Winograd(OnCpu[Conv]):
             inner_footprint=(matrix_bytes + product_bytes) / machine.cpu.l1_bytes,
             outer_footprint=(input_bytes + product_bytes) / machine.cpu.l2_bytes,
             weight_footprint=weight_bytes / machine.cpu.l2_bytes,
+            added_weights=panels * columns * points * conv.channels - conv.filters * conv.depth,
             memory_share=waiting / cycles,
             **machine.tile_traits(rows, columns),
         )

@@ -61,4 +61,5 @@ class GpuDirect(OnGpu[Conv]):
             reuse=rows * columns / loads,
             row_waste=row_waste,
             column_waste=column_waste,
+            added_weights=(panels * columns - conv.filters) * conv.depth,
         )

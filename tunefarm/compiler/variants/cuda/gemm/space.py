@@ -162,4 +162,6 @@ class GpuGemm(OnGpu[Conv]):
         plain = conv.batch * conv.window.output[0] * conv.window.output[1] * conv.filters * conv.depth
         left = definition.argument(conv.source).size // conv.groups
         costs = Costs(plain, left, definition.weights.bytes, addressing, moved, extra_cycles)
-        return product_traits(Tiling(self.shape, knobs), self.gpu, costs)
+        tiling = Tiling(self.shape, knobs)
+        packed = self.shape.batches * tiling.panels * tiling.width * self.shape.depth
+        return product_traits(tiling, self.gpu, costs)._replace(added_weights=packed - conv.filters * conv.depth)

@@ -215,6 +215,8 @@ class Staged(OnGpu[Conv]):
             (1 + bool(tiling.prefetch) + (tiling.stages - 1) / 4) * (sums * CHUNK_WORDS / tiling.lanes / 16) ** 0.5,
         )
         done = tiling.blocks * tiling.threads * sums * tiling.steps * tiling.step
+        packed_depth = ceil_div(shape.depth, tiling.lanes) * tiling.lanes
+        packed = shape.batches * shape.sheets * tiling.panels * tiling.width * packed_depth
         return launch.traits(
             self.gpu,
             extra_cycles,
@@ -230,6 +232,7 @@ class Staged(OnGpu[Conv]):
             parallel=tiling.split,
             staged=tiling.stages,
             prefetch=tiling.prefetch,
+            added_weights=packed - conv.filters * conv.depth,
         )
 
 

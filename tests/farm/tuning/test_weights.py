@@ -1,0 +1,160 @@
+"""The bound on a plan's weights. Sizes are the real ones; the boards are synthetic, and Winograd is fast on them."""
+
+import itertools
+import random
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.compiler.devices import CPUS
+from tests.compiler.graphs import random_layer
+from tests.farm.synthetic import DEVICE, SyntheticBoard, SyntheticBuilders, true_ms
+from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.graph.examples import layer
+from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.variants.registry import kernel_for
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.byte_sizes import size_text
+from tunefarm.core.config import check
+from tunefarm.core.errors import InputError
+from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Schedule
+from tunefarm.farm.jobs import control
+from tunefarm.farm.tuning.selection import Selection, sum_ms
+from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes, weight_bytes
+from tunefarm.store import jobs
+
+BOUND = 800_000
+"""The test network takes 0.34 MB as it is, and 1.3 MB with the larger Winograd."""
+
+
+def winograd_is_fast(task, schedule):
+    return true_ms(task, schedule) ** 0.1 * {"winograd2": 0.6, "winograd4": 0.3}.get(schedule.variant, 1)
+
+
+def run(lab, job):
+    return lab.run(job, ms=winograd_is_fast)
+
+
+def selection(lab, job, *more, **named):
+    with SyntheticBuilders(ms=winograd_is_fast) as builders:
+        chosen = Selection(lab.database, lab.job(job), builders.call_all, *more, **named)
+        return chosen, chosen.best()
+
+
+def size(kernels):
+    return sum(weight_bytes(task, kernel.code.packings) for task, kernel in kernels.items())
+
+
+@pytest.mark.parametrize(
+    ("text", "size_bytes"), [("300MB", 3 * 10**8), ("1.1 gb", 11 * 10**8), ("2MiB", 2 << 20), ("64k", 64_000), ("7", 7)]
+)
+def test_sizes_are_read_as_people_write_them(text, size_bytes):
+    assert JobSettings(max_weights=text).max_weights == size_bytes
+    assert JobSettings(max_weights=size_text(size_bytes + 1)).max_weights > size_bytes
+
+
+@pytest.mark.parametrize("value", ["", "big", "-1MB", "0", "1 TBs", "1e99", "9" * 30, True, 1.5])
+def test_what_is_no_size_is_refused(value):
+    with pytest.raises(InputError, match="max_weights"):
+        check(JobSettings, {"max_weights": value}, "The options")
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        (CPUS["avx2"], "float32"),
+        (CPUS["neon"], "float16"),
+        (profile("jetson-nano"), "float32"),
+        (profile("jetson-nano"), "float16"),
+        (profile("jetson-orin-nano"), "float16"),
+    ],
+)
+def test_a_schedules_size_is_that_of_its_packings(device, precision):
+    models = [
+        *map(layer, ("pooled", "head", "depthwise", "dense")),
+        *(random_layer(random.Random(n)) for n in range(3)),
+    ]
+    for task in (task for model in models for task in find_tasks(model, precision)):
+        for schedule in {one.variant: one for one in space_for(task, device).starters()}.values():
+            packed = weight_bytes(task, kernel_for(task, schedule, device).packings)
+            assert schedule_bytes(task, schedule, device) == packed, (task.name, schedule)
+
+
+def test_a_job_tunes_within_its_bound_and_exports_what_it_timed(lab):
+    lab.farm.add(SyntheticBoard("a"))
+    job = lab.submit(trials=80, max_weights=BOUND)
+    assert run(lab, job) == "done"
+    chosen, kernels = selection(lab, job)
+    assert chosen.as_stored and not chosen.warnings
+    assert size(kernels) <= BOUND and size(chosen.defaults()) <= BOUND
+    assert lab.status(job).model_ms == pytest.approx(sum_ms(kernels))
+
+    measured = {task: {} for task in kernels}
+    for trial in lab.trials(job, ["search", "default", "recheck"]):
+        task = next(task for task in kernels if task.workload == trial["workload"])
+        schedule = Schedule(trial["variant"], trial["knobs"], lab.job(job).revisions[trial["variant"]])
+        own = schedule_bytes(task, schedule, DEVICE)
+        measured[task][own] = min(measured[task].get(own, 1e9), task.calls * trial["latency_ms"])
+    plans = [
+        tuple(map(sum, zip(*plan, strict=True))) for plan in itertools.product(*map(dict.items, measured.values()))
+    ]
+    for bound in (BOUND, 500_000, 10**7):
+        spare = WeightBound(list(kernels), DEVICE, bound).spare_bytes([])
+        again, others = selection(lab, job, bound)
+        assert sum_ms(others) == pytest.approx(min(ms for size_bytes, ms in plans if size_bytes <= spare))
+        assert again.as_stored == (bound == BOUND) and size(others) <= bound
+
+    free = lab.submit(trials=0)
+    assert run(lab, free) == "done"
+    assert lab.status(free).model_ms == pytest.approx(min(ms for _, ms in plans)), "the bound has harmed the history"
+
+
+def test_the_budget_goes_to_schedules_that_can_be_exported(lab):
+    lab.farm.add(SyntheticBoard("a"))
+    job = lab.submit(side=128, trials=60, max_weights="360kB")
+    assert run(lab, job) == "done"
+    assert "winograd4" in {one["variant"] for one in lab.trials(job, ["recheck"])}
+    assert [one["variant"] for one in lab.trials(job)] == ["direct"] * 60
+
+
+def test_with_no_bound_given_a_plan_fits_a_quarter_of_the_memory_or_is_the_smallest(lab):
+    board = lab.farm.add(SyntheticBoard("a"))
+    for memory_bytes, most, words in ((4 * BOUND, BOUND, "are passed over"), (1000, 340_000, "the smallest is taken")):
+        board.board = replace(board.board, device=replace(DEVICE, memory_bytes=memory_bytes))
+        job = lab.submit(side=128, trials=12, history=False)
+        assert run(lab, job) == "done"
+        chosen, kernels = selection(lab, job)
+        assert chosen.as_stored and size(kernels) <= most
+        assert sum(words in note for note in lab.events(job, "note")) == 1
+
+
+def test_export_takes_unverified_kernels_only_where_no_measured_ones_fit(lab):
+    lab.farm.add(SyntheticBoard("a"))
+    job = lab.submit(side=128, trials=0)
+    assert run(lab, job) == "done"
+    assert size(selection(lab, job)[1]) > BOUND
+    chosen, kernels = selection(lab, job, BOUND)
+    assert size(kernels) <= BOUND and not chosen.as_stored
+    assert sum(kernel.trial_id is None for kernel in kernels.values()) == 1
+    assert "no board has verified" in chosen.warnings[0]
+    with SyntheticBuilders() as builders:
+        other = Selection(lab.database, lab.job(job), builders.call_all, BOUND, fit=False)
+        assert size(other.compiled_for(profile("jetson-nano"))) <= BOUND
+
+
+def test_a_bound_that_nothing_meets_names_the_smallest_size(lab):
+    def named(error):
+        return re.search(r"take ([\d.]+ kB)", str(error))[1]
+
+    with pytest.raises(InputError, match=r"--max-weights 100\.0 kB cannot be met") as refusal:
+        lab.submit(max_weights="100kB")
+    assert not jobs.list_jobs(lab.database)
+    lab.farm.add(SyntheticBoard("a"))
+    job = lab.submit(trials=4, max_weights=named(refusal.value))
+    assert run(lab, job) == "failed", "18 filters must be padded"
+    with pytest.raises(InputError, match="the smallest weights for simulated"):
+        control.resume(lab.database, job, {"max_weights": "100kB"})
+    assert run(lab, control.resume(lab.database, job, {"max_weights": named(lab.job(job).reason)})) == "done"
+    assert size(selection(lab, job)[1]) <= lab.job(job).settings.max_weights
