@@ -104,6 +104,10 @@ def read_graph(folder: Path | str) -> dict[str, Any]:
     return graph
 
 
+def target_of(graph: Mapping[str, Any]) -> Device:
+    return _Graph.model_validate(graph).target
+
+
 def _ends_fit(graph: Mapping[str, Any]) -> bool:
     plain, picture = plain_picture(input_ports(graph)), picture_of(graph)
     if picture and not (plain and plain.keys() <= picture.keys() and all(picture["std"]) and 0 < picture["crop"] <= 1):

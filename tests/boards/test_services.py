@@ -76,7 +76,8 @@ def test_a_board_behind_the_proxy_outlasts_tracker_restarts_and_an_unused_grant(
     rig.wait_until_free(tracker, "nat")
     assert request(tracker.address, "nat", 5, threading.Event())
     rig.wait_until_free(tracker, "nat")
-    assert summary(tracker.address) == {"nat": Queue(1, 0, (Server(proxy.address, proxied=True),))}
+    listed = {"nat": Queue(1, 0, (Server(proxy.address, proxied=True),))}
+    eventually(lambda: summary(tracker.address) == listed, "the proxy to count its board")
     connect(Place("nat", tracker.address), lease_s=60, wait_s=30).close()
     rig.wait_until_free(tracker, "nat")
     agent.kill()

@@ -1,8 +1,13 @@
 """Real agents, each with a home of its own."""
 
+import hashlib
+import itertools
 import os
+import re
 import resource
 import shutil
+from contextlib import closing, suppress
+from functools import partial
 from importlib import metadata
 
 import numpy as np
@@ -10,9 +15,12 @@ import psutil
 import pytest
 
 from tests.device.runtime.bundles import ARM, passing_bundle, rewrite
-from tests.rig.farm import Rig
-from tunefarm.boards.session.deploying import Parcel
+from tests.rig.farm import Rig, queue_of
+from tests.rig.processes import eventually
+from tunefarm.boards.session.connect import Place, connect
+from tunefarm.boards.session.deploying import Parcel, Recipient
 from tunefarm.device.agent.deployment import Deployment, bundle_id
+from tunefarm.device.agent.shelves import CHUNK_BYTES
 
 
 def test_the_version_is_printed(run):
@@ -24,14 +32,14 @@ def test_a_fleet_is_deployed_to_completed_and_rolled_back(run, here):
         passing_bundle(here / name, {"x": np.zeros(size, "float32")})
     rewrite(here / "bad", "selftest.safetensors", (here / "bad/selftest.safetensors").read_bytes()[:-4] + b"\0\0\0\x7f")
     passing_bundle(here / "arm", {"x": np.zeros(2, "float32")}, device=ARM)
-    homes = [here / "a", here / "b"]
+    homes, rows = [here / "a", here / "b"], []
     with Rig(here / "rig") as rig:
         tracker = rig.tracker()
         agents = [rig.agent("k", tracker, env={"XDG_DATA_HOME": str(one), "TUNEFARM_CPU_ONLY": "1"}) for one in homes]
 
         def deploy(*words, free=2, status=0):
             rig.wait_until_free(tracker, "k", free)
-            rows = run("deploy", *words, "--key", "k", "--tracker", tracker.address, "--json", status=status).json
+            rows[:] = run("deploy", *words, "--key", "k", "--tracker", tracker.address, "--json", status=status).json
             return sorted(row["note"].partition(".")[0] for row in rows)
 
         def has():
@@ -44,6 +52,9 @@ def test_a_fleet_is_deployed_to_completed_and_rolled_back(run, here):
             assert deploy("arm", status=1) == ["Other kind"] * 2
         agents[1].kill()
         assert deploy("two", free=1, status=1) == ["Away", "Deployed"] and has() == ["two", "one"]
+        (absent,) = (row["board"] for row in rows if not row["ok"])
+        assert absent in run("deploy", "--forget", "typo", "--key", "k", status=2).err
+        assert deploy("two", "--forget", absent, free=1) == ["Unchanged"]
         agents[1].start()
         assert deploy("--rollback") == ["Rolled back", "Unchanged"] and has() == ["one", "one"]
         assert deploy("two") == ["Deployed"] * 2 and has() == ["two", "two"]
@@ -65,14 +76,14 @@ def test_nothing_leaves_its_folder(run, here, monkeypatch):
     assert not (here / "board" / "tunefarm" / ".bundle" / bundle_id(members)).exists()
 
 
-def test_a_full_disk_leaves_the_old_bundle_and_a_cut_file_is_finished(run, here):
+def test_a_full_disk_or_a_cut_link_leaves_the_old_bundle_and_a_cut_file_is_finished(run, here, monkeypatch):
     passing_bundle(here / "one", {"x": np.zeros(2, "float32")})
-    two = passing_bundle(here / "two", {"x": np.zeros(500_000, "float32")})
+    two = passing_bundle(here / "two", {"x": np.zeros(CHUNK_BYTES // 3, "float32")})
     stable, large = here / "board/tunefarm/bundle", (two / "selftest.safetensors").read_bytes()
     with Rig(here / "rig") as rig:
         tracker = rig.tracker()
         env = {"XDG_DATA_HOME": str(here / "board"), "TUNEFARM_CPU_ONLY": "1"}
-        agent = rig.agent("k", proxy=rig.proxy(tracker), env=env)
+        agent = rig.agent("k", proxy=rig.proxy(tracker), relayed=True, env=env)
 
         def deploy(name, status=0):
             rig.wait_until_free(tracker, "k")
@@ -88,8 +99,74 @@ def test_a_full_disk_leaves_the_old_bundle_and_a_cut_file_is_finished(run, here)
         assert stable.resolve() == old and [path for path in old.parent.iterdir() if path.is_dir()] == [old]
         process.rlimit(resource.RLIMIT_FSIZE, limits)
 
-        incoming = old.with_name(Parcel(two).id)
-        shutil.copytree(two, incoming)
-        (incoming / "selftest.safetensors").unlink()
-        (incoming / "selftest.safetensors~").write_bytes(large[:-1000])
-        assert "Sent 1,000 bytes" in deploy("two") and stable.resolve() == incoming
+        def ask_or_cut(recipient, step, *blobs, **fields):
+            if fields.get("offset"):
+                agent.link.cut()
+            return ask(recipient, step, *blobs, **fields)
+
+        ask, incoming = Recipient._ask, old.with_name(Parcel(two).id)
+        with monkeypatch.context() as patch:
+            patch.setattr(Recipient, "_ask", ask_or_cut)
+            assert "Run this again" in deploy("two", status=1) and stable.resolve() == old
+        (part,) = incoming.glob("*~")
+        assert part.stat().st_size == CHUNK_BYTES
+        arrived = sum(path.stat().st_size for path in incoming.rglob("*") if path.is_file())
+        lacking = sum(len(content) for content in Parcel(two).files.values()) - arrived
+        sent = int(re.search(r"Sent ([\d,]+) bytes", deploy("two"))[1].replace(",", ""))
+        assert 0 < sent <= lacking and stable.resolve() == incoming
+
+
+def test_a_busy_board_behind_the_proxy_is_waited_for(run, here, monkeypatch):
+    folder = passing_bundle(here / "one", {"x": np.zeros(2, "float32")})
+    with Rig(here / "rig") as rig:
+        tracker = rig.tracker()
+        proxy = rig.proxy(tracker)
+        for home in "ab":
+            rig.agent("k", proxy=proxy, env={"XDG_DATA_HOME": str(here / home), "TUNEFARM_CPU_ONLY": "1"})
+        eventually(lambda: [server.boards for server in queue_of(tracker, "k").servers] == [2], "both boards")
+        deploy = partial(run, "deploy", folder, "--key", "k", "--tracker", tracker.address, "--json")
+        with closing(connect(Place("k", tracker.address), lease_s=300, wait_s=30)) as busy:
+            notes = sorted(row["note"] for row in deploy("--wait", 0, status=1).json)
+            assert notes[0].startswith("Away. Somebody else") and notes[1].startswith("Deployed")
+            monkeypatch.setattr("tunefarm.cli.deploy.say", lambda line: "Waiting" in line and busy.close())
+            assert sorted(row["note"].partition(".")[0] for row in deploy().json) == ["Deployed", "Unchanged"]
+
+
+def test_a_power_cut_at_any_step_leaves_a_bundle_that_is_whole_and_on_the_card(here, monkeypatch):
+    """An exception at each sync in turn stands in for the cut, and a file counts only once it has been synced."""
+
+    class PowerCut(BaseException):
+        pass
+
+    def deploy(content):
+        digest = hashlib.sha256(content).hexdigest()
+        with closing(Deployment("bundle", lambda *_: None)) as deployment:
+            for name in deployment.offer({"a": digest, "sub/b": digest}, dict.fromkeys(("a", "sub/b"), len(content))):
+                deployment.write(name, 0, content, last=True)
+            deployment.switch("label", 0)
+
+    def sync(descriptor):
+        if next(syncs) == cut_at:
+            raise PowerCut
+        synced.add(os.fstat(descriptor).st_ino)
+
+    def has():
+        files = [stable / "a", stable / "sub/b"]
+        assert {path.stat().st_ino for path in (*files, stable, stable / "sub")} <= synced
+        (content,) = {path.read_bytes() for path in files}
+        return content
+
+    monkeypatch.setattr(os, "fsync", sync)
+    left = []
+    for step in range(12):
+        monkeypatch.setenv("XDG_DATA_HOME", str(here / str(step)))
+        stable, synced, syncs, cut_at = here / f"{step}/tunefarm/bundle", set(), itertools.count(), None
+        deploy(b"old")
+        syncs, cut_at = itertools.count(), step
+        with suppress(PowerCut):
+            deploy(b"new")
+        left.append(has())
+        cut_at = None
+        deploy(b"new")
+        assert has() == b"new"
+    assert (left[0], left[-1]) == (b"old", b"new")

@@ -28,6 +28,9 @@ def deploy(
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Take back DIR, or else the latest deploy, wherever it is in use.")
     ] = False,
+    retired: Annotated[
+        list[str] | None, typer.Option("--forget", metavar="BOARD", help="A retired board, not to be missed any more.")
+    ] = None,
     wait_s: Annotated[
         int, typer.Option("--wait", metavar="SECONDS", min=0, max=86400, help="How long to queue for busy boards.")
     ] = 120,
@@ -40,17 +43,26 @@ def deploy(
     from tunefarm.boards.session.deploying import Parcel
     from tunefarm.core.config import results_folder
     from tunefarm.device.onboard.executor import cautions
-    from tunefarm.farm.jobs.deploy import Rollout
+    from tunefarm.farm.jobs.deploy import Rollout, forget
     from tunefarm.store.database import Database
 
     place = options.place(key, tracker, server_address)
     if place is None:
         raise InputError("Name the boards with --key, or one board with --server-address.")
-    if not (folder or rollback):
+    if retired and not key:
+        raise InputError("--forget needs the --key that the board had.")
+    if not (folder or rollback or retired):
         raise InputError("Name the bundle to deploy, a folder from `tunefarm export`.")
     parcel = Parcel(folder) if folder else None
     with Database(results_folder(results), "create") as database:
         rollout = Rollout(database, place, name, wait_s, say)
+        if retired and key:
+            forget(database, key, retired)
+            say(f"Forgot {', '.join(retired)}.")
+        if not (rollback or parcel):
+            if as_json:
+                print_json([])
+            return
         if rollback or parcel is None:
             outcomes = rollout.roll_back(parcel)
         else:

@@ -28,12 +28,6 @@ def changes(address: Address, before: Census, now: Census) -> list[str]:
     return found
 
 
-def is_listed(board: Address, queue: tracker.Queue) -> bool:
-    """A board beside its tracker is listed as loopback, whatever address reaches it."""
-    listed = [server.address for server in queue.servers]
-    return any(one == board or (one.port == board.port and tracker.is_loopback(one.host)) for one in listed)
-
-
 class BoardWatch:
     """Watches the daemon's own tracker, and those of the active jobs."""
 
@@ -60,7 +54,9 @@ class BoardWatch:
         for place in {place for *_, place in unused}:
             # A tracker that does not answer says nothing of its boards.
             with suppress(NoBoard):
-                queues = tracker.summary(Address.parse(place) if place else DEFAULT_TRACKER)
+                asked = Address.parse(place) if place else DEFAULT_TRACKER
+                queues = tracker.summary(asked)
                 for identity, key, address, _ in (board for board in unused if board[-1] == place):
-                    listed = is_listed(Address.parse(address), queues.get(key, tracker.Queue()))
+                    servers = queues.get(key, tracker.Queue()).servers
+                    listed = any(one.is_at(Address.parse(address), asked.host) for one in servers)
                     note_presence(self._database, identity, listed)

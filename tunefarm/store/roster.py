@@ -1,10 +1,10 @@
 """The boards that a key has had lately. A tracker forgets one that is switched off."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.dialects.sqlite import insert
 
 from tunefarm.core.device import Device
@@ -35,6 +35,12 @@ def known_boards(database: Database, key: str) -> list[KnownBoard]:
             KnownBoard(row.identity, row.name, row.address, row.last_seen_at, decode_device(row.description))
             for row in connection.execute(query)
         ]
+
+
+def forget_boards(database: Database, identities: Collection[str]) -> None:
+    """Their rows stay, since trials name them. One that comes back gets its key again."""
+    with database.writing() as connection:
+        connection.execute(update(boards).where(boards.c.identity.in_(identities)).values(key=None, state="gone"))
 
 
 def note_seen(database: Database, key: str, seen: Iterable[Board]) -> None:

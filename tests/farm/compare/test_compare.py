@@ -16,6 +16,7 @@ from tests.farm.conftest import network
 from tests.rig.farm import Rig
 from tests.rig.few_turns import two_are_enough
 from tests.rig.processes import eventually
+from tunefarm.boards.catalog.profiles import profile
 from tunefarm.boards.session.connect import Place, wait_for_board
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.core.comparison import Comparison, EngineRow
@@ -27,6 +28,7 @@ from tunefarm.models import load_model
 from tunefarm.models.for_peers import as_float16, peer_model
 from tunefarm.report.data.comparison import sentences
 from tunefarm.report.pages.render import report_page
+from tunefarm.sim import environment
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
 
@@ -157,6 +159,18 @@ def test_on_this_machine_it_needs_no_board_and_says_that_tensorrt_is_missing(res
         rows = race.compare_job(database, find_job(database, "net"), None, print).rows
     assert [row.median_ms is not None for row in rows] == [True, True, False, False, True], rows
     assert "trtexec is neither" in rows[2].note
+
+
+def test_a_board_of_another_kind_is_passed_over(results, tmp_path):
+    with Rig(tmp_path / "rig") as rig, Database(results) as database:
+        tracker, job, said = rig.tracker(), find_job(database, "net"), []
+        for count, env in enumerate(
+            (environment(profile("jetson-nano"), tmp_path / "sim"), {"TUNEFARM_CPU_ONLY": "1"})
+        ):
+            rig.agent("k", tracker, env=env)
+            rig.wait_until_free(tracker, "k", count + 1)
+        with race._leased(job, Place("k", tracker.address), said.append) as leased:
+            assert not leased.board.device.simulated and "passed over" in said[0]
 
 
 def test_a_loss_is_said_first_and_noise_is_no_verdict():

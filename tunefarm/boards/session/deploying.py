@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
-
 from tunefarm.boards.catalog.fit import misfit
-from tunefarm.bundle import our_errors, read_graph
+from tunefarm.bundle import our_errors, read_graph, target_of
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError
 from tunefarm.core.runner import Runner
@@ -31,7 +29,7 @@ class Parcel:
 
     def __init__(self, folder: Path) -> None:
         self.graph = read_graph(folder)
-        self.target = TypeAdapter(Device).validate_python(self.graph["target"])
+        self.target = target_of(self.graph)
         with our_errors():
             names = members.read_sums(str(folder))
             if stray := next((name for name in names if not is_plain_path(name)), None):

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from tunefarm.boards.catalog.fit import misfit
 from tunefarm.boards.session import connect
 from tunefarm.boards.tvm_rpc import tracker
-from tunefarm.bundle import read_graph
+from tunefarm.bundle import read_graph, target_of
 from tunefarm.core.address import DEFAULT_TRACKER
 from tunefarm.core.device import Device
 from tunefarm.core.errors import NoBoard
@@ -20,17 +18,20 @@ _BETWEEN_TRIES_S = 0.2
 
 
 def _board_count(place: connect.Place) -> int:
-    """With the one that is held just now. A proxy is listed once, however many boards are behind it."""
+    """With the one that is held just now. TVM's own proxy does not say how many boards are behind it."""
     if not place.server:
         with suppress(NoBoard):
             queue = tracker.summary(place.tracker or DEFAULT_TRACKER).get(place.key or "", tracker.Queue())
-            return max(len(queue.servers), queue.free + 1)
+            return max(sum(server.boards for server in queue.servers), queue.free + 1)
     return 1
 
 
 def wait_for_fitting_board(place: connect.Place, bundle: Path, lease_s: float, say: Callable[[str], None]) -> Runner:
+    return wait_for_board_like(place, target_of(read_graph(bundle)), lease_s, say)
+
+
+def wait_for_board_like(place: connect.Place, target: Device, lease_s: float, say: Callable[[str], None]) -> Runner:
     """If no board of the key fits, it gives the last, which may yet run the bundle or else says why it cannot."""
-    target = TypeAdapter(Device).validate_python(read_graph(bundle)["target"])
     passed_over: set[str] = set()
     while True:
         runner = connect.wait_for_board(place, lease_s=lease_s, say=say)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -64,15 +64,13 @@ class _Visits(Generic[T]):
         self.round.results[runner.board.identity] = self._visit(runner)
 
 
-def _unmet(queue: tracker.Queue, met: set[str], tracker_host: str) -> list[Address]:
-    """A server beside a remote tracker is listed as loopback, and met at the tracker's host."""
-    return [
-        address
-        for address, proxied in ((server.address, server.proxied) for server in queue.servers)
-        if not proxied
-        and str(address) not in met
-        and not (tracker.is_loopback(address.host) and str(Address(tracker_host, address.port)) in met)
-    ]
+def _unmet(queue: tracker.Queue, met: Sequence[Address], tracker_host: str) -> list[tracker.Server]:
+    """`met` has a proxy's address once for each board that was met through it."""
+    return [one for one in queue.servers if sum(one.is_at(address, tracker_host) for address in met) < one.boards]
+
+
+def _named(server: tracker.Server) -> str:
+    return f"boards behind the proxy at {server.address}" if server.proxied else str(server.address)
 
 
 def visit_each(place: Place, visit: Callable[[Runner], T], wait_s: float, say: Callable[[str], None]) -> Round[T]:
@@ -84,7 +82,7 @@ def visit_each(place: Place, visit: Callable[[Runner], T], wait_s: float, say: C
             visits.start(open_session(place, lease_s=_LEASE_S, wait_s=wait_s, stop=stop))
             return visits.finish()
         address, unreached = place.tracker or DEFAULT_TRACKER, visits.round.unreached
-        deadline, met, repeats, said = time.monotonic() + wait_s, set[str](), 0, False
+        deadline, met, repeats, said = time.monotonic() + wait_s, list[Address](), 0, False
         time.sleep(_SETTLE_S)
         while True:
             queue = tracker.summary(address).get(place.key or "", tracker.Queue())
@@ -94,7 +92,7 @@ def visit_each(place: Place, visit: Callable[[Runner], T], wait_s: float, say: C
                 break
             if not (queue.free or said):
                 said = True
-                say(f"Waiting up to {left_s:.0f} s for {', '.join(map(str, unmet))}, which others are using.")
+                say(f"Waiting up to {left_s:.0f} s for {', '.join(map(_named, unmet))}, which others are using.")
             try:
                 session = open_session(
                     place, lease_s=_LEASE_S, wait_s=0 if queue.free else min(left_s, _QUEUE_S), stop=stop
@@ -102,11 +100,13 @@ def visit_each(place: Place, visit: Callable[[Runner], T], wait_s: float, say: C
             except NoBoard:
                 continue
             except BoardRefused as error:
-                where, unreached[error.address] = error.address, str(error)
+                where, unreached[error.address] = Address.parse(error.address), str(error)
             else:
-                where = str(session.address)
+                where = session.address
                 visits.start(session)
-            repeats = repeats + 1 if where in unreached and where in met else 0
-            met.add(where)
-        unreached.update((str(one), "Somebody else was using it. Try again, or give a longer --wait.") for one in unmet)
+            repeats = repeats + 1 if str(where) in unreached and where in met else 0
+            met.append(where)
+        for one in unmet:
+            which = "a board behind this proxy" if one.proxied else "it"
+            unreached[str(one.address)] = f"Somebody else was using {which}. Try again, or give a longer --wait."
         return visits.finish()

@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,6 +45,7 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
 
         _tracker_conn: socket.socket | None
         _waiting: tuple[Any, ...] = ()
+        _busy: tuple[Any, ...] = ()
 
         def __setattr__(self, name: str, value: Any) -> None:
             # TVM stores a dict's view here on reconnecting, and later treats it as a list.
@@ -60,7 +62,22 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
 
         def _pair_up(self, lhs: Any, rhs: Any) -> None:
             self._waiting = tuple(handler for handler in self._waiting if handler is not lhs)
+            self._busy = (*self._busy, lhs)
             super()._pair_up(lhs, rhs)
+
+        def _count_boards(self, link: socket.socket) -> None:
+            """A tracker sees only the free ones, and a deploy must wait for the others too."""
+            self._busy = tuple(handler for handler in self._busy if not handler._done)
+            boards = Counter(base.split_random_key(one.match_key)[0] for one in (*self._waiting, *self._busy))
+            try:
+                base.sendjson(
+                    link, [base.TrackerCode.UPDATE_INFO, {"addr": [None, self._listen_port], "boards": boards}]
+                )
+                base.recvjson(link)
+            except OSError:
+                link.close()
+                self._tracker_conn = None
+                self._regenerate_server_keys(self._server_pool)
 
         def _update_tracker(self, period_update: bool = False) -> None:
             # A tracker forgets a free board only when the connection that announced it closes.
@@ -78,6 +95,8 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
             except Exception as error:
                 # TVM would carry on, and never speak to the tracker again.
                 raise SystemExit(f"It cannot use the tracker at {tracker}: {error.__context__ or error}") from error
+            if self._tracker_conn:
+                self._count_boards(self._tracker_conn)
 
     # The proxy talks to the tracker on its only thread, so a silent tracker would hold up every board's traffic.
     socket.setdefaulttimeout(_TRACKER_ANSWER_S)

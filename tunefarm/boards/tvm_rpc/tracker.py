@@ -29,6 +29,14 @@ class Server:
     address: Address
     proxied: bool = False
     """The address is a proxy's, which stands for any number of boards."""
+    boards: int = 1
+    """Free or busy. TVM's own proxy does not say, and counts as none."""
+
+    def is_at(self, reached: Address, tracker_host: str) -> bool:
+        """One beside a remote tracker is listed as loopback, and reached at the tracker's host."""
+        return reached == self.address or (
+            is_loopback(self.address.host) and reached == (tracker_host, self.address.port)
+        )
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,8 @@ def _queues(report: Mapping[str, Any]) -> dict[str, Queue]:
         host, port = entry.get("addr") or ("", 0)
         proxied = name.startswith("proxy[") and name.endswith("]")
         for key in name.removeprefix("proxy[").removesuffix("]").split(",") if proxied else [name]:
-            servers.setdefault(key, []).append(Server(Address(str(host), int(port)), proxied))
+            boards = int(entry.get("boards", {}).get(key, 0)) if proxied else 1
+            servers.setdefault(key, []).append(Server(Address(str(host), int(port)), proxied, boards))
     queues = {}
     for key in sorted({*servers, *report["queue_info"]}):
         counts = report["queue_info"].get(key, {"free": 0, "pending": 0})

@@ -36,8 +36,10 @@ TURNS = 5
 def _leased(job: Job, place: Place | None, say: Callable[[str], None]) -> Iterator[SameBoard]:
     if place is None and job.settings.board:
         raise InputError(f"Job {job.name} was made with no board. Name one with --key or --server-address.")
+    if job.device is None:
+        raise InputError(f"Job {job.name} has not met a board yet, so nothing is being compared for it.")
     with ExitStack() as held:
-        yield held.enter_context(closing(SameBoard(place or held.enter_context(private_farm()), say)))
+        yield held.enter_context(closing(SameBoard(place or held.enter_context(private_farm()), job.device, say)))
 
 
 def stop_build(job: Job, place: Place | None, say: Callable[[str], None]) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tunefarm.boards.session.connect import Place, wait_for_board
+from tunefarm.boards.session.fitting import wait_for_board_like
+from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardLost, BoardRefused
 from tunefarm.core.runner import Runner
 
@@ -16,9 +18,9 @@ _BETWEEN_TRIES_S = 1.0
 
 
 class SameBoard:
-    def __init__(self, place: Place, say: Callable[[str], None]) -> None:
+    def __init__(self, place: Place, target: Device, say: Callable[[str], None]) -> None:
         self._place, self.say = place, say
-        self._runner: Runner | None = wait_for_board(place, lease_s=_LEASE_S, say=say)
+        self._runner: Runner | None = wait_for_board_like(place, target, _LEASE_S, say)
         self.board = self._runner.board
 
     def do(self, step: Callable[[Runner], T]) -> T:

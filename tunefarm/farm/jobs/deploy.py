@@ -1,7 +1,7 @@
 """A deploy or a rollback over a key's boards, with a word on each, also on those that are away."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tunefarm.boards.catalog.fit import misfit
@@ -13,14 +13,25 @@ from tunefarm.core.address import DEFAULT_TRACKER
 from tunefarm.core.errors import InputError, NoBoard, StoreUnavailable
 from tunefarm.device.agent.deployment import PLAIN_NAME
 from tunefarm.store.database import Database
-from tunefarm.store.roster import KnownBoard, known_boards, note_seen
+from tunefarm.store.roster import KnownBoard, forget_boards, known_boards, note_seen
+
+_RETIRED = "If it is retired, name it to --forget."
 
 
 def _absent(board: KnownBoard, parcel: Parcel | None, cause: str | None) -> Outcome:
     if parcel and (difference := misfit(parcel.target, board.device)):
         return Outcome(board.name, "other kind", other_kind(board.device, difference))
     seen = time.strftime("%Y-%m-%d %H:%M", time.localtime(board.last_seen_at))
-    return Outcome(board.name, "away", cause or f"It was last seen at {board.address} on {seen}.")
+    return Outcome(board.name, "away", cause or f"It was last seen at {board.address} on {seen}. {_RETIRED}")
+
+
+def forget(database: Database, key: str, names: Sequence[str]) -> None:
+    """Deploys to the key no longer miss these boards."""
+    known = known_boards(database, key)
+    if unknown := sorted(set(names) - {board.name for board in known}):
+        listed = ", ".join(sorted(board.name for board in known)) or "none; is --results right?"
+        raise InputError(f"Key {key} has no board named {', '.join(unknown)}. Its boards are: {listed}")
+    forget_boards(database, [board.identity for board in known if board.name in names])
 
 
 @dataclass(frozen=True)
