@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from tvm import relax
 
 from tests.device.runtime.bundles import call, graph_of, passing_bundle, rewrite, rewrite_graph
+from tests.rig.farm import Rig
 from tunefarm import Bundle
 from tunefarm.bundle import read_graph
 from tunefarm.core.arrays import relative_error
@@ -184,3 +185,23 @@ for _ in range(10):
         os._exit(1)
 os._exit(0)"""
     call(sys.executable, "-c", script, cpu_bundle, env={"TUNEFARM_THREADS": "2"})
+
+
+def test_a_forked_child_takes_a_board_of_its_own_and_leaves_its_parents_lease_alone(cpu_bundle, tmp_path):
+    script = """import os, signal, sys, numpy, tunefarm
+bundle, image = tunefarm.Bundle(sys.argv[1], key="k", tracker=sys.argv[2]), numpy.ones((1, 3, 12, 16), "float32")
+wanted = bundle.run(image)["output0"]
+for runs in (0, 1):
+    if not os.fork():
+        signal.alarm(60)
+        wrong = any((bundle.run(image)["output0"] != wanted).any() for _ in range(runs))
+        bundle.close()
+        os._exit(wrong)
+    assert not os.wait()[1] and (bundle.run(image)["output0"] == wanted).all()"""
+    with Rig(tmp_path) as rig:
+        tracker = rig.tracker()
+        for _ in range(2):
+            rig.agent("k", tracker, env={"TUNEFARM_CPU_ONLY": "1"})
+        rig.wait_until_free(tracker, "k", 2)
+        said = call(sys.executable, "-c", script, cpu_bundle, tracker.address).stderr
+    assert said.count("this one needs another") == 1 and "Trying the frame again" not in said

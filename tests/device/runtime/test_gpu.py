@@ -133,3 +133,24 @@ def test_a_bundle_passes_its_selftest_on_a_real_gpu(detector, tmp_path):
     device = replace(HOST, gpu=Gpu(f"sm_{capability.replace('.', '')}", sms=8, cuda_version=cuda))
     device = replace(device, gpu=replace(device.gpu, route=routes_for(device.gpu)[0]))
     assert "passed" in run_py(bundle_of_model(tmp_path / "bundle", detector, device), "--selftest").stdout
+
+
+def test_a_forked_child_is_told_that_it_cannot_use_the_parents_gpu(bundle, on_nano):
+    script = """import os, sys
+from tunefarm_board import Bundle, BundleError
+def attempt(work):
+    try:
+        work()
+        print("works", flush=True)
+    except BundleError as error:
+        print(error, flush=True)
+loaded = Bundle(".")
+if not os.fork():
+    attempt(loaded.selftest)
+    attempt(lambda: Bundle("."))
+    loaded.close()
+    os._exit(0)
+assert not os.wait()[1]
+attempt(loaded.selftest)"""
+    *child, parent = call(sys.executable, "-S", "-c", script, cwd=bundle, env=on_nano).stdout.splitlines()
+    assert ["does not survive a fork" in line for line in child] == [True, True] and parent == "works"

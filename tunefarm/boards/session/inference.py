@@ -1,5 +1,6 @@
 """A bundle on a board, for as many pictures as come."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class BoardInference:
     def __init__(self, place: connect.Place, bundle: Path, say: Callable[[str], None]) -> None:
         self._place, self._bundle, self._say = place, bundle, say
         self._runner: Runner | None = None
+        self._leased_by = os.getpid()
         self.simulated = False
 
     def infer(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
@@ -35,14 +37,19 @@ class BoardInference:
         return self._leased().run_bundle(self._bundle, inputs, repeat)
 
     def _leased(self) -> Runner:
+        if self._runner and self._leased_by != os.getpid():
+            self._say("The process that forked this one keeps its board, so this one needs another.")
+            self.close()
         if self._runner and self._runner.lease_left_s() < _RENEW_BELOW_S:
             self.close()
         if self._runner is None:
             self._runner = wait_for_fitting_board(self._place, self._bundle, _LEASE_S, self._say)
+            self._leased_by = os.getpid()
             self.simulated |= self._runner.board.device.simulated
         return self._runner
 
     def close(self) -> None:
-        if self._runner:
+        """A forked child shares its parent's socket, which it must neither use nor shut down."""
+        if self._runner and self._leased_by == os.getpid():
             self._runner.close()
         self._runner = None

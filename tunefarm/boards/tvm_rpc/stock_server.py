@@ -4,6 +4,7 @@ TVM's client takes no open socket and has no deadlines, so it runs in a child pr
 a loopback relay here. It is needed only for the upload: after that the bridge (bridge.c) owns the server's end.
 """
 
+import os
 import secrets
 import socket
 import struct
@@ -119,6 +120,15 @@ class _Uploader:
 
 
 _idle: LifoQueue[_Uploader] = LifoQueue(2)
+
+
+def _forget_uploaders() -> None:
+    """They are the parent's."""
+    global _idle
+    _idle = LifoQueue(2)
+
+
+os.register_at_fork(after_in_child=_forget_uploaders)
 
 
 def _take_uploader() -> _Uploader:

@@ -23,7 +23,8 @@ def in_turn(method: Method) -> Method:
 
     @functools.wraps(method)
     def locked(self: "PictureCalls", *arguments: Any, **options: Any) -> Any:
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
+        process = os.getpid()
+        with self._locks.get(process) or self._locks.setdefault(process, threading.RLock()):
             return method(self, *arguments, **options)
 
     return cast(Method, locked)

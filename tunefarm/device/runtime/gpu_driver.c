@@ -10,6 +10,15 @@ tf_gpu tf_this_gpu;
 
 static CUcontext context;
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+static bool opened, inherited;
+
+/* The driver's state does not survive a fork, and a call into it may then hang. */
+static void in_child(void) {
+    inherited = opened;
+    pthread_mutex_init(&starting, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
 
 const char *tf_driver_error_name(CUresult result) {
     static _Thread_local char unnamed[32];
@@ -71,9 +80,11 @@ static tunefarm_status open_device(void) {
 
 static tunefarm_status start(void) {
     TF_TRY(open_driver());
+    opened = true;
     tunefarm_status status = open_device();
     if (status == TUNEFARM_OK) return status;
     context = NULL;
+    opened = false;
     if (status == TUNEFARM_NO_MEMORY)
         return tf_fail(status, "The GPU cannot be opened: %s. Close other programs.", tunefarm_error());
     return tf_fail(status,
@@ -83,6 +94,10 @@ static tunefarm_status start(void) {
 }
 
 tunefarm_status tf_gpu_enter(void) {
+    if (inherited)
+        return tf_fail(TUNEFARM_NO_GPU,
+                       "This process was forked from one that had opened the GPU, and CUDA does not survive a fork. "
+                       "Load bundles only after forking, or start processes anew (multiprocessing's \"spawn\").");
     pthread_mutex_lock(&starting);
     tunefarm_status status = context ? TUNEFARM_OK : start();
     pthread_mutex_unlock(&starting);
