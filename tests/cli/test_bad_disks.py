@@ -2,14 +2,17 @@
 
 import json
 import shlex
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import cv2
 import numpy as np
 import pytest
 
 from tests.cli.harness import queue_job
+from tests.conftest import ROOT
 from tests.device.runtime.bundles import HOST, bundle_of_model, call
 from tests.models.networks import load
 from tunefarm.store.database import Database
@@ -36,6 +39,16 @@ def test_jobs_are_read_from_a_disk_that_takes_no_file(here, on_small_disk, spoil
         files = "results/jobs results/tunefarm.db" + " results/tunefarm.db-wal" * killed
         done = on_small_disk(f"cp -r {files} disk && {{ {spoil}; {TUNEFARM} status job --json --results disk; }}")
     assert json.loads(done.stdout)["state"] == "queued"
+
+
+def test_a_database_of_format_1_is_read_from_a_read_only_disk(here, on_small_disk):
+    with closing(sqlite3.connect(here / "tunefarm.db")) as connection:
+        connection.executescript((ROOT / "tests/store/format1.sql").read_text(encoding="utf-8"))
+        connection.execute("PRAGMA journal_mode = WAL")
+    (here / "tmp").mkdir()
+    status = f"TMPDIR=tmp {TUNEFARM} status net --json --results disk"
+    done = on_small_disk(f"cp tunefarm.db disk && mount -o remount,ro disk && {status}")
+    assert json.loads(done.stdout)["trials_done"] == 4 and not any((here / "tmp").iterdir())
 
 
 def test_a_video_that_fills_the_disk_is_an_error_and_can_be_played(here, on_small_disk):

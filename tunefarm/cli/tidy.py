@@ -1,12 +1,13 @@
 """`remove` and `prune`."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tunefarm.cli.farms import Server, open_farm
+from tunefarm.cli.farms import Server, open_farm, server_url
 from tunefarm.cli.options import JobName, Json, Results
 from tunefarm.cli.text import plain, print_json, say
 from tunefarm.core.errors import InputError
@@ -18,6 +19,13 @@ def _size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count:,} bytes"
 
 
+def _index_bytes(results: Path | None, server: str | None) -> int:
+    from tunefarm.core.config import results_folder
+    from tunefarm.store.tidying import index_bytes
+
+    return 0 if server_url(results, server) else index_bytes(results_folder(results))
+
+
 @commands.command()
 def remove(
     job: JobName,
@@ -27,6 +35,7 @@ def remove(
     server: Server = None,
 ) -> None:
     """Delete a job, with its files and its trials. Trials that other jobs rest on stay."""
+    index_before = _index_bytes(results, server)
     with open_farm(results, server, "write") as farm:
         status = farm.status(job)
         if not yes:
@@ -34,6 +43,8 @@ def remove(
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise InputError(f"{status.name} was not removed. Answer y, or give --yes.")
         removed = farm.remove(str(status.id))
+    closed = max(0, index_before - _index_bytes(results, server))
+    removed = replace(removed, freed_bytes=removed.freed_bytes + closed)
     if as_json:
         print_json(asdict(removed))
         return
@@ -50,8 +61,11 @@ def prune(
     server: Server = None,
 ) -> None:
     """Free the room that no job needs. Every job exports as before."""
+    index_before = 0 if dry_run else _index_bytes(results, server)
     with open_farm(results, server, "write") as farm:
         pruned = farm.prune(dry_run)
+    closed = max(0, index_before - _index_bytes(results, server))
+    pruned = replace(pruned, freed_bytes=pruned.freed_bytes + closed, database_bytes=pruned.database_bytes + closed)
     if not pruned.compacted:
         say("A job is running, so the database keeps its size. Prune again when none is.")
     if as_json:

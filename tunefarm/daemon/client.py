@@ -243,7 +243,7 @@ class RemoteFarm:
 
     def _request(self, method: str, path: str, **options: Any) -> requests.Response:
         # The daemon acts on a key once, so a retry after a lost answer does nothing twice.
-        headers = {"Idempotency-Key": secrets.token_hex(8)} if method == "POST" else {}
+        headers = {"Idempotency-Key": secrets.token_hex(8)} if method != "GET" else {}
         options = {"timeout": _QUICK_S, "headers": headers, "allow_redirects": False, **options}
         try:
             response = self._session.request(method, f"{self._url}/api/v1{path}", **options)

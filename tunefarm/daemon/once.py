@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
 from tunefarm.store.receipts import add_receipt, receipted_job
+from tunefarm.store.tidying import Removal, earlier_removal, remove_job
 
 
 class Once:
@@ -21,11 +22,20 @@ class Once:
         """`action` gives the id of the job that it worked on. The result is that job's name."""
         if key is None:
             return find_job(self._database, action()).name
-        with self._lock:
-            turn = self._in_flight.setdefault(key, threading.Lock())
-        with turn:
+        with self._turn(key):
             job_id = receipted_job(self._database, verb, key)
             if job_id is None:
                 job_id = action()
                 add_receipt(self._database, verb, key, job_id, f"The {verb} came through the API, as request {key}.")
             return find_job(self._database, job_id).name
+
+    def remove(self, key: str | None, job: str) -> Removal:
+        database = self._database
+        if key is None:
+            return remove_job(database, find_job(database, job))
+        with self._turn(key):
+            return earlier_removal(database, key) or remove_job(database, find_job(database, job), key)
+
+    def _turn(self, key: str) -> threading.Lock:
+        with self._lock:
+            return self._in_flight.setdefault(key, threading.Lock())

@@ -2,8 +2,9 @@
 
 import logging
 import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Literal, Self
 
@@ -13,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
 from tunefarm.store.schema import APPLICATION_ID, REVISION
 
+FILE = "tunefarm.db"
 BUSY_TIMEOUT_S = 15.0
 _WITH_LOG, _WITHOUT_LOG = "mode=ro&vfs=unix-none", "mode=ro&immutable=1"
 """Ways to read where no file can be made: with the write-ahead log that a killed process left, and with none."""
@@ -30,7 +32,7 @@ class Database:
 
     def __init__(self, folder: Path, mode: Literal["read", "write", "create"] = "write") -> None:
         self.folder = folder.absolute()
-        self.path = self.folder / "tunefarm.db"
+        self.path = self.folder / FILE
         if mode == "create":
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +40,9 @@ class Database:
                 raise InputError(f"The results folder {folder} cannot be made: {error.strerror}.") from error
         self.exists = mode == "create" or (self.path.exists() and self.path.stat().st_size > 0)
         self._read_only = mode == "read" and self.exists
-        self._access = "mode=ro" if self._read_only else "mode=rwc"
+        # With mode=ro, the last reader could not delete the log and its index as it leaves.
+        self._file, self._access = self.path, "mode=rw" if self._read_only else "mode=rwc"
+        self._copy: tempfile.TemporaryDirectory[str] | None = None
         # A database in memory lives in its one connection.
         size, overflow = (4, -1) if self.exists else (1, 0)
         self._engine = create_engine(
@@ -58,6 +62,20 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+        if self._copy:
+            self._copy.cleanup()
+
+    def copy(self) -> tempfile.TemporaryDirectory[str]:
+        """A temporary folder that holds the database as it is now."""
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="tunefarm-")
+            with closing(self._connect()) as source, closing(sqlite3.connect(Path(folder.name, FILE))) as target:
+                source.backup(target)
+        except (OSError, sqlite3.OperationalError) as error:
+            raise StoreUnavailable(
+                f"A temporary copy of {self.path} cannot be made: {error}. Set TMPDIR to a folder with room for it."
+            ) from error
+        return folder
 
     def reading(self) -> AbstractContextManager[Connection]:
         """One consistent view, which never blocks a writer."""
@@ -89,11 +107,12 @@ class Database:
             raise
 
     def _connect(self) -> sqlite3.Connection:
-        uri = f"{self.path.as_uri()}?{self._access}" if self.exists else ":memory:"
+        uri = f"{self._file.as_uri()}?{self._access}" if self.exists else ":memory:"
         connection = sqlite3.connect(uri, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True)
         if self._access == _WITH_LOG:
             # This keeps the log's index in memory, where it otherwise needs a file.
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+        connection.execute(f"PRAGMA query_only = {self._read_only}")
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA synchronous = FULL")
         return connection
@@ -115,26 +134,35 @@ class Database:
         return revision
 
     def _open(self) -> None:
+        if self._stored_revision() == REVISION:
+            return
+        if not self._read_only:
+            self._upgrade()
+            return
+        try:
+            Database(self.folder).close()
+        except StoreUnavailable:
+            self._copy = self.copy()
+            Database(Path(self._copy.name)).close()
+            self._file, self._access = Path(self._copy.name, FILE), "mode=rw"
+        self._engine.dispose()
+
+    def _stored_revision(self) -> str | None:
         try:
             with self.reading() as connection:
-                self._revision(connection)
+                return self._revision(connection)
         except StoreUnavailable as error:
             cause = getattr(getattr(error.__cause__, "orig", None), "sqlite_errorcode", 0) & 0xFF
             if not self._read_only or cause == sqlite3.SQLITE_BUSY:
                 raise
-            # Readers share an index file with writers. A disk that cannot hold it has no writer to take turns with.
-            log = self.path.with_name(f"{self.path.name}-wal")
-            self._access = _WITH_LOG if log.exists() and log.stat().st_size else _WITHOUT_LOG
-            self._engine.dispose()
-        self._bring_up_to_date()
-
-    def _bring_up_to_date(self) -> None:
+        # Readers share an index file with writers. A disk that cannot hold it has no writer to take turns with.
+        log = self.path.with_name(f"{FILE}-wal")
+        self._access = _WITH_LOG if log.exists() and log.stat().st_size else _WITHOUT_LOG
+        self._engine.dispose()
         with self.reading() as connection:
-            if self._revision(connection) == REVISION:
-                return
-        if self._read_only:
-            Database(self.folder).close()
-            return
+            return self._revision(connection)
+
+    def _upgrade(self) -> None:
         # Imported here because it would double the time that `status` takes.
         from tunefarm.store.migrations import upgrade
 

@@ -1,4 +1,4 @@
-"""A job's latest profile, its latest comparison with other engines, and how long its last phase should take."""
+"""Single records of a job, each of which replaces the last of its kind, such as its profile."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -8,7 +8,7 @@ from sqlalchemy import insert, select
 from tunefarm.store.database import Database
 from tunefarm.store.schema import measurements
 
-Kind = Literal["profile", "comparison", "last_phase"]
+Kind = Literal["profile", "comparison", "last_phase", "shared_winners", "removal"]
 
 
 def keep_measurement(database: Database, job_id: int, kind: Kind, figures: Mapping[str, Any] | None) -> None:

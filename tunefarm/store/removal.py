@@ -1,12 +1,16 @@
 """Deleting rows: a removed job's, and the code that no export can want."""
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, select, update
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
 from tunefarm.core.records import ACTIVE_STATES, Job, TrialKind
 from tunefarm.store import schema, standings
 from tunefarm.store.events import append_event
 from tunefarm.store.schema import REMOVED, boards, jobs, kernels, results, retimings, tasks, trials
 
+RECEIPT = "remove"
 _LEADERS_WITH_CODE = 4
 
 
@@ -54,6 +58,11 @@ def retire(connection: Connection, job: Job) -> tuple[int, int]:
     drop_unneeded_trials(connection)
     kept = connection.execute(own).scalar_one()
     return before - kept, kept
+
+
+def keep_receipt(connection: Connection, key: str, job_id: int, answer: Mapping[str, Any]) -> None:
+    connection.execute(insert(schema.receipts).values(kind=RECEIPT, key=key, job_id=job_id))
+    connection.execute(insert(schema.measurements).values(job_id=job_id, kind="removal", figures=answer))
 
 
 def drop_beaten_code(connection: Connection, all_jobs: list[Job]) -> int:

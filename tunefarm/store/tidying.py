@@ -2,20 +2,20 @@
 
 import re
 import shutil
-import sqlite3
-import tempfile
 import time
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from tunefarm.core.errors import JobConflict, StoreUnavailable
+from tunefarm.core.errors import JobConflict
 from tunefarm.core.records import ACTIVE_STATES, Job
 from tunefarm.store import removal
-from tunefarm.store.database import Database
+from tunefarm.store.database import FILE, Database
 from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.measurements import kept_measurement
 from tunefarm.store.model_files import bytes_freed, copies, link_in_place, model_files
 from tunefarm.store.ownership import is_owned, owning
+from tunefarm.store.receipts import receipted_job
 
 _JOB_FOLDER = re.compile(r"[\w-]*-[0-9a-f]{8}")
 _SUBMIT_S = 3600
@@ -48,18 +48,43 @@ def _delete(path: Path) -> None:
             path.unlink()
 
 
-def remove_job(database: Database, job: Job) -> Removal:
+def _none_runs(database: Database) -> bool:
+    return not any(is_owned(job.folder) for job in list_jobs(database, ACTIVE_STATES))
+
+
+def _stored_bytes(database: Database, fold_log: bool = False) -> int:
+    """With the log, which every write lengthens, and which closing the database would fold in unseen."""
+    if fold_log:
+        database.outside_transaction("PRAGMA wal_checkpoint(TRUNCATE)")
+    return bytes_freed([database.path, Path(f"{database.path}-wal")])
+
+
+def index_bytes(results: Path) -> int:
+    """Of SQLite's index of its log. One that a killed process left goes when the database is next closed."""
+    return bytes_freed([results / f"{FILE}-shm"])
+
+
+def remove_job(database: Database, job: Job, request_key: str | None = None) -> Removal:
+    """With a `request_key`, `earlier_removal` can give the answer again."""
     if job.state in ACTIVE_STATES and is_owned(job.folder):
         raise JobConflict(f"Job {job.name} is running. Pause or cancel it first.")
+    folders = [job.folder] if job.folder.parent == database.folder / "jobs" else []
     with owning(job):
-        job = find_job(database, job.id)
+        job, before = find_job(database, job.id), _stored_bytes(database)
         with database.writing() as connection:
-            counts = removal.retire(connection, job)
-        if job.folder.parent != database.folder / "jobs":
-            return Removal(job.name, 0, *counts)
-        size = bytes_freed([job.folder])
-        _delete(job.folder)
-    return Removal(job.name, size - bytes_freed([job.folder]), *counts)
+            removed = Removal(job.name, bytes_freed(folders), *removal.retire(connection, job))
+            if request_key:
+                removal.keep_receipt(connection, request_key, job.id, asdict(removed))
+        for folder in folders:
+            _delete(folder)
+    shrunk = before - _stored_bytes(database, fold_log=True) if _none_runs(database) else 0
+    return replace(removed, freed_bytes=max(0, removed.freed_bytes - bytes_freed(folders) + shrunk))
+
+
+def earlier_removal(database: Database, request_key: str) -> Removal | None:
+    job_id = receipted_job(database, removal.RECEIPT, request_key)
+    figures = kept_measurement(database, job_id, "removal") if job_id else None
+    return Removal(**figures) if figures else None
 
 
 def _leftovers(database: Database) -> list[Path]:
@@ -79,10 +104,6 @@ def _leftovers(database: Database) -> list[Path]:
     return found
 
 
-def _stored_bytes(database: Database) -> int:
-    return bytes_freed([database.path, Path(f"{database.path}-wal")])
-
-
 def _shrink(database: Database, compact: bool) -> int:
     """Gives the size that is left."""
     jobs = list_jobs(database)
@@ -91,23 +112,13 @@ def _shrink(database: Database, compact: bool) -> int:
         removal.drop_beaten_code(connection, jobs)
     if compact:
         database.outside_transaction("VACUUM")
-        database.outside_transaction("PRAGMA wal_checkpoint(TRUNCATE)")
-    return _stored_bytes(database)
+    return _stored_bytes(database, fold_log=compact)
 
 
 def _shrink_a_copy(database: Database) -> int:
     """SQLite cannot tell what it would save without doing it."""
-    with tempfile.TemporaryDirectory(prefix="tunefarm-") as folder:
-        try:
-            with (
-                closing(sqlite3.connect(f"{database.path.as_uri()}?mode=ro", uri=True)) as source,
-                closing(sqlite3.connect(Path(folder, database.path.name))) as target,
-            ):
-                source.backup(target)
-        except sqlite3.OperationalError as error:
-            raise StoreUnavailable(f"A dry run cannot copy the database to {folder}: {error}. Set TMPDIR.") from error
-        with Database(Path(folder)) as copy:
-            return _shrink(copy, compact=True)
+    with database.copy() as folder, Database(Path(folder)) as copy:
+        return _shrink(copy, compact=True)
 
 
 def prune(database: Database, dry_run: bool = False) -> Pruning:
@@ -116,8 +127,8 @@ def prune(database: Database, dry_run: bool = False) -> Pruning:
     leftovers, duplicates = _leftovers(database), dict(copies(model_files(database)))
     leftover_bytes = bytes_freed(leftovers)
     copy_bytes = bytes_freed([*leftovers, *duplicates]) - leftover_bytes
-    compact = not any(is_owned(job.folder) for job in list_jobs(database, ACTIVE_STATES))
-    before = after = _stored_bytes(database)
+    compact = _none_runs(database)
+    before = after = _stored_bytes(database, fold_log=dry_run and compact)
     if not dry_run:
         # Files first: compacting needs room.
         for path in leftovers:
