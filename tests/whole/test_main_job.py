@@ -64,7 +64,9 @@ def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, dark
     cli("history", "export", "y3", "-o", "history", "--top", 2, "--weights", darknet_case("yolov3-tiny")[1])
     (script,) = re.findall(r"```python\n(.*?)```", (DOCS / "history.md").read_text(), re.DOTALL)
     guard = "import sys; sys.modules['tunefarm'] = None\n"
-    subprocess.run([sys.executable, "-c", guard + script], check=True)
+    # Not all: TVM marks only what a record changed, and a record's trace may be empty.
+    applied = "assert any('tirx.is_scheduled' in kernel.attrs for kernel in module.functions.values() if kernel.attrs)"
+    subprocess.run([sys.executable, "-c", guard + script + applied], check=True)
     assert_matches(list(np.load(tuned / "out.npz").values()), darknet_case("yolov3-tiny")[3])
 
     small = tuned / "small.cfg"

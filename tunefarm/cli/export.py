@@ -121,6 +121,7 @@ def export(
     from tunefarm.bundle import read_graph
     from tunefarm.compiler.bundle import archive
     from tunefarm.core.byte_sizes import size_text
+    from tunefarm.device.onboard.members import PARAMS
     from tunefarm.farm.jobs.ends_options import stated_ends
 
     ends = stated_ends(head=head, mean=mean, std=std, names=names)
@@ -135,7 +136,7 @@ def export(
         folder = Path(scratch, "bundle") if only_packed else output.absolute()
         warnings = _export(job, folder, weights, random_weights, board, max_weights, ends, results, server)
         graph = read_graph(folder)
-        weights_bytes = (folder / "params.safetensors").stat().st_size
+        weights_bytes = (folder / PARAMS).stat().st_size
         if packed:
             archive(folder, packed)
     for warning in warnings:

@@ -8,13 +8,15 @@ import typer
 
 from tunefarm.cli.farms import Server, open_farm, server_url
 from tunefarm.cli.foreground import accept_ctrl_c, drive_here, follow, last_event
+from tunefarm.cli.jobs import submit_here
 from tunefarm.cli.models import download_progress
 from tunefarm.cli.options import JobName, Key, Results, ServerAddress, Tracker
 from tunefarm.cli.text import milliseconds, plain, say, write_file
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.folders import METASCHEDULE_RECORDS
 
 if TYPE_CHECKING:
-    from tunefarm.core.records import Job, JobStatus
+    from tunefarm.core.records import JobStatus
     from tunefarm.farm.jobs.job_file import JobFile
     from tunefarm.farm.jobs.shared_history import SharedHistory
 
@@ -41,7 +43,7 @@ def _write_folder(job: str, folder: Path, top: int, weights: str | None, results
         files = farm.metaschedule(job, top, weights, progress)
     for name, content in files.items():
         write_file(folder / name, content, "Choose another -o.")
-    return len(files.get("database_tuning_record.json", b"").splitlines())
+    return len(files.get(METASCHEDULE_RECORDS, b"").splitlines())
 
 
 @history.command("export")
@@ -59,6 +61,8 @@ def export(
     server: Server = None,
 ) -> None:
     """Write a job's verified trials, for a colleague or for MetaSchedule."""
+    from tunefarm.device.onboard.members import PARAMS
+
     as_file = output.suffix.lower() == ".json" and not output.is_dir()
     if as_file and weights:
         raise InputError("A shared file holds no weights. Leave --weights out.")
@@ -69,8 +73,8 @@ def export(
         count = sum(map(len, shared.trials.values()))
     else:
         count = _write_folder(job, output, top or _FOLDER_TOP, weights, results, server_url(results, server))
-        if not (output / "params.safetensors").exists():
-            say("warning: The job has no weights, so there is no params.safetensors. Give them with --weights.")
+        if not (output / PARAMS).exists():
+            say(f"warning: The job has no weights, so there is no {PARAMS}. Give them with --weights.")
     if status.simulated:
         say("warning: These timings are simulated, and mean nothing for a real board.")
     print(plain(f"Wrote {count} records to {output}."))
@@ -86,31 +90,21 @@ def _new_job(shared: "SharedHistory", model: str | None, flags: dict[str, Any]) 
     return state_job(model or shared.model, {**stated, **flags, "trials": 0})
 
 
-def _import_here(job: "str | JobFile", shared: "SharedHistory", top: int, results: Path | None) -> "JobStatus":
+def _import_here(job: "str | JobFile", shared: "SharedHistory", results: Path | None) -> "JobStatus":
     from tunefarm.core.config import results_folder
     from tunefarm.daemon.farms import LocalFarm
     from tunefarm.farm.jobs.control import resume
     from tunefarm.farm.jobs.job_file import settle
-    from tunefarm.farm.jobs.submit import create_job
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job, job_tasks
 
-    if isinstance(job, str):
-        with Database(results_folder(results)) as database:
-            found = find_job(database, job)
-            suggestions = shared.suggestions(job_tasks(database, found.id), top)
-            begin = partial(resume, database, found, {}, foreground=True, suggestions=suggestions)
-            return drive_here(database, begin, last_event(LocalFarm(database), job))
-    new, suggest = settle(job, job.tracker), partial(shared.suggestions, top=top)
-    with Database(results_folder(results), "create") as database:
-
-        def create() -> "Job":
-            with download_progress() as progress:
-                return create_job(
-                    database, new.spec, new.settings, new.name, progress, True, new.samples, suggest=suggest
-                )
-
-        return drive_here(database, create)
+    if not isinstance(job, str):
+        return submit_here([settle(job, job.tracker)], results, shared=shared)[0]
+    with Database(results_folder(results)) as database:
+        found = find_job(database, job)
+        suggestions = shared.suggestions(job_tasks(database, found.id))
+        begin = partial(resume, database, found, {}, foreground=True, suggestions=suggestions)
+        return drive_here(database, begin, last_event(LocalFarm(database), job))
 
 
 def _import_there(job: "str | JobFile", shared: "SharedHistory", top: int, url: str) -> "JobStatus":
@@ -154,10 +148,11 @@ def import_(
     if len(words) > 2 or (len(words) == 2 and (flags or model)):
         raise InputError("Give a job and a history; or only a history, with the options of a new job.")
     source = Path(words[-1])
-    shared, top = read_history(source), top or (_FOLDER_TOP if source.is_dir() else 1)
+    top = top or (_FOLDER_TOP if source.is_dir() else 1)
+    shared = read_history(source).best(top)
     job = words[0] if len(words) == 2 else _new_job(shared, model, flags)
     url = server_url(results, server)
-    status = _import_there(job, shared, top, url) if url else _import_here(job, shared, top, results)
+    status = _import_there(job, shared, top, url) if url else _import_here(job, shared, results)
     if status.state == "failed":
         raise TunefarmError(status.reason)
     if unshared := sum(not shared.trials.get(task.workload) for task in status.tasks):

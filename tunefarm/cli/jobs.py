@@ -18,6 +18,7 @@ from tunefarm.core.errors import TunefarmError
 if TYPE_CHECKING:
     from tunefarm.core.records import Job, JobStatus
     from tunefarm.farm.jobs.job_file import Submission
+    from tunefarm.farm.jobs.shared_history import SharedHistory
 
 commands = typer.Typer()
 
@@ -103,7 +104,12 @@ def _mention_missing_daemon(status: "JobStatus", results: Path) -> None:
         say(f"No daemon is running on {results}. The job starts when `tunefarm daemon` does.")
 
 
-def _submit_here(submissions: Sequence["Submission"], results: Path | None, detach: bool) -> list["JobStatus"]:
+def submit_here(
+    submissions: Sequence["Submission"],
+    results: Path | None,
+    detach: bool = False,
+    shared: "SharedHistory | None" = None,
+) -> list["JobStatus"]:
     from tunefarm.core.config import results_folder
     from tunefarm.daemon.farms import LocalFarm
     from tunefarm.farm.jobs.submit import checked_name, create_job
@@ -117,7 +123,7 @@ def _submit_here(submissions: Sequence["Submission"], results: Path | None, deta
                 checked_name(database, name, "")
             with download_progress() as progress:
                 return [
-                    create_job(database, one.spec, one.settings, one.name, progress, not detach, one.samples)
+                    create_job(database, one.spec, one.settings, one.name, progress, not detach, one.samples, shared)
                     for one in submissions
                 ]
 
@@ -185,7 +191,7 @@ def submit(
                 say_notes(farm, status.name)
             _report(statuses if detach else follow_all(farm, [status.name for status in statuses]), as_json)
     else:
-        _report(_submit_here([settle(job, tracker) for job in jobs], results, detach), as_json)
+        _report(submit_here([settle(job, tracker) for job in jobs], results, detach), as_json)
 
 
 def _resume_here(

@@ -22,8 +22,8 @@ def progress_line(status: "JobStatus") -> str:
         if status.baseline_ms:
             parts.append(f"defaults {milliseconds(status.baseline_ms)} ms")
     elif status.state == "running":
-        measured = sum(task.baseline_ms is not None for task in status.tasks)
-        parts.append(f"{measured}/{len(status.tasks)} default schedules measured")
+        measured = sum(task.best_ms is not None for task in status.tasks)
+        parts.append(f"{measured}/{len(status.tasks)} tasks measured")
     if status.remaining_s:
         parts.append(f"{duration(status.remaining_s)} left")
     if status.boards:

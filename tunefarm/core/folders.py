@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+METASCHEDULE_WORKLOADS, METASCHEDULE_RECORDS = "database_workload.json", "database_tuning_record.json"
+
 
 def _folder(variable: str, fallback: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / fallback) / "tunefarm"

@@ -5,7 +5,6 @@ import json
 import shutil
 import zipfile
 from collections.abc import Callable
-from functools import partial
 from importlib import metadata
 from typing import Annotated, Any, get_args
 
@@ -146,9 +145,9 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
         top: Top = 1,
         key: RequestKey = None,
     ) -> JobStatus:
-        suggest = partial(decode_history(history.file.read(), "history").suggestions, top=top) if history else None
+        shared = decode_history(history.file.read(), "history").best(top) if history else None
         uploads = _upload(model), _upload(weights), [Upload(one.filename or "", one.file) for one in samples or ()]
-        return farm.status(once.do(key, "submit", lambda: transfers.submit(job, *uploads, suggest)))
+        return farm.status(once.do(key, "submit", lambda: transfers.submit(job, *uploads, shared)))
 
     @routes.post("/jobs/{job}/pause")
     def pause(job: str, key: RequestKey = None) -> JobStatus:
@@ -170,14 +169,14 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
     def import_history(job: str, history: UploadFile, top: Top = 1, key: RequestKey = None) -> JobStatus:
         """Queues the job to measure a shared history's best trials, outside its budget."""
         shared, found = decode_history(history.file.read(), "history"), find_job(database, job)
-        suggestions = shared.suggestions(job_tasks(database, found.id), top)
+        suggestions = shared.best(top).suggestions(job_tasks(database, found.id))
         return farm.status(
             once.do(key, "import", lambda: control.resume(database, found, {}, suggestions=suggestions).id)
         )
 
     @routes.delete("/jobs/{job}")
-    def remove(job: str) -> Removal:
-        return farm.remove(job)
+    def remove(job: str, key: RequestKey = None) -> Removal:
+        return once.remove(key, job)
 
     @routes.post("/prune")
     def prune(dry_run: bool = False) -> Pruning:

@@ -17,16 +17,15 @@ from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
 from tunefarm.core.folders import file_stem
 from tunefarm.core.records import Job
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders.local import BuilderCrashed, BuilderStarved, BuildTimeout, LocalBuilders
 from tunefarm.farm.jobs.ends_options import EndsOptions
 from tunefarm.farm.jobs.job_file import JobFile, Submission, job_defaults, settle
+from tunefarm.farm.jobs.shared_history import SharedHistory
 from tunefarm.models.darknet.catalog import BUILT_INS
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
 
 T = TypeVar("T")
-Suggest = Callable[[Sequence[Task]], Sequence[tuple[str, Schedule]]]
 
 _FOLDER = ".transfers"
 _TIMEOUT_S = 900
@@ -105,7 +104,7 @@ def _job_file(
     return check(JobFile, {**values, **saved}, "job")
 
 
-def _create(results: Path, submission: Submission, suggest: Suggest | None) -> int:
+def _create(results: Path, submission: Submission, shared: SharedHistory | None) -> int:
     from tunefarm.farm.jobs.submit import create_job
 
     with Database(results) as database:
@@ -115,7 +114,7 @@ def _create(results: Path, submission: Submission, suggest: Suggest | None) -> i
             submission.settings,
             submission.name,
             samples=submission.samples,
-            suggest=suggest or (lambda _: ()),
+            shared=shared,
         ).id
 
 
@@ -167,11 +166,11 @@ class Transfers:
         model: Upload | None,
         weights: Upload | None,
         samples: Sequence[Upload] = (),
-        suggest: Suggest | None = None,
+        shared: SharedHistory | None = None,
     ) -> int:
         with self._scratch() as folder:
             stated = _job_file(job, model, weights, samples, folder)
-            job_id = self._apart(_create, settle(stated, stated.tracker), suggest)
+            job_id = self._apart(_create, settle(stated, stated.tracker), shared)
         shutil.rmtree(folder)
         return job_id
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from sqlalchemy import func, insert, select
 
-from tunefarm.core.records import Job
+from tunefarm.core.records import Job, Standing
 from tunefarm.core.tuning import Resources, Schedule, Task
 from tunefarm.store.database import Database
 from tunefarm.store.schema import devices, jobs, suggestions, tasks, trials
-from tunefarm.store.standings import rivals
+from tunefarm.store.standings import rivals, standing
 
 
 class PastTrial(NamedTuple):
@@ -37,6 +37,14 @@ def past_trials(database: Database, job: Job, workload: str) -> Iterator[PastTri
     )
     with database.reading() as connection:
         yield from (PastTrial(*row) for row in connection.execute(query))
+
+
+def own_standing(database: Database, job: Job, workload: str, schedule: Schedule) -> Standing | None:
+    """None unless this very job has verified the schedule."""
+    own = (trials.c.job_id == job.id, trials.c.schedule_hash == schedule.hash, ~trials.c.retriable)
+    with database.reading() as connection:
+        trial_id = connection.execute(select(trials.c.id).where(*rivals(job, workload), *own)).scalar()
+        return standing(connection, trial_id) if trial_id else None
 
 
 def lessons(database: Database, job: Job, workload: str, limit: int) -> list[Lesson]:

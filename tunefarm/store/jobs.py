@@ -17,7 +17,7 @@ from tunefarm.core.tuning import Schedule, Task
 from tunefarm.store.database import Database
 from tunefarm.store.devices import add_device, decode_device
 from tunefarm.store.events import append_event
-from tunefarm.store.schema import REMOVED, events, jobs, plans, results, suggestions, tasks
+from tunefarm.store.schema import REMOVED, events, jobs, measurements, plans, results, suggestions, tasks
 
 
 def _job(database: Database, row: Row[Any]) -> Job:
@@ -72,6 +72,7 @@ def add_job(
     revisions: Mapping[str, int] | None = None,
     notes: Sequence[str] = (),
     suggested: Sequence[tuple[str, Schedule]] = (),
+    shared_winners: Mapping[str, Any] | None = None,
 ) -> Job:
     with database.writing() as connection:
         if connection.execute(select(jobs.c.id).where(jobs.c.name == name)).first():
@@ -99,6 +100,10 @@ def add_job(
         for workload, schedule in suggested:
             values = {"workload": workload, "variant": schedule.variant, "knobs": dict(schedule.knobs)}
             connection.execute(insert(suggestions).values(job_id=row.id, **values))
+        if shared_winners:
+            connection.execute(
+                insert(measurements), {"job_id": row.id, "kind": "shared_winners", "figures": shared_winners}
+            )
         if plan:
             connection.execute(insert(plans).values(job_id=row.id, plan=plan))
         append_event(connection, row.id, state, "Submitted.")

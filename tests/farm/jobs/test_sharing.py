@@ -8,14 +8,15 @@ from functools import partial
 import pytest
 from fastapi.testclient import TestClient
 
-from tests.farm.synthetic import SyntheticBoard
+from tests.farm.synthetic import SyntheticBoard, planted_gain
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.model import ModelSpec
 from tunefarm.daemon.api import application
+from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.shared_history import decode_history, history_of
 from tunefarm.farm.jobs.submit import create_job
 from tunefarm.store import tidying
-from tunefarm.store.jobs import list_jobs
+from tunefarm.store.jobs import job_tasks, list_jobs
 from tunefarm.store.ownership import owning
 
 
@@ -24,20 +25,59 @@ def test_a_shared_history_gives_the_winners_and_outlives_its_job(lab):
     first = lab.submit(trials=30)
     lab.run(first)
     data = history_of(lab.database, lab.job(first)).encode()
-    shared = decode_history(json.dumps(json.loads(data), indent=1).encode("utf-8-sig"), "file")
+    shared = decode_history(json.dumps(json.loads(data, parse_int=float), indent=1).encode("utf-8-sig"), "file")
     for bad, cause in [
         (data[:-9], "cut short"),
         (data.replace(b'"revision": ', b'"revision": 1', 1), "checksum"),
         (data.replace(b'"format": 1', b'"format": 2'), "Upgrade"),
+        (data.replace(b'"format": 1', b'"format": "1"'), "damaged or changed"),
     ]:
         with pytest.raises(InputError, match=cause):
             decode_history(bad, "file")
-    settings = first.settings.model_copy(update={"trials": 0, "history": False})
-    spec = ModelSpec(str(lab.database.folder / "net.cfg"))
-    second = create_job(lab.database, spec, settings, "second", suggest=partial(shared.suggestions, top=1))
-    lab.run(second)
-    assert lab.status(second).latency_ms == pytest.approx(lab.status(first).latency_ms)
-    assert lab.status(second).latency_ms < lab.status(second).baseline_ms and not lab.trials(second)
+    second = imported(lab, first, shared.best(1))
+    assert winners(lab, second) == winners(lab, first) and not lab.trials(second)
+    assert len(lab.trials(second, ("default", "recheck"))) == len(lab.status(second).tasks)
+
+
+def imported(lab, first, shared, history=False, **building):
+    settings = first.settings.model_copy(update={"trials": 0, "history": history})
+    job = create_job(lab.database, ModelSpec(str(lab.database.folder / "net.cfg")), settings, None, shared=shared)
+    assert lab.run(job, **building) == "done"
+    return job
+
+
+def winners(lab, job):
+    return dict(history_of(lab.database, lab.job(job), top=1).suggestions(job_tasks(lab.database, job.id)))
+
+
+def test_shared_winners_stand_whatever_the_timings_unless_the_board_differs_or_one_fails(lab):
+    board = lab.farm.add(SyntheticBoard("one"))
+    defaults, first = lab.submit(trials=0), lab.submit(trials=20, history=False)
+    lab.run(defaults)
+    lab.run(first, ms=planted_gain)
+    shared = history_of(lab.database, lab.job(first)).best(1)
+    assert winners(lab, first) != winners(lab, defaults)
+
+    def reversed_ms(task, schedule):
+        return 8 - planted_gain(task, schedule)
+
+    same = imported(lab, first, shared, history=True, ms=reversed_ms)
+    assert winners(lab, same) == winners(lab, first) and lab.status(same).speedup is None
+    assert not any("built again" in note for note in lab.events(same, "note"))
+    other = imported(lab, first, shared.model_copy(update={"device_key": "another"}), ms=reversed_ms)
+    assert winners(lab, other) == winners(lab, defaults)
+
+    workload, schedule = next(
+        pair for pair in winners(lab, first).items() if pair not in winners(lab, defaults).items()
+    )
+    board.wrong_when_flat.add(f"{workload}-{schedule.hash}")
+    failed = imported(lab, first, shared, ms=planted_gain)
+    assert winners(lab, failed)[workload] != schedule
+    assert any("winner failed here" in note for note in lab.events(failed, "note"))
+
+    control.resume(lab.database, same, {"priority": 2})
+    lab.run(same)
+    assert lab.status(same).speedup
 
 
 def test_removing_keeps_what_others_rest_on_and_pruning_frees_what_it_said(lab):
@@ -51,7 +91,9 @@ def test_removing_keeps_what_others_rest_on_and_pruning_frees_what_it_said(lab):
     tidying.remove_job(lab.database, queued)
     api = TestClient(application(lab.database), base_url="http://127.0.0.1:8190/api/v1")
     before = lab.status(second)
-    assert api.delete(f"/jobs/{first.name}").json()["trials_kept"] >= 30 and not first.folder.exists()
+    remove = partial(api.delete, f"/jobs/{first.name}", headers={"Idempotency-Key": "said-twice"})
+    removed, again = remove().json(), remove().json()
+    assert removed["trials_kept"] == again["trials_kept"] >= 30 and not first.folder.exists()
     assert api.delete(f"/jobs/{first.id}").status_code == 404
     said = api.post("/prune?dry_run=true").json()
     assert said["freed_bytes"] > 0 and api.post("/prune").json() == said

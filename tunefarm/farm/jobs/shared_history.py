@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -18,7 +19,9 @@ from tunefarm.store.results import task_results
 FORMAT = 1
 _KIND = "tunefarm history"
 _ALL = 10**9
-_JOB_FIELDS = {"key", "precision", "input_shape", "output_names", "classes", "head", "mean", "std", "names"}
+_SETTINGS = ("key", "precision", "max_weights")
+_OF_THE_MODEL = ("output_names", "classes", "head", "mean", "std", "names")
+_JOB_FIELDS = {*_SETTINGS, "input_shape", *_OF_THE_MODEL}
 
 
 class SharedTrial(BaseModel):
@@ -32,6 +35,7 @@ class SharedHistory(BaseModel):
     model: str = ""
     """A built-in name, or a file's name. It is never opened."""
     device: str = ""
+    device_key: str = ""
     job: dict[str, Any] = {}
     """A job file's fields."""
     trials: dict[str, list[SharedTrial]]
@@ -42,15 +46,27 @@ class SharedHistory(BaseModel):
         fields = {name: value for name, value in self.job.items() if name in _JOB_FIELDS and value}
         return {name: value for name, value in fields.items() if name != "names" or isinstance(value, list)}
 
-    def suggestions(self, tasks: Sequence[Task], top: int) -> list[tuple[str, Schedule]]:
+    def best(self, top: int) -> "SharedHistory":
+        return self.model_copy(update={"trials": {workload: listed[:top] for workload, listed in self.trials.items()}})
+
+    def winners(self, tasks: Sequence[Task]) -> dict[str, Any] | None:
+        """As a job stores them. None unless these are the sharer's own tasks, with one trial each."""
+        if not self.device_key or self.trials.keys() != {task.workload for task in tasks}:
+            return None
+        if any(len(listed) != 1 for listed in self.trials.values()):
+            return None
+        schedules = {workload: asdict(schedule) for workload, schedule in self.suggestions(tasks)}
+        return {"device": self.device_key, "schedules": schedules}
+
+    def suggestions(self, tasks: Sequence[Task]) -> list[tuple[str, Schedule]]:
         found = [
             (task.workload, Schedule(trial.variant, trial.knobs, trial.revision))
             for task in tasks
-            for trial in self.trials.get(task.workload, [])[:top]
+            for trial in self.trials.get(task.workload, [])
         ]
         if not found:
             raise InputError(
-                f"None of the {sum(map(len, self.trials.values()))} records is for a task of this job. They must come "
+                "None of the records is for a task of this job. They must come "
                 "from `tunefarm history export` of a model with some of the same layers, in the same precision."
             )
         return found
@@ -61,8 +77,9 @@ class SharedHistory(BaseModel):
 
 
 def _digest(content: object) -> str:
-    """Of the values, so that other line ends or indentation do no harm."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    """Of the values, so that other line ends, indentation or 2.0 for 2 do no harm."""
+    values = json.loads(json.dumps(content), parse_int=float)
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def decode_history(data: bytes, name: str) -> SharedHistory:
@@ -73,9 +90,10 @@ def decode_history(data: bytes, name: str) -> SharedHistory:
         raise InputError(f"{name} is not JSON, or was cut short. {remedy}") from error
     if not isinstance(whole, dict) or whole.get("kind") != _KIND:
         raise InputError(f"{name} is not a shared history. {remedy}")
-    if whole.get("format") != FORMAT:
-        raise InputError(f"{name} has format {whole.get('format')!r}; this release reads {FORMAT}. Upgrade tunefarm.")
-    if whole.get("sha256") != _digest(whole.get("content")):
+    stated = whole.get("format")
+    if isinstance(stated, int | float) and stated > FORMAT:
+        raise InputError(f"{name} has format {stated}; this release reads {FORMAT}. Upgrade tunefarm.")
+    if stated != FORMAT or whole.get("sha256") != _digest(whole.get("content")):
         raise InputError(f"{name} does not match its checksum: it was damaged or changed. {remedy}")
     try:
         return SharedHistory.model_validate(whole.get("content"))
@@ -92,8 +110,8 @@ def shared_trial(schedule: Schedule, latency_ms: float) -> SharedTrial:
 def _stated(job: Job) -> Mapping[str, Any]:
     model = job.model
     shapes = [f"{name}={'x'.join(map(str, shape))}".removeprefix("=") for name, shape in model.input_shapes.items()]
-    fields = {"key": job.settings.key, "precision": job.settings.precision, "input_shape": shapes}
-    fields |= {name: getattr(model, name) for name in ("output_names", "classes", "head", "mean", "std", "names")}
+    fields = {name: getattr(job.settings, name) for name in _SETTINGS} | {"input_shape": shapes}
+    fields |= {name: getattr(model, name) for name in _OF_THE_MODEL}
     return {name: value for name, value in fields.items() if value}
 
 
@@ -112,4 +130,10 @@ def history_of(database: Database, job: Job, top: int | None = None) -> SharedHi
             trials[task.workload] = list(ranked.values())[:top]
     if not (job.device and any(trials.values())):
         raise InputError(f"Job {job.name} has no verified trial to share. Let it run, or resume it.")
-    return SharedHistory(model=job.model.source, device=job.device.label, job=dict(_stated(job)), trials=trials)
+    return SharedHistory(
+        model=job.model.source,
+        device=job.device.label,
+        device_key=job.device.key,
+        job=dict(_stated(job)),
+        trials=trials,
+    )

@@ -4,7 +4,7 @@ import itertools
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,10 +22,11 @@ from tunefarm.core.folders import file_stem
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import Schedule, Task
+from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
 from tunefarm.farm.jobs.precision import HalfChoice, choose_kept
+from tunefarm.farm.jobs.shared_history import SharedHistory
 from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
@@ -110,7 +111,7 @@ def create_job(
     progress: Progress | None = None,
     foreground: bool = False,
     samples: str | None = None,
-    suggest: Callable[[Sequence[Task]], Sequence[tuple[str, Schedule]]] = lambda _: (),
+    shared: SharedHistory | None = None,
 ) -> Job:
     """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
     device = offline_device(settings)
@@ -120,7 +121,7 @@ def create_job(
     choice = choose_kept(model, network, samples) if settings.precision == "float16" else HalfChoice()
     tasks, plan = partition(network, settings.precision, choice.kept)
     check_bound(tasks, device, settings.max_weights)
-    suggested = suggest(tasks)
+    suggested = shared.suggestions(tasks) if shared else ()
     _check_generic_tasks(tasks)
     relative = Path("jobs", f"{file_stem(name)[:40]}-{secrets.token_hex(4)}")
     folder = database.folder / relative
@@ -144,6 +145,7 @@ def create_job(
             plan=plan.to_json(),
             revisions=revisions(),
             suggested=suggested,
+            shared_winners=shared.winners(tasks) if shared else None,
             notes=[
                 *filter(None, [_unfinished_twin(database, settings, tasks)]),
                 *model.notes,

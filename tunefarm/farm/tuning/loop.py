@@ -25,6 +25,7 @@ from tunefarm.farm.tuning.finalists import Finalists
 from tunefarm.farm.tuning.monitor import Monitor
 from tunefarm.farm.tuning.pipeline import Pipeline
 from tunefarm.farm.tuning.restore import Restored, adopt_revisions, restore
+from tunefarm.farm.tuning.shared_winners import check_shared_winners
 from tunefarm.farm.tuning.trial import Trials
 from tunefarm.farm.tuning.weight_shares import WeightShares
 from tunefarm.farm.tuning.whole_model import time_whole_model
@@ -99,20 +100,25 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         monitor.rank_correlation = restored.search.rank_correlation
         by_workload = {task.workload: pair for task, pair in zip(tasks, checks, strict=True)}
         trials = Trials(database, job, pipeline, restored, by_workload)
-        _measure_defaults(trials, restored)
-        _measure_suggestions(trials, restored.search)
-        _forecast_last_phase(trials, restored.search, None)
-        shares = WeightShares(trials, restored.search)
-        _spend_budget(trials, restored.search, monitor, shares)
-        _forecast_last_phase(trials, restored.search, monitor.elapsed_s)
-        _time_finalists(trials, restored.search, shares)
+        if not (shared := check_shared_winners(trials, restored)):
+            _choose_kernels(trials, restored, monitor)
 
         local = parts.builders() if parts.builders else LocalBuilders(1, EXPORT_TIMEOUT_S, cores.building)
         running.callback(local.shutdown, wait=False, cancel_futures=True)
         # A board may yet join, or come back.
         admission.builders = local
         builders.shutdown(cancel_futures=True)
-        time_whole_model(database, job, pipeline, local, restored.search.spent)
+        time_whole_model(database, job, pipeline, local, restored.search.spent, shared)
+
+
+def _choose_kernels(trials: Trials, restored: Restored, monitor: Monitor) -> None:
+    _measure_defaults(trials, restored)
+    _measure_suggestions(trials, restored.search)
+    _forecast_last_phase(trials, restored.search, None)
+    shares = WeightShares(trials, restored.search)
+    _spend_budget(trials, restored.search, monitor, shares)
+    _forecast_last_phase(trials, restored.search, monitor.elapsed_s)
+    _time_finalists(trials, restored.search, shares)
 
 
 def _measure_defaults(trials: Trials, restored: Restored) -> None:

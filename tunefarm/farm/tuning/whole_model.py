@@ -1,5 +1,6 @@
 """The end of every job: the whole model is checked, and timed in turn with its default schedules, on one board."""
 
+import math
 import shutil
 import statistics
 import time
@@ -15,8 +16,9 @@ from tunefarm.core.arrays import Array, make, mean_error, relative_error
 from tunefarm.core.errors import BoardLost, BoardRefused, TunefarmError
 from tunefarm.core.model_timing import ModelTiming, timed_alone, timed_in_turn
 from tunefarm.core.program import SelfTest
-from tunefarm.core.records import Job
+from tunefarm.core.records import Job, Standing
 from tunefarm.core.runner import Board
+from tunefarm.core.tuning import Task
 from tunefarm.farm.builders.local import Builders
 from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.drift import AdmittedBoard
@@ -62,8 +64,10 @@ class Turns:
 class InTurn:
     """Each turn loads its bundle afresh, so the luck of one process's memory shows as noise and not as a gain."""
 
-    def __init__(self, tuned: Path, default: Path | None, test: SelfTest, kernels_ms: float) -> None:
-        self._tuned, self._default, self._test = tuned, default, test
+    def __init__(
+        self, tuned: Path, default: Path | None, test: SelfTest, kernels_ms: float, briefly: bool = False
+    ) -> None:
+        self._tuned, self._default, self._test, self._briefly = tuned, default, test, briefly
         self._inputs = {name: make(operand) for name, operand in test.inputs.items()}
         self._warming, self._timed = timing.runs_in_a_turn(kernels_ms)
         self._pair_s = timing.turns_limit_s(2, self._warming + self._timed, kernels_ms)
@@ -89,7 +93,7 @@ class InTurn:
             took_s = time.monotonic() - started
             turns.spent_s += took_s
             self._work.strikes = board.health.losses = 0
-            if timing.enough_turns(len(turns.tuned_ms), turns.spent_s):
+            if timing.enough_turns(len(turns.tuned_ms), math.inf if self._briefly else turns.spent_s):
                 self._finished = turns
             if self._finished or board.runner.lease_left_s() < max(self._pair_s, 2 * took_s):
                 return lambda: None
@@ -166,15 +170,29 @@ def _measure(selection: Selection, folder: Path, pipeline: Pipeline) -> tuple[Mo
     return timed_alone(turns.default_ms, same_as_default=True), folder / "default"
 
 
-def time_whole_model(database: Database, job: Job, pipeline: Pipeline, local: Builders, trials: int) -> None:
-    """`local` builders can read the job's folder."""
+def _measure_briefly(selection: Selection, folder: Path, pipeline: Pipeline) -> ModelTiming:
+    kernels = selection.best()
+    test = selection.write({folder / "tuned": kernels})
+    selection.warnings += filter(None, [test.caution])
+    turns = InTurn(folder / "tuned", None, test, sum_ms(kernels), briefly=True).run(pipeline)
+    return timed_alone(turns.tuned_ms, same_as_default=False)
+
+
+def time_whole_model(
+    database: Database, job: Job, pipeline: Pipeline, local: Builders, trials: int, shared: Mapping[Task, Standing]
+) -> None:
+    """`local` builders can read the job's folder. `shared` winners stand, and are not compared with the defaults."""
     selection, folder = Selection(database, job, partial(pipeline.call_all, builders=local)), job.folder / "final-run"
     shutil.rmtree(folder, ignore_errors=True)
+    selection.choose(shared)
     try:
         if timing.worth_lineups(trials) and (note := confirm(selection, folder, pipeline)):
             events.log_event(database, job.id, "note", note)
-        measured, bundle = _measure(selection, folder, pipeline)
-        profile = _profile(bundle, pipeline, selection.warnings)
+        if shared:
+            measured, profile = _measure_briefly(selection, folder, pipeline), None
+        else:
+            measured, bundle = _measure(selection, folder, pipeline)
+            profile = _profile(bundle, pipeline, selection.warnings)
     except _WrongOutput as error:
         message = f"Each kernel is right alone, but the whole model's {error}. Do not deploy it; please report this."
         jobs.set_wrong_output(database, job.id, message)
@@ -185,3 +203,4 @@ def time_whole_model(database: Database, job: Job, pipeline: Pipeline, local: Bu
         events.log_event(database, job.id, "note", warning)
     keep_measurement(database, job.id, "profile", profile)
     results.finish(database, job.id, {task.workload: one for task, one in selection.results.items()}, measured)
+    keep_measurement(database, job.id, "shared_winners", None)

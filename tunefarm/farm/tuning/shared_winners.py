@@ -1,0 +1,61 @@
+"""The winners of a shared history, on the kind of board that chose them. They are checked, and not contested again."""
+
+from collections.abc import Mapping
+
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.records import Standing, TrialKind
+from tunefarm.core.tuning import Schedule, Task
+from tunefarm.farm.tuning.restore import Restored
+from tunefarm.farm.tuning.trial import Trials
+from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes
+from tunefarm.search.proposals import Proposal
+from tunefarm.store.events import note_once
+from tunefarm.store.history import own_standing
+from tunefarm.store.measurements import kept_measurement
+from tunefarm.store.trials import allow_retry
+
+_INSTEAD = "So the shared trials are compared with the default schedules, which takes longer."
+
+
+def _objection(trials: Trials, device_key: str, winners: Mapping[Task, Schedule]) -> str | None:
+    device = trials.device
+    if device_key != device.key:
+        return "The history is from another device or power mode."
+    if not all(space_for(task, device).applies(schedule) for task, schedule in winners.items()):
+        return "The history is from a release with other kernels."
+    bound = WeightBound(list(winners), device, trials.job.settings.max_weights)
+    if bound.spare_bytes(schedule_bytes(task, schedule, device) for task, schedule in winners.items()) < 0:
+        return "The shared winners' weights exceed this job's bound."
+    return None
+
+
+def _verify(trials: Trials, restored: Restored, winners: Mapping[Task, Schedule]) -> dict[Task, Standing]:
+    """By a trial of the job's own, since another job's may not have had every check, nor kept its code."""
+    database, job = trials.database, trials.job
+    for task, schedule in winners.items():
+        if not own_standing(database, job, task.workload, schedule):
+            progress = restored.search.tasks[task.workload]
+            allow_retry(database, job.id, task.workload, schedule)
+            progress.seen.add(schedule.hash)
+            kind = TrialKind.DEFAULT if schedule == restored.defaults[task.workload] else TrialKind.RECHECK
+            trials.start(Proposal(task, schedule, progress.space.features(schedule)), kind)
+    trials.pipeline.drain()
+    return {task: found for task, one in winners.items() if (found := own_standing(database, job, task.workload, one))}
+
+
+def check_shared_winners(trials: Trials, restored: Restored) -> dict[Task, Standing]:
+    """Each task's, verified on this board. Empty if the job has none, or has to choose for itself after all."""
+    database, job = trials.database, trials.job
+    shared = kept_measurement(database, job.id, "shared_winners")
+    if not shared or job.trials_budget:
+        return {}
+    winners = {restored.search.tasks[workload].task: Schedule(**one) for workload, one in shared["schedules"].items()}
+    if not (objection := _objection(trials, shared["device"], winners)):
+        verified = _verify(trials, restored, winners)
+        if len(verified) == len(winners):
+            return verified
+        objection = (
+            f"The shared winner failed here for {', '.join(one.name for one in winners if one not in verified)}."
+        )
+    note_once(database, job.id, f"{objection} {_INSTEAD}")
+    return {}
