@@ -74,10 +74,10 @@ class Space(Protocol):
         """One of the promising members."""
 
     def neighbours(self, schedule: Schedule) -> Sequence[Schedule]:
-        """The promising members that are one knob away."""
+        """Members that are one knob away."""
 
     def everything(self) -> Iterable[Schedule]:
-        """Every member, the most promising first."""
+        """Every member, the most promising first. There may be millions, so they come one at a time."""
 
     def applies(self, schedule: Schedule) -> bool:
         """Whether today's loops compute this task rightly with it, be it a member or not."""

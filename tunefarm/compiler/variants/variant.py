@@ -60,10 +60,19 @@ class Traits(NamedTuple):
     """The values that packing adds to the task's weights. This one must be exact."""
 
 
+class Factors(NamedTuple):
+    """Members that are too many to list: each legal way to take one entry from every factor."""
+
+    each: Sequence[Sequence[Knobs]]
+    """A factor lists the settings of its own knobs. Knobs that are tied closely belong in one."""
+    keeps: Callable[[Knobs], bool] = lambda knobs: True
+    """Whether a legal combination is worth proposing. At least one in a hundred of all should pass."""
+
+
 class Choices(Protocol):
     """One variant, applied to one task on one device. It is always given every knob."""
 
-    def members(self) -> list[dict[str, int]]:
+    def members(self) -> list[dict[str, int]] | Factors:
         """The legal settings that are worth proposing. No two of them give the same code."""
 
     def is_legal(self, knobs: Knobs) -> bool:
