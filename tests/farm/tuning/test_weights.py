@@ -9,7 +9,10 @@ import pytest
 
 from tests.compiler.devices import CPUS
 from tests.compiler.graphs import random_layer
+from tests.device.agent.trees import NANO, write_tree
 from tests.farm.synthetic import DEVICE, SyntheticBoard, SyntheticBuilders, true_ms
+from tunefarm.boards.catalog.description import Facts, Probed, describe_board
+from tunefarm.boards.catalog.jetsons import JETSONS
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.graph.examples import layer
 from tunefarm.compiler.graph.partition import find_tasks
@@ -20,6 +23,7 @@ from tunefarm.core.config import check
 from tunefarm.core.errors import InputError
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule
+from tunefarm.device.agent.facts import board_facts
 from tunefarm.farm.jobs import control
 from tunefarm.farm.tuning.selection import Selection, sum_ms
 from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes, weight_bytes
@@ -158,3 +162,15 @@ def test_a_bound_that_nothing_meets_names_the_smallest_size(lab):
         control.resume(lab.database, job, {"max_weights": "100kB"})
     assert run(lab, control.resume(lab.database, job, {"max_weights": named(lab.job(job).reason)})) == "done"
     assert size(selection(lab, job)[1]) <= lab.job(job).settings.max_weights
+
+
+@pytest.mark.parametrize(("meminfo", "memory_bytes"), [("MemTotal:  4059240 kB\n", 4059240 << 10), ("", 2 << 30)])
+def test_a_board_that_does_not_state_its_memory_counts_as_its_smallest_module(tmp_path, meminfo, memory_bytes):
+    write_tree(tmp_path, {**NANO, "proc/meminfo": meminfo})
+    facts = Facts(**board_facts(tmp_path), instance="")
+    device = describe_board(facts, Probed(threads=4, gpu=None), "127.0.0.1:1", "agent").device
+    assert device.memory_bytes == memory_bytes and device.key == replace(device, memory_bytes=None).key
+
+
+def test_every_jetsons_profile_has_a_bound():
+    assert all(WeightBound([], profile(one.name), None).most_bytes <= 16 << 30 for one in JETSONS)
