@@ -4,7 +4,7 @@
 
 It tunes, shares, imports into an empty results folder, exports both, and times them in turn. The tuning is kept in
 DIR, so a second run repeats only the rest. It fails unless the import takes under a fifth of the tuning's time, and its
-bundle is within 5% of the original's latency.
+bundle is within 5% of the original's latency; equal code, within the noise of that.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def main() -> None:
         f"The original takes {timed.model_ms:.2f} ms and the import {timed.default_model_ms:.2f}: "
         f"{timed.speedup:.3f} times as long (95% interval {low:.3f} to {high:.3f})."
     )
-    if import_s >= _MOST_TIME * tuning_s or timed.speedup > _MOST_LATENCY:
+    if import_s >= _MOST_TIME * tuning_s or (low if same else timed.speedup) > _MOST_LATENCY:
         sys.exit("That misses the goal.")
 
 
