@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from tunefarm.core.address import Address
 
 _TRACKER_ANSWER_S = 2.0
 _PAIRING_S = 600
+_RETURN_S = 7.0
 
 
 def _tracker(listener: socket.socket) -> None:
@@ -40,12 +42,17 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
     from tvm.rpc import base
     from tvm.rpc.proxy import ProxyServerHandler
 
+    busy: dict[Any, float] = {}
+    """The boards in a lease or just out of one, with when each was last seen connected."""
+
+    def key_of(board: Any) -> str:
+        return str(base.split_random_key(board.match_key)[0])
+
     class Proxy(ProxyServerHandler):  # type: ignore[misc]
         """TVM's proxy, with its registration mended so that boards outlast tracker restarts and unused grants."""
 
         _tracker_conn: socket.socket | None
         _waiting: tuple[Any, ...] = ()
-        _busy: tuple[Any, ...] = ()
 
         def __setattr__(self, name: str, value: Any) -> None:
             # TVM stores a dict's view here on reconnecting, and later treats it as a list.
@@ -62,13 +69,22 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
 
         def _pair_up(self, lhs: Any, rhs: Any) -> None:
             self._waiting = tuple(handler for handler in self._waiting if handler is not lhs)
-            self._busy = (*self._busy, lhs)
+            busy[lhs] = time.monotonic()
             super()._pair_up(lhs, rhs)
+
+        def _handler_ready_tracker_mode(self, handler: Any) -> None:
+            """After each lease, a board comes back as a new connection."""
+            if handler.rpc_key.startswith("server:"):
+                busy.pop(next((one for one in busy if one._done and key_of(one) == handler.match_key), None), None)
+            super()._handler_ready_tracker_mode(handler)
 
         def _count_boards(self, link: socket.socket) -> None:
             """A tracker sees only the free ones, and a deploy must wait for the others too."""
-            self._busy = tuple(handler for handler in self._busy if not handler._done)
-            boards = Counter(base.split_random_key(one.match_key)[0] for one in (*self._waiting, *self._busy))
+            now = time.monotonic()
+            busy.update({board: now for board in busy if not board._done})
+            for gone in [board for board, seen in busy.items() if now - seen > _RETURN_S]:
+                del busy[gone]
+            boards = Counter(map(key_of, (*self._waiting, *busy)))
             try:
                 base.sendjson(
                     link, [base.TrackerCode.UPDATE_INFO, {"addr": [None, self._listen_port], "boards": boards}]
