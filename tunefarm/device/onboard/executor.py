@@ -82,8 +82,12 @@ class Bundle(PictureCalls):
         """Takes Tensors or numpy arrays, and gives Tensors."""
         check_ports(ports_of(inputs), self.inputs)
         for name, value in inputs.items():
-            data = bytes(value.data) if isinstance(value, Tensor) else value.tobytes()
-            self.runtime.tunefarm_set_input(self._loaded(), name.encode(), data, len(data))
+            if isinstance(value, Tensor):
+                data = bytes(value.data)
+                self.runtime.tunefarm_set_input(self._loaded(), name.encode(), data, len(data))
+            else:
+                array = value if value.flags.c_contiguous else value.copy()
+                self.runtime.tunefarm_set_input(self._loaded(), name.encode(), array.ctypes.data, array.nbytes)
         return self._run()
 
     def _run(self) -> Dict[str, Tensor]:
