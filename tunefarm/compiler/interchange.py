@@ -17,10 +17,10 @@ from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
+from tunefarm.core.folders import METASCHEDULE_RECORDS, METASCHEDULE_WORKLOADS
 from tunefarm.core.program import Program, View
 from tunefarm.core.tuning import Schedule, Task
 
-WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 _LABEL = "tunefarm.schedule"
 _FORMAT = 1
 _FAILED_S = 1e9
@@ -69,7 +69,7 @@ def _lines(path: Path) -> list[tuple[int, Any]]:
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(
             f"{path} cannot be read: {getattr(error, 'strerror', 'it is not UTF-8 text')}. "
-            f"Give the folder that holds {WORKLOADS} and {RECORDS}."
+            f"Give the folder that holds {METASCHEDULE_WORKLOADS} and {METASCHEDULE_RECORDS}."
         ) from error
     parsed = []
     for number, line in enumerate(lines, start=1):
@@ -94,19 +94,23 @@ def _label(workload: Any) -> tuple[str, Schedule] | None:
 def read_database(folder: Path) -> tuple[list[tuple[str, Schedule, float]], int]:
     """The (workload, schedule, seconds) of each successful record of ours, and the number of other records."""
     labels = []
-    for number, workload in _lines(folder / WORKLOADS):
+    for number, workload in _lines(folder / METASCHEDULE_WORKLOADS):
         try:
             labels.append(_label(workload))
         except Exception as error:  # TVM's reader raises every kind.
             cause = str(error).strip().splitlines()[-1][:200]
-            raise InputError(f"{folder / WORKLOADS}, line {number}, is not a workload of this TVM: {cause}") from error
-    found, records = [], _lines(folder / RECORDS)
+            raise InputError(
+                f"{folder / METASCHEDULE_WORKLOADS}, line {number}, is not a workload of this TVM: {cause}"
+            ) from error
+    found, records = [], _lines(folder / METASCHEDULE_RECORDS)
     for number, record in records:
         try:
             index, (_, run_secs, *_) = record
             label, seconds = labels[index], float(np.mean(run_secs or [_FAILED_S]))
         except (ValueError, TypeError, IndexError) as error:
-            raise InputError(f"{folder / RECORDS}, line {number}, is not a record of these workloads.") from error
+            raise InputError(
+                f"{folder / METASCHEDULE_RECORDS}, line {number}, is not a record of these workloads."
+            ) from error
         if label and seconds < _FAILED_S:
             found.append((label[0], label[1], seconds))
     return found, len(records) - len(found)
