@@ -45,3 +45,28 @@ def shared_views(g):
     query, key, value = g.node("Split", 3, x, [4, 4, 4], axis=2)
     shares = g.op("Softmax", g.op("MatMul", query, g.op("Transpose", key, perm=[0, 2, 1])))
     return g.op("Add", g.op("MatMul", shares, value), value), g.op("Relu", x)
+
+
+def mobile_blocks(g):
+    """Chains that read and write parts of wider images, a squeeze-and-excite, and then two heads."""
+    left, right = g.node("Split", 2, g.conv(g.input(1, 3, 12, 10), 3, 16), [8, 8], axis=1)
+    wide = g.op("Relu", g.conv(g.conv(right, 8, 24, (1, 1)), 24, 24, group=24))
+    joined = g.op("Concat", left, right, g.op("Add", g.conv(wide, 24, 8, (1, 1)), right), axis=1)
+    wide = g.conv(g.conv(joined, 24, 32, (1, 1)), 32, 32, (5, 5), group=32, strides=[2, 2])
+    gate = g.op("Sigmoid", g.conv(g.op("GlobalAveragePool", wide), 32, 32, (1, 1)))
+    coarse = g.conv(g.op("Mul", wide, gate), 32, 12, (1, 1))
+    return g.conv(joined, 24, 5, (1, 1)), g.conv(coarse, 12, 6)
+
+
+def random_chain(rng):
+    """A depthwise convolution with a random window, and a 1×1 convolution on one side or both."""
+    g, pick = Graph(rng.randrange(1000)), rng.choice
+    kernel, stride, dilation = ([pick(values), pick(values)] for values in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2]))
+    sizes = [(size - 1) * step + rng.randint(2, 12) for size, step in zip(kernel, dilation, strict=True)]
+    window = {"pads": [rng.randrange(size) for size in kernel * 2], "strides": stride, "dilations": dilation}
+    (expands, projects), channels = pick([(1, 0), (0, 1), (1, 1)]), pick([4, 12, 32, 48])
+    x = g.image(pick([1, 2]), 8 if expands else channels, *sizes)
+    x = g.op("Relu", g.conv(x, 8, channels, (1, 1))) if expands else x
+    x = g.conv(x, channels, channels, kernel, channels, **window)
+    x = g.conv(x, channels, pick([3, 8, 20]), (1, 1)) if projects else x
+    return g.model(pick([g.last, str])(x))

@@ -20,6 +20,7 @@ from tunefarm.boards.tvm_rpc import tracker
 from tunefarm.boards.tvm_rpc.handshake import receive_int, receive_sized, sized
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.known_answer import known_answer_task
+from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.registry import traits_of
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu, Device, tvm_version
@@ -58,7 +59,7 @@ def _packings(task, schedule, device):
     definition, traits = definition_of(task), traits_of(task, schedule, device)
     if not (traits and traits.added_weights):
         return {}
-    weights = definition.argument(definition.operator.weights)
+    weights = definition.argument(next(iter(definition.convolutions)))
     return {weights.name: Packing((weights.size,), (PackedAxis(weights.size + traits.added_weights, 0, 1),))}
 
 
@@ -98,6 +99,9 @@ class SyntheticBuilders(Builders):
         """The bundle is only a list of calls, with their times."""
         folder.mkdir(parents=True)
         listed = [(task, one) for task, one in kernels.items() for _ in range(task.calls)]
+        if source.plan:
+            by_workload = {task.workload: (task, one) for task, one in listed}
+            listed = [by_workload[call.workload] for call in read_plan(source.plan).taking(by_workload).calls]
         calls = [{"kernel": task.kernel, **_kernel(one.code.host_object)} for task, one in listed]
         (folder / "graph.json").write_text(json.dumps({"calls": calls}))
         return SelfTest({}, {"output": np.ones(1)}, 0)

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from sqlalchemy import Row, delete, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
+from sqlalchemy.dialects import sqlite
 
 from tunefarm.core.device import Device
 from tunefarm.core.errors import JobConflict, UnknownJob
@@ -18,6 +19,7 @@ from tunefarm.store.database import Database
 from tunefarm.store.devices import add_device, decode_device
 from tunefarm.store.events import append_event
 from tunefarm.store.schema import REMOVED, events, jobs, measurements, plans, results, suggestions, tasks
+from tunefarm.store.standings import trials_by_task
 
 
 def _job(database: Database, row: Row[Any]) -> Job:
@@ -57,6 +59,14 @@ def name_taken(name: str) -> JobConflict:
     return JobConflict(f"There is already a job named {name}. Choose another --name, or go on with `tunefarm resume`.")
 
 
+def _put_tasks(connection: Connection, job_id: int, listed: Sequence[Task], first: int = 0) -> None:
+    for position, task in enumerate(listed, first):
+        stated = {"workload": task.workload, "name": task.name, "flops": task.flops, "definition": task.definition}
+        placed = {"position": position, "weight": task.calls}
+        statement = sqlite.insert(tasks).values(job_id=job_id, **stated, **placed)
+        connection.execute(statement.on_conflict_do_update(tasks.primary_key, set_=placed))
+
+
 def add_job(
     database: Database,
     name: str,
@@ -85,7 +95,7 @@ def add_job(
             "folder": folder,
             "model": asdict(model),
             "settings": settings.stored(),
-            "trials_budget": settings.budget(len(job_tasks)),
+            "trials_budget": settings.budget(sum(task.calls > 0 for task in job_tasks)),
             "device": device and device.key,
             "target": device and asdict(device),
             "created_at": time.time(),
@@ -94,9 +104,7 @@ def add_job(
         }
         job_id = connection.execute(insert(jobs).values(values)).lastrowid
         row = connection.execute(select(jobs).where(jobs.c.id == job_id)).one()
-        for position, task in enumerate(job_tasks):
-            stated = {"workload": task.workload, "name": task.name, "flops": task.flops, "definition": task.definition}
-            connection.execute(insert(tasks).values(job_id=row.id, position=position, weight=task.calls, **stated))
+        _put_tasks(connection, row.id, job_tasks)
         for workload, schedule in suggested:
             values = {"workload": workload, "variant": schedule.variant, "knobs": dict(schedule.knobs)}
             connection.execute(insert(suggestions).values(job_id=row.id, **values))
@@ -135,11 +143,39 @@ def job_state(database: Database, job_id: int) -> JobState:
         return JobState(connection.execute(select(jobs.c.state).where(jobs.c.id == job_id)).scalar_one())
 
 
-def job_tasks(database: Database, job_id: int) -> list[Task]:
-    columns = tasks.c["workload", "name", "weight", "flops", "definition"]
+def job_tasks(database: Database, job_id: int, spare: bool = False) -> list[Task]:
+    """With `spare`, also those that have no calls: merges that it did not take, and the layers of those it did."""
+    query = select(*tasks.c["workload", "name", "weight", "flops", "definition"]).where(tasks.c.job_id == job_id)
     with database.reading() as connection:
-        rows = connection.execute(select(*columns).where(tasks.c.job_id == job_id).order_by(tasks.c.position))
-        return [Task(*row) for row in rows]
+        return [Task(*row) for row in connection.execute(query.order_by(tasks.c.position)) if spare or row.weight]
+
+
+def add_spare_tasks(database: Database, job_id: int, spare: Sequence[Task]) -> None:
+    """So that they can have trials."""
+    with database.writing() as connection:
+        last = connection.execute(select(func.max(tasks.c.position)).where(tasks.c.job_id == job_id)).scalar_one()
+        _put_tasks(connection, job_id, [replace(task, calls=0) for task in spare], last + 1)
+
+
+def set_tasks(database: Database, job_id: int, called: Sequence[Task], plan: str) -> None:
+    """The job's other tasks become spare. A budget that is stated for each task follows their number."""
+    with database.writing() as connection:
+        moved_back = {"weight": 0, "position": tasks.c.position + len(called)}
+        connection.execute(update(tasks).where(tasks.c.job_id == job_id).values(moved_back))
+        _put_tasks(connection, job_id, called)
+        connection.execute(update(plans).where(plans.c.job_id == job_id).values(plan=plan))
+        job = _job(database, connection.execute(select(jobs).where(jobs.c.id == job_id)).one())
+        budget = budget_for(connection, job_id, job.settings)
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(trials_budget=budget))
+
+
+def budget_for(connection: Connection, job_id: int, settings: JobSettings) -> int:
+    """With what it has spent on tasks that are now spare, if the budget is stated for each task."""
+    called = connection.execute(select(tasks.c.workload).where(tasks.c.job_id == job_id, tasks.c.weight > 0))
+    workloads = set(called.scalars())
+    spent = sum(count for workload, count in trials_by_task(connection, job_id).items() if workload not in workloads)
+    by_task = settings.trials is None and settings.trials_per_task
+    return settings.budget(len(workloads)) + (spent if by_task else 0)
 
 
 def job_plan(database: Database, job_id: int) -> str | None:

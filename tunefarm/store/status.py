@@ -23,6 +23,8 @@ def _tasks(connection: Connection, job: Job) -> tuple[TaskStatus, ...]:
     columns = tasks.c["name", "workload", "weight", "flops", "stopped"]
     found = []
     for row in connection.execute(select(*columns).where(tasks.c.job_id == job.id).order_by(tasks.c.position)).all():
+        if not (row.weight or row.workload in counts):
+            continue
         result = results[row.workload]
         found.append(
             TaskStatus(

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.compiler.devices import HOST
-from tests.compiler.graphs import nested_concats, shared_views
+from tests.compiler.graphs import mobile_blocks, nested_concats, shared_views
 from tests.device.runtime.bundles import bundle_of_model
 from tunefarm import Bundle
 from tunefarm.compiler.graph.examples import Graph
@@ -54,11 +54,13 @@ def sharing(g):
     )
 
 
-@pytest.mark.parametrize("network", [detector, upsamplers, sharing, nested_concats, shared_views])
+@pytest.mark.parametrize("network", [detector, upsamplers, sharing, nested_concats, shared_views, mobile_blocks])
 def test_a_graph_with_random_schedules_matches(tmp_path, network):
     g, rng = Graph(), random.Random(0)
     model = g.model(*network(g))
-    folder = bundle_of_model(tmp_path / "bundle", model, HOST, choose=lambda space: space.sample(rng))
+    folder = bundle_of_model(
+        tmp_path / "bundle", model, HOST, choose=lambda space: space.sample(rng), merged=network is mobile_blocks
+    )
     with Bundle(folder) as bundle:
         inputs = {name: make(Operand(port.shape, seed)) for seed, (name, port) in enumerate(bundle.inputs.items())}
         got, wanted = bundle.run(inputs), model_outputs(model, inputs)

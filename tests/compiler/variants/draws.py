@@ -3,7 +3,11 @@
 import itertools
 from dataclasses import replace
 
+from tests.compiler.graphs import random_chain
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.merges import with_merges
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.variants.registry import variants_for
 from tunefarm.compiler.variants.space import space_for
 
@@ -20,6 +24,11 @@ def as_parts(task):
     )
     parted = replace(definition, inputs=inputs, outputs=outputs)
     return replace(task, workload=parted.workload, definition=parted.to_json())
+
+
+def chain_task(rng):
+    (task,), _ = with_merges(*partition(Network(random_chain(rng).onnx)), wanted=bool)
+    return task
 
 
 def one_of_each_variant(task, device, rng):

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from tests.compiler import board
-from tests.compiler.variants.draws import as_parts, legal_strangers, one_of_each_variant
+from tests.compiler.variants.draws import as_parts, chain_task, legal_strangers, one_of_each_variant
 from tests.conftest import TOOLS, require
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.binary import codegen
@@ -79,6 +79,7 @@ def test_each_variant_is_right_in_float32(errors_on):
         cases += [
             (task, one) for one in (*drawn[: 3 if len(drawn) > 3 else 1], *strangers, *RARELY_DRAWN.get(name, ()))
         ]
+    cases += [(task, space_for(task, NANO).sample(rng)) for task in map(chain_task, [rng] * 4)]
     assert wrong(cases, errors_on(ORIN, cases), "float32") == []
     single = {name for name in VARIANTS if name.startswith("gpu") and "half2" not in name and "mma" not in name}
     assert {schedule.variant for _, schedule in cases} == single
@@ -113,7 +114,9 @@ def test_each_variant_is_right_in_float16(errors_on, device):
     rng, cases = random.Random(0), [(layer_task(name, "float16"), one) for name, one in HALF_CASES[device]]
     cases = [(as_parts(task) if task.name.endswith("+pool") else task, one) for task, one in cases]
     assert all(space_for(task, device).applies(schedule) for task, schedule in cases)
-    for name in ("pooled", "maxpool", "activations", "softmax", "attention") if device == NANO else ():
+    for name in (
+        ("pooled", "maxpool", "activations", "softmax", "attention", "inverted residual") if device == NANO else ()
+    ):
         task = layer_task(name, "float16")
         cases += [(task, schedule) for schedule in one_of_each_variant(task, device, rng)]
     assert wrong(cases, errors_on(device, cases), "float16") == []
@@ -140,7 +143,17 @@ def test_nvidias_compilers_take_each_boards_instructions_with_no_spill(wheels, m
     device = replace(profile(name), gpu=replace(profile(name).gpu, route=route))
     cases = [trial_of(each) for each in instructions_of(device.gpu) if each != Instruction.HALF2 or name[7:] == "nano"]
     for layer in (
-        ("deep and pooled", "wide depthwise", "activations", "softmax", "attention") if name == "jetson-nano" else ()
+        (
+            "deep and pooled",
+            "wide depthwise",
+            "activations",
+            "softmax",
+            "attention",
+            "inverted residual",
+            "side by side",
+        )
+        if name == "jetson-nano"
+        else ()
     ):
         task = layer_task(layer, "float16")
         cases += [(task, schedule) for schedule in one_of_each_variant(task, device, random.Random(0))]

@@ -10,10 +10,10 @@ from tvm import s_tir
 from tests.compiler import board
 from tests.compiler.devices import CPUS, HOST, SIMULATED_NANO
 from tests.compiler.graphs import random_layer
-from tests.compiler.variants.draws import as_parts, legal_strangers, one_of_each_variant
+from tests.compiler.variants.draws import as_parts, chain_task, legal_strangers, one_of_each_variant
 from tunefarm.compiler import build
 from tunefarm.compiler.build import build_candidate
-from tunefarm.compiler.graph.examples import LAYERS, Graph, layer, layer_task
+from tunefarm.compiler.graph.examples import LAYERS, Graph, layer_task
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.registry import kernel_for
@@ -43,7 +43,7 @@ def no_toolkit(monkeypatch):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_cpu_variant_is_right(runtime, name):
-    (task,) = find_tasks(layer(name))
+    task = layer_task(name)
     for schedule in one_of_each_variant(task, HOST, random.Random(name)):
         built = build_candidate(task, schedule, HOST)
         assert max(board.error_of(runtime, built, check) for check in checks_of(task)) < CLOSE, schedule
@@ -94,8 +94,18 @@ def test_whatever_is_legal_on_a_cpu_is_right(runtime, seed):
     assert max(errors) < CLOSE, schedules
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_chain_is_right_with_whatever_is_legal(runtime, seed):
+    rng = random.Random(seed)
+    task = chain_task(rng)
+    schedules = [space_for(task, HOST).sample(rng), *legal_strangers(task, HOST, rng)]
+    errors = [board.error_of(runtime, build_candidate(task, one, HOST), checks_of(task).varied) for one in schedules]
+    assert max(errors) < CLOSE, schedules
+
+
 @pytest.mark.parametrize(
-    "name", ["pooled", "strided", "dense", "depthwise", "route", "softmax", "sum of all", "attention"]
+    "name",
+    ["pooled", "strided", "dense", "depthwise", "route", "softmax", "sum of all", "attention", "inverted residual"],
 )
 def test_each_cpu_variant_is_right_in_float16(runtime, name):
     task = layer_task(name, "float16")
@@ -107,7 +117,7 @@ def test_each_cpu_variant_is_right_in_float16(runtime, name):
 @pytest.mark.parametrize("device", [HOST, SIMULATED_NANO], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", ["pooled", "head", "depthwise", "route", "softmax", "boxes"])
 def test_the_stored_trace_leads_from_the_function_to_the_compiled_one(no_toolkit, device, name):
-    (task,) = find_tasks(layer(name))
+    task = layer_task(name)
     schedule = space_for(task, device).default()
     kernel, built = kernel_for(task, schedule, device), build_candidate(task, schedule, device)
     function = kernel.function
@@ -121,7 +131,7 @@ def test_the_stored_trace_leads_from_the_function_to_the_compiled_one(no_toolkit
 @pytest.mark.parametrize("device", [HOST, SIMULATED_NANO], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", ["pooled", "head", "depthwise"])
 def test_every_knob_changes_the_program(device, name):
-    (task,) = find_tasks(layer(name))
+    task = layer_task(name)
     space = space_for(task, device)
     schedules = [space.default(), *space.neighbours(space.default())]
     programs = {tvm_ffi.structural_hash(kernel_for(task, each, device).scheduled().mod) for each in schedules}

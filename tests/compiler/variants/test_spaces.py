@@ -8,7 +8,7 @@ import pytest
 from tests.compiler.devices import CPUS
 from tests.compiler.graphs import random_layer
 from tunefarm.boards.catalog.profiles import profile
-from tunefarm.compiler.graph.examples import LAYERS, Graph, layer
+from tunefarm.compiler.graph.examples import LAYERS, Graph, layer_task
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.tuning import Schedule
@@ -23,8 +23,8 @@ def conv_task(channels, filters, size, kernel=3):
 
 @pytest.fixture(scope="module")
 def tasks():
-    models = [*map(layer, LAYERS), *(random_layer(random.Random(seed)) for seed in range(40))]
-    return [conv_task(64, 128, 52), *(task for model in models for task in find_tasks(model))]
+    drawn = [task for seed in range(40) for task in find_tasks(random_layer(random.Random(seed)))]
+    return [conv_task(64, 128, 52), *map(layer_task, LAYERS), *drawn]
 
 
 @pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)

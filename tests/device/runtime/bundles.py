@@ -10,6 +10,7 @@ from dataclasses import replace
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.bundle import write_bundle
 from tunefarm.compiler.bundle.assemble import assemble
+from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.reference import model_outputs
@@ -24,9 +25,12 @@ HOST = Device("test host", replace(THIS_CPU, cores=2))
 ARM = Device("test board", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",)))
 
 
-def bundle_of_model(folder, model, device, *, trial_id=1, random_weights=False, choose=lambda space: space.default()):
+def bundle_of_model(
+    folder, model, device, *, trial_id=1, random_weights=False, choose=lambda space: space.default(), merged=False
+):
     network = Network(model.onnx)
-    tasks, plan = partition(network)
+    tasks, plan = with_merges(*partition(network), wanted=lambda _: merged)
+    plan = plan.taking({task.workload for task in tasks})
     kernels = {}
     for task in tasks:
         schedule = choose(space_for(task, device))

@@ -14,7 +14,7 @@ from tests.farm.synthetic import DEVICE, SyntheticBoard, SyntheticBuilders, true
 from tunefarm.boards.catalog.description import Facts, Probed, describe_board
 from tunefarm.boards.catalog.jetsons import JETSONS
 from tunefarm.boards.catalog.profiles import profile
-from tunefarm.compiler.graph.examples import layer
+from tunefarm.compiler.graph.examples import layer, layer_task
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for
@@ -80,7 +80,8 @@ def test_a_schedules_size_is_that_of_its_packings(device, precision):
         *map(layer, ("pooled", "head", "depthwise", "dense")),
         *(random_layer(random.Random(n)) for n in range(3)),
     ]
-    for task in (task for model in models for task in find_tasks(model, precision)):
+    merges = [layer_task(name, precision) for name in ("inverted residual", "side by side")]
+    for task in (*merges, *(task for model in models for task in find_tasks(model, precision))):
         for schedule in {one.variant: one for one in space_for(task, device).starters()}.values():
             packed = weight_bytes(task, kernel_for(task, schedule, device).packings)
             assert schedule_bytes(task, schedule, device) == packed, (task.name, schedule)

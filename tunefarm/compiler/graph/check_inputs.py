@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx import helper
 
-from tunefarm.compiler.graph.definition import Argument, Constant, Conv, Definition, Node
+from tunefarm.compiler.graph.definition import Argument, Constant, Definition, Node
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape
 from tunefarm.compiler.graph.operators import RESHAPES
@@ -135,10 +135,10 @@ def task_inputs(definition: Definition, flat: bool = False) -> dict[str, Operand
     operands = {}
     for seed, argument in enumerate(definition.inputs, 1):
         kind = TensorType(kernel_shape(definition, argument), argument.stored_as)
-        if isinstance(operator, Conv) and argument.name == operator.weights:
+        if conv := definition.convolutions.get(argument.name):
             # As at export, half weights are rounded only when they have been packed.
             kind = TensorType(kind.shape)
-            values = _Range(-2 / operator.depth**0.5, 2 / operator.depth**0.5)
+            values = _Range(-2 / conv.depth**0.5, 2 / conv.depth**0.5)
         elif argument.name in valid:
             values = valid[argument.name]
         elif flat and not argument.weight and argument.dtype != "bool":

@@ -251,7 +251,34 @@ class Attention:
         return self.scores, self.mix
 
 
-Operator = Conv | Pool | Join | Norm | BatchedProduct | Attention
+@dataclass(frozen=True)
+class Chain:
+    """A depthwise convolution or elementwise steps, and 1×1 convolutions around it. What they pass on is no tensor."""
+
+    expand: "Definition | None"
+    middle: "Definition"
+    project: "Definition | None"
+    kind: Literal["chain"] = "chain"
+
+    @property
+    def parts(self) -> tuple["Definition", ...]:
+        return tuple(filter(None, (self.expand, self.middle, self.project)))
+
+
+@dataclass(frozen=True)
+class Together:
+    """Small layers in one launch. None reads another's result."""
+
+    parts: tuple["Definition", ...]
+    kind: Literal["together"] = "together"
+
+
+Operator = Conv | Pool | Join | Norm | BatchedProduct | Attention | Chain | Together
+
+
+def in_part(number: int, name: str) -> str:
+    """What a task of several parts calls a value of one of them."""
+    return name and f"p{number}_{name}"
 
 
 @dataclass(frozen=True)
@@ -290,9 +317,20 @@ class Definition:
         return next(argument for argument in (*self.inputs, *self.outputs) if argument.name == name)
 
     @property
+    def parts(self) -> tuple["Definition", ...]:
+        return self.operator.parts if isinstance(self.operator, Chain | Together) else ()
+
+    @property
+    def convolutions(self) -> dict[str, Conv]:
+        """By the argument that has their weights."""
+        if isinstance(self.operator, Conv):
+            return {self.operator.weights: self.operator}
+        return {in_part(at, name): one for at, part in enumerate(self.parts) for name, one in part.convolutions.items()}
+
+    @property
     def weights(self) -> Storage:
-        """Of a convolution. With half weights, a kernel may round its input and its partial sums to half."""
-        return self.argument(self.operator.weights).storage if isinstance(self.operator, Conv) else SINGLE
+        """Of its convolutions. With half weights, a kernel may round its input and its partial sums to half."""
+        return next((self.argument(name).storage for name in self.convolutions), SINGLE)
 
     def to_json(self) -> str:
         return json.dumps(_canonical(self), sort_keys=True, separators=(",", ":"))

@@ -1,6 +1,16 @@
 """A task's name for people, and the size of its work."""
 
-from tunefarm.compiler.graph.definition import Attention, BatchedProduct, Conv, Definition, Join, Pool, Window
+from tunefarm.compiler.graph.definition import (
+    Attention,
+    BatchedProduct,
+    Chain,
+    Conv,
+    Definition,
+    Join,
+    Pool,
+    Together,
+    Window,
+)
 
 
 def _size(shape: tuple[int, ...]) -> str:
@@ -16,6 +26,10 @@ def describe(definition: Definition) -> str:
     operator, output = definition.operator, definition.outputs[0].shape
     if isinstance(operator, Conv):
         return _describe_conv(operator, definition)
+    if isinstance(operator, Chain):
+        return _describe_chain(operator)
+    if isinstance(operator, Together):
+        return f"{describe(operator.parts[0])} and {len(operator.parts) - 1} more"
     if isinstance(operator, Pool):
         kind = "maxpool" if operator.mode == "max" else "avgpool"
         return f"{kind} {_window(operator.window)} {operator.channels} @{_size(operator.window.image)}"
@@ -43,9 +57,21 @@ def _describe_conv(conv: Conv, definition: Definition) -> str:
     return f"conv {_window(conv.window)} {conv.channels}→{conv.filters}{groups} {where}{extras}"
 
 
+def _describe_chain(chain: Chain) -> str:
+    first, middle = chain.parts[0].inputs[0].shape, chain.middle.operator
+    kind = _window(middle.window) if isinstance(middle, Conv) else chain.middle.steps[0].op.lower()
+    channels = [part.outputs[0].shape[1] for part in (chain.middle, chain.project) if part]
+    image = middle.window.image if isinstance(middle, Conv) else chain.middle.outputs[0].shape[2:]
+    residual = sum(not argument.weight for argument in chain.parts[-1].inputs) > 1
+    widths = "→".join(map(str, [first[1]] * bool(chain.expand) + channels))
+    return f"fused {kind} {widths} @{_size(image)}{' +add' * residual}"
+
+
 def count_flops(definition: Definition) -> int:
     """Of the plain algorithm. An operator that mostly moves data counts one for each element moved."""
     operator, stored = definition.operator, definition.outputs[0].size
+    if definition.parts:
+        return sum(map(count_flops, definition.parts))
     if isinstance(operator, Conv):
         return 2 * stored * operator.fold * operator.depth
     if isinstance(operator, Pool):

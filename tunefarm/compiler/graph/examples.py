@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.core.model import Model
@@ -132,7 +133,37 @@ def _planar_attention(g: Graph) -> str:
     return g.op("MatMul", value, g.op("Transpose", shares, perm=[0, 1, 3, 2]))
 
 
-LAYERS: dict[str, Callable[[Graph], str]] = {
+def _inverted_residual(g: Graph) -> str:
+    x = g.image(2, 12, 7, 9)
+    wide = g.op("Clip", g.conv(g.op("Relu", g.conv(x, 12, 40, (1, 1))), 40, 40, group=40), 0.0, 6.0)
+    return g.last(g.op("Add", g.conv(wide, 40, 12, (1, 1)), x))
+
+
+def _expanded(g: Graph) -> str:
+    wide = _swish(g, g.conv(g.image(1, 8, 11, 14), 8, 24, (1, 1)))
+    return g.last(_swish(g, g.conv(wide, 24, 24, (5, 5), group=24, strides=[2, 2], pads=[1, 1, 2, 2])))
+
+
+def _separable(g: Graph) -> str:
+    return g.conv(g.conv(g.image(1, 16, 10, 11), 16, 16, group=16, dilations=[2, 1], bias=False), 16, 19, (1, 1))
+
+
+def _excited(g: Graph) -> str:
+    return g.last(g.conv(g.op("Mul", g.input(2, 24, 1, 1), g.image(2, 24, 5, 9)), 24, 20, (1, 1)))
+
+
+def _side_by_side(g: Graph) -> tuple[str, ...]:
+    x = g.image(1, 8, 7, 9)
+    pooled = g.last(g.op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4))
+    return (
+        g.last(g.conv(x, 8, 12)),
+        pooled,
+        g.conv(g.image(2, 20, 2, 3), 20, 7, (1, 1)),
+        g.conv(g.input(1, 5, 6, 6), 5, 5, group=5),
+    )
+
+
+LAYERS: dict[str, Callable[[Graph], str | tuple[str, ...]]] = {
     "first layer": lambda g: g.last(g.halve(g.op("LeakyRelu", g.conv(g.input(1, 3, 14, 18), 3, 16), alpha=0.1))),
     "pooled": lambda g: g.last(g.halve(g.op("Relu", g.conv(g.image(1, 8, 10, 14), 8, 22)))),
     "mish and residual": _mish_and_residual,
@@ -169,12 +200,18 @@ LAYERS: dict[str, Callable[[Graph], str]] = {
     "boxes": _boxes,
     "gather": lambda g: g.op("Gather", g.input(5, 9), [[4, 0], [2, 2]], axis=1),
     "sum of all": lambda g: g.op("ReduceSum", g.input(7, 9), keepdims=0),
+    "inverted residual": _inverted_residual,
+    "expanded": _expanded,
+    "separable": _separable,
+    "excited": _excited,
+    "side by side": _side_by_side,
 }
 
 
 def layer(name: str) -> Model:
     graph = Graph()
-    return graph.model(LAYERS[name](graph))
+    made = LAYERS[name](graph)
+    return graph.model(made) if isinstance(made, str) else graph.model(*made)
 
 
 def layer_task(name: str, precision: Precision = "float32") -> Task:
@@ -182,7 +219,7 @@ def layer_task(name: str, precision: Precision = "float32") -> Task:
     network = Network(layer(name).onnx)
     if precision == "float16":
         network.half_ports = frozenset((*network.inputs, *network.outputs))
-    (task,), _ = partition(network, precision)
+    (task,), _ = with_merges(*partition(network, precision), wanted=lambda _: True)
     return task
 
 

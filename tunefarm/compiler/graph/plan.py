@@ -1,10 +1,13 @@
 """A model as calls of tasks, in order. A job stores its plan, so a later rule for cutting graphs cannot strand it."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 
 from pydantic import TypeAdapter
+
+from tunefarm.core.tuning import Task
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,15 @@ class PlannedCall:
 
 
 @dataclass(frozen=True)
+class Merge:
+    """One call that can stand for several."""
+
+    replaced: tuple[int, ...]
+    """Places in the plan's calls. The new call takes the last."""
+    call: PlannedCall
+
+
+@dataclass(frozen=True)
 class Plan:
     calls: tuple[PlannedCall, ...]
     aliases: Mapping[str, str]
@@ -24,6 +36,24 @@ class Plan:
     """The model's float16 inputs and outputs were read as float32 values that are stored in half."""
     kept: tuple[str, ...] = ()
     """The weights and tensors that a float16 job was told to keep in float32."""
+    merges: tuple[Merge, ...] = ()
+    """Those that the job has tried. It has taken the ones whose tasks it runs."""
+    merged_on: str = ""
+    """The key of the device that decided."""
+
+    def taking(self, workloads: Collection[str]) -> "Plan":
+        """With the merges of these workloads in place of their layers, and no others left to take."""
+        calls = dict(enumerate(self.calls))
+        for merge in (merge for merge in self.merges if merge.call.workload in workloads):
+            for place in merge.replaced[:-1]:
+                del calls[place]
+            calls[merge.replaced[-1]] = merge.call
+        return replace(self, calls=tuple(calls.values()), merges=(), merged_on="")
+
+    def called(self, tasks: Iterable[Task]) -> list[Task]:
+        """Those that it runs, in the order in which it first does, each with the number of its calls."""
+        known, counts = {task.workload: task for task in tasks}, Counter(call.workload for call in self.calls)
+        return [replace(known[workload], calls=count) for workload, count in counts.items()]
 
     def tensor(self, name: str) -> str:
         while name in self.aliases:

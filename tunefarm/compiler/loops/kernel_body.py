@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tunefarm.compiler.graph.definition import Argument, Conv, Definition, Join, Pool
+from tunefarm.compiler.graph.definition import Argument, Conv, Definition, Join, Pool, in_part
 from tunefarm.compiler.loops.elementwise import Elementwise, is_costly
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, declare, load, number
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, declare, load, number, smaller
 from tunefarm.core.device import Device
 from tunefarm.core.operands import PackedAxis, Packing
 from tunefarm.target.limits import ceil_div
@@ -22,7 +22,7 @@ class Image:
     batch_step: int
     pixel_step: int
     channel_step: int
-    first: int = 0
+    first: Expr = 0
 
     def index(self, batch: Expr, pixel: Expr, channel: Expr) -> Expr:
         return batch * self.batch_step + pixel * self.pixel_step + channel * self.channel_step + self.first
@@ -32,8 +32,8 @@ class Image:
 
 
 class KernelBody:
-    def __init__(self, definition: Definition, device: Device) -> None:
-        self.definition, self.device, self.nest = definition, device, Nest()
+    def __init__(self, definition: Definition, device: Device, nest: Nest | None = None) -> None:
+        self.definition, self.device, self.nest = definition, device, nest or Nest()
         arguments = (*definition.inputs, *definition.outputs)
         self.buffers = {each.name: declare(each.name, [each.whole.size], each.stored_as) for each in arguments}
         self.packings: dict[str, Packing] = {}
@@ -111,6 +111,21 @@ class KernelBody:
                 yield item
 
 
+class PartedBody:
+    """Of a task of several parts, each of which has a body of its own in the one nest."""
+
+    def __init__(self, definition: Definition, device: Device) -> None:
+        self.definition, self.nest = definition, Nest()
+        self.parts = [KernelBody(part, device, self.nest) for part in definition.parts]
+
+    def kernel(self) -> Kernel:
+        parts = list(enumerate(self.parts))
+        buffers = {in_part(at, name): buffer for at, part in parts for name, buffer in part.buffers.items()}
+        packings = {in_part(at, name): packing for at, part in parts for name, packing in part.packings.items()}
+        parameters = [buffers[each.name] for each in (*self.definition.inputs, *self.definition.outputs)]
+        return Kernel(self.nest.function(parameters), packings, self.nest.apply)
+
+
 def digits(index: Expr, *sizes: int) -> list[Expr]:
     """The position of a flat index in an array of these sizes."""
     found = []
@@ -118,6 +133,11 @@ def digits(index: Expr, *sizes: int) -> list[Expr]:
         quotient = index // math.prod(sizes[axis + 1 :])
         found.append(0 if size == 1 else quotient % size if math.prod(sizes[:axis]) > 1 else quotient)
     return found
+
+
+def moved_back(tile: Expr, size: int, total: int) -> Expr:
+    """Where a tile starts. One that would pass the end overlaps its neighbour instead, and needs no bounds check."""
+    return smaller(tile * size, total - size) if total % size else tile * size
 
 
 def inside(position: Expr, lowest: int, highest: int, size: int) -> list[Expr]:

@@ -34,6 +34,12 @@ def both(*conditions: Expr) -> Expr:
     return tirx.all(*open_ones) if open_ones else True
 
 
+def either(one: Expr, other: Expr) -> Expr:
+    if isinstance(one, bool):
+        return one or other
+    return other or one if isinstance(other, bool) else tirx.any(one, other)
+
+
 def is_half(buffer: Buffer) -> bool:
     return str(buffer.dtype) == "float16"
 
@@ -117,6 +123,12 @@ class Nest:
         name = tirx.Var("v", value.ty)
         self._bodies[-1].append(tirx.Bind(name, value))
         return name
+
+    def opaque(self, index: Expr) -> Expr:
+        """Worked out once, and hidden from TVM, whose analysis of a buffer's range fails on terms that cancel."""
+        kept = self.scratch("kept", 1, dtype="int32")
+        self.store(kept, 0, index)
+        return kept[0]
 
     def scratch(self, name: str, *shape: int, dtype: str = "float32", scope: str = "local") -> Buffer:
         """Lives until the enclosing loop's iteration ends. `global` is for what is too large for a stack."""

@@ -1,17 +1,23 @@
 """Depthwise convolution and pools, in which a window slides over each channel by itself."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv, Pool
 from tunefarm.compiler.graph.sizes import WIDEST_UNROLLED_WINDOW
-from tunefarm.compiler.loops.kernel_body import KernelBody, inside
+from tunefarm.compiler.loops.kernel_body import KernelBody, inside, moved_back
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, both, larger, load, load_if, number, smaller
 from tunefarm.core.precision import SINGLE
 from tunefarm.target.limits import ceil_div
+
+Put = Callable[[Expr, Expr, Expr], None]
+"""Takes a sum, its place in the run, and its lane."""
+Find = Callable[[Expr, Expr, Expr], tuple[Buffer, Expr]]
+"""Where a value lies, from the window's row, its column among those that the run reads, and its lane."""
 
 
 class SlidingWindow:
@@ -27,9 +33,20 @@ class SlidingWindow:
         if isinstance(operator, Conv):
             self.weights = body.pack(operator, ("tap", self.window.taps, 1), ("group", operator.channels, 1))
 
-    def compute(self, batch: Expr, y: Expr, run: Expr, first_channel: Expr) -> None:
-        nest, window, width = self.nest, self.window, self.window.output[1]
-        x = smaller(run * self.run, width - self.run) if width % self.run else run * self.run
+    def compute(self, batch: Expr, y: Expr, run: Expr, first_channel: Expr, find: Find | None = None) -> None:
+        width, x = self.window.output[1], self.first_column(run)
+
+        def put(value: Expr, step: Expr, lane: Expr) -> None:
+            self.body.write(value, batch, y * width + x + step, first_channel + lane)
+
+        self.compute_from(batch, y, x, first_channel, put, find)
+
+    def first_column(self, run: Expr) -> Expr:
+        return moved_back(run, self.run, self.window.output[1])
+
+    def compute_from(self, batch: Expr, y: Expr, x: Expr, first_channel: Expr, put: Put, find: Find | None) -> None:
+        """With `find`, the source is not the task's argument but some of its pixels, kept elsewhere."""
+        nest, window = self.nest, self.window
         results = nest.scratch("results", self.run * self.lanes)
         rows = nest.scratch("rows", self.run * self.lanes) if self.by_rows else None
         with nest.vector(self.lanes) as lane:
@@ -38,13 +55,18 @@ class SlidingWindow:
                 nest.store(results, step * self.lanes + lane, self.neutral)
             with nest.loop(window.kernel[0]) as ky:
                 row = y * window.stride[0] + ky * window.dilation[0] - window.pad[0]
+                start = self.source.index(batch, row * window.image[1], channel)
+
+                def in_source(_: Expr, offset: Expr, __: Expr) -> tuple[Buffer, Expr]:
+                    column = x * window.stride[1] + offset - window.pad[1]
+                    return self.source.buffer, start + column * self.source.pixel_step
+
                 lowest = window.reach(0, window.output[0]) - 1 - window.pad[0]
                 exists = both(*inside(row, -window.pad[0], lowest, window.image[0]))
                 with nest.when(exists), self._row_sums(results, rows, lane) as sums:
-                    self._add_row(sums, lane, self.source.index(batch, row * window.image[1], channel), ky, x, channel)
+                    self._add_row(sums, lane, partial(find or in_source, ky), ky, x, channel)
             with nest.loop(self.run, self.body.finishing) as step:
-                value = self._average(results[step * self.lanes + lane], y, x + step)
-                self.body.write(value, batch, y * width + x + step, channel)
+                put(self._average(results[step * self.lanes + lane], y, x + step), step, lane)
 
     @contextmanager
     def _row_sums(self, results: Buffer, rows: Buffer | None, lane: Expr) -> Iterator[Buffer]:
@@ -62,7 +84,15 @@ class SlidingWindow:
     def _combined(self, so_far: Expr, value: Expr) -> Expr:
         return tirx.max(so_far, value) if self.mode == "max" else so_far + value
 
-    def _add_row(self, results: Buffer, lane: Expr, start: Expr, ky: Expr, x: Expr, channel: Expr) -> None:
+    def _add_row(
+        self,
+        results: Buffer,
+        lane: Expr,
+        find: Callable[[Expr, Expr], tuple[Buffer, Expr]],
+        ky: Expr,
+        x: Expr,
+        channel: Expr,
+    ) -> None:
         nest, window = self.nest, self.window
         (_, stride), (_, dilation), (_, pad), taps = window.stride, window.dilation, window.pad, window.kernel[1]
         last_x = window.output[1] - self.run
@@ -70,7 +100,7 @@ class SlidingWindow:
         def pixel(offset: Expr, least: int, most: int) -> Expr:
             column = x * stride + offset - pad
             exists = both(*inside(column, least - pad, last_x * stride + most - pad, window.image[1]))
-            return nest.let(load_if(exists, self.source.buffer, start + column * self.source.pixel_step, self.neutral))
+            return nest.let(load_if(exists, *find(offset, lane), self.neutral))
 
         def add(step: int, kx: Expr, value: Expr) -> None:
             place = step * self.lanes + lane

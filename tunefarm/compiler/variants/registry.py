@@ -7,22 +7,27 @@ from typing import TYPE_CHECKING, Any
 from tunefarm.compiler.graph.definition import (
     Attention,
     BatchedProduct,
+    Chain,
     Conv,
     Definition,
     Join,
     Norm,
     Operator,
     Pool,
+    Together,
     definition_of,
 )
 from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.variants.cpu.batched.space import Batched
+from tunefarm.compiler.variants.cpu.chain.space import Chained
 from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.cpu.norm.space import Normalising
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
+from tunefarm.compiler.variants.cpu.together.space import Sharing
 from tunefarm.compiler.variants.cpu.winograd.space import Winograd
 from tunefarm.compiler.variants.cuda.batched.space import GpuBatched
+from tunefarm.compiler.variants.cuda.chain.space import GpuChained
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
 from tunefarm.compiler.variants.cuda.gemm.space import GpuGemm
 from tunefarm.compiler.variants.cuda.norm.space import GpuNorm
@@ -30,6 +35,7 @@ from tunefarm.compiler.variants.cuda.plain.space import GpuCopy, GpuPlain
 from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
 from tunefarm.compiler.variants.cuda.staged.space import FusedWinograd, Staged, StagedWinograd
 from tunefarm.compiler.variants.cuda.staged.tiling import FLOATS, HALF2, M8N8K4, M16N8K16, Atom, Prefetch
+from tunefarm.compiler.variants.cuda.together.space import GpuSharing
 from tunefarm.compiler.variants.cuda.winograd.space import GpuWinograd
 from tunefarm.compiler.variants.variant import Knob, Traits, Variant
 from tunefarm.core.device import Device
@@ -75,6 +81,14 @@ def _batched(operator: Operator | None) -> bool:
     return isinstance(operator, BatchedProduct | Attention)
 
 
+def _chain(operator: Operator | None) -> bool:
+    return isinstance(operator, Chain)
+
+
+def _together(operator: Operator | None) -> bool:
+    return isinstance(operator, Together)
+
+
 def _other(operator: Operator | None) -> bool:
     return operator is None
 
@@ -104,6 +118,10 @@ _PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SI
 _GPU_DIRECT = {**_TILE, **_THREADS, "unrolled": Knob(0, 1, neutral=0)}
 _GPU_WINOGRAD = {**_PRODUCT, "copy_sums": Knob(0, 1, neutral=0)}
 _STAGES = {**_PRODUCT, "prefetch": Knob(0, max(Prefetch)), "stages": Knob(1, 4)}
+_CHAIN = {**_TILE, "expand_rows": _SIZE, "run": _SIZE}
+_CPU_CHAIN = {**_CHAIN, "expand_columns": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, "strips": _SIZE}
+_CPU_CHAIN |= {"by_panel": _SWITCH}
+_GPU_CHAIN = {**_CHAIN, "height": _SIZE, "width": _SIZE, "step": _SIZE, **_THREADS}
 _METHODS = {
     Staged: (_conv, {**_STAGES, "split": Knob(1, 16)}, "loops:kernel"),
     StagedWinograd: (_conv3x3, _STAGES, "winograd:kernel"),
@@ -128,6 +146,8 @@ _ALL = (
     Variant("copy", 2, _join, _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
     Variant("norm", 1, _norm, {"lanes": Knob(1, 256), **_SHARED}, Normalising, "cpu.norm.loops:kernel"),
     Variant("batched", 1, _batched, {**_TILE, **_SHARED}, Batched, "cpu.batched.loops:kernel"),
+    Variant("chain", 1, _chain, _CPU_CHAIN, Chained, "cpu.chain.loops:kernel"),
+    Variant("together", 1, _together, {**_TILE, "block": _SIZE}, Sharing, "cpu.together.loops:kernel"),
     Variant("generic", 4, _other, _GENERIC, Generic, "cpu.plain.loops:generic_kernel"),
     Variant("gpu_direct", 1, _conv, _GPU_DIRECT, GpuDirect, "cuda.direct.loops:kernel"),
     Variant("gpu_gemm", 1, _conv, _PRODUCT, GpuGemm, "cuda.gemm.loops:kernel"),
@@ -149,6 +169,8 @@ _ALL = (
     Variant("gpu_copy", 1, _join, _LANES, GpuCopy, "cuda.plain.loops:copy_kernel"),
     Variant("gpu_norm", 1, _norm, {**_THREADS, "team": _SIZE}, GpuNorm, "cuda.norm.loops:kernel"),
     Variant("gpu_batched", 1, _batched, _PRODUCT, GpuBatched, "cuda.batched.loops:kernel"),
+    Variant("gpu_chain", 1, _chain, _GPU_CHAIN, GpuChained, "cuda.chain.loops:kernel"),
+    Variant("gpu_together", 1, _together, {**_TILE, **_THREADS}, GpuSharing, "cuda.together.loops:kernel"),
     Variant("gpu_generic", 3, _other, _THREADS, GpuPlain, "cuda.plain.loops:generic_kernel"),
 )
 VARIANTS = {variant.name: variant for variant in _ALL}

@@ -76,6 +76,7 @@ class JobModel:
 
 def _planned(source: JobModel, tasks: Sequence[Task]) -> tuple[Model, "Network", "Plan"]:
     from tunefarm.compiler.graph.halves import precision_of
+    from tunefarm.compiler.graph.merges import with_merges
     from tunefarm.compiler.graph.network import Network
     from tunefarm.compiler.graph.partition import partition
     from tunefarm.compiler.graph.plan import read_plan
@@ -85,16 +86,18 @@ def _planned(source: JobModel, tasks: Sequence[Task]) -> tuple[Model, "Network",
     stored = read_plan(source.plan) if source.plan else None
     widen, precision = bool(stored and stored.widened), precision_of(tasks)
     network = Network(model.onnx, widen)
+    workloads = {task.workload for task in tasks}
     if stored and not source.weights:
-        return model, network, stored
+        return model, network, stored.taking(workloads)
     # A retrained file may name its values differently, or differ in a constant that is compiled in.
     cut = partial(partition, precision=precision, kept=stored.kept if stored else (), first_rules=not stored)
-    needed, plan = cut(network)
-    untuned = [task.name for task in needed if task.workload not in {task.workload for task in tasks}]
+    layers, plan = cut(network)
+    needed, merged = with_merges(layers, plan, lambda task: task.workload in workloads)
+    untuned = [task.name for task in needed if task.workload not in workloads]
     if not untuned:
-        return model, network, plan
+        return model, network, merged.taking(workloads)
     if stored and plan == cut(Network(load_model(source.spec, base=source.folder).onnx, widen))[1]:
-        return model, network, stored
+        return model, network, stored.taking(workloads)
     raise InputError(f"Job {source.job} has no task for {', '.join(untuned)}. Submit this model as a new job.")
 
 

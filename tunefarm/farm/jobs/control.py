@@ -61,7 +61,7 @@ def resume(
                 return job
             done = sum(standings.trials_by_task(connection, job.id).values())
             best = [(task, standings.leaders(connection, job, task.workload, _CARRIED_OVER)) for task in tasks]
-        budget = settings.budget(len(tasks))
+            budget = jobs.budget_for(connection, job.id, settings)
         if budget < done:
             raise InputError(
                 f"Job {job.name} already has {done} trials, and --trials is the total. Give {done} or more."

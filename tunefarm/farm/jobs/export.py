@@ -7,6 +7,7 @@ from typing import Any
 
 from tunefarm.compiler.bundle import check_destination
 from tunefarm.core.config import check
+from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.records import Job
 from tunefarm.core.settings import JobSettings
@@ -31,6 +32,10 @@ def checked_weights(job: Job, weights: str | None, progress: Progress | None) ->
         weights = str(Path(weights).absolute())
     model = load_model(replace(job.model, weights=weights or job.model.weights), base=job.folder, progress=progress)
     return weights, model.has_weights
+
+
+def _merges_carry_over(measured: Device, target: Device) -> bool:
+    return not measured.simulated and (measured.gpu and measured.gpu.arch) == (target.gpu and target.gpu.arch)
 
 
 def export_job(
@@ -64,6 +69,8 @@ def export_job(
         )
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
         selection = Selection(database, job, builders.call_all, most_bytes, fit=not target)
+        if target and not _merges_carry_over(selection.model.device, target):
+            selection = selection.unmerged()
         source = replace(selection.model, weights=weights, device=target or selection.model.device)
         kernels = selection.compiled_for(target) if target else selection.best()
         timing = job.timing if selection.as_stored and not target else None

@@ -11,6 +11,7 @@ from pathlib import Path
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.cuda.toolchains import routes_for
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.rounding.choices import quantisation_note
@@ -27,6 +28,7 @@ from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
 from tunefarm.farm.jobs.precision import HalfChoice, choose_kept
 from tunefarm.farm.jobs.shared_history import SharedHistory
+from tunefarm.farm.tuning.selection import unmerged_tasks
 from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
@@ -58,7 +60,7 @@ def _unfinished_twin(database: Database, settings: JobSettings, tasks: Sequence[
     """A note for one who types a submit again after stopping it."""
     for job in reversed(jobs.list_jobs(database, (*ACTIVE_STATES, JobState.PAUSED, JobState.FAILED))):
         same_place = (job.settings.key, job.settings.server_address) == (settings.key, settings.server_address)
-        if same_place and not is_owned(job.folder) and jobs.job_tasks(database, job.id) == list(tasks):
+        if same_place and not is_owned(job.folder) and unmerged_tasks(database, job) == list(tasks):
             return (
                 f"Job {job.name} is for the same layers and boards, and is {job.state}. This is a second job. "
                 f"To go on with the first instead, stop this one and run `tunefarm resume {job.id}`."
@@ -119,7 +121,9 @@ def create_job(
     name = checked_name(database, name, model.name)
     network = Network(model.onnx)
     choice = choose_kept(model, network, samples) if settings.precision == "float16" else HalfChoice()
-    tasks, plan = partition(network, settings.precision, choice.kept)
+    layers, plan = partition(network, settings.precision, choice.kept)
+    tasks, plan = with_merges(layers, plan, lambda task: task.workload in shared.trials) if shared else (layers, plan)
+    called = {task.workload for task in tasks}
     check_bound(tasks, device, settings.max_weights)
     suggested = shared.suggestions(tasks) if shared else ()
     _check_generic_tasks(tasks)
@@ -138,7 +142,7 @@ def create_job(
             str(relative),
             kept,
             settings,
-            tasks,
+            [*tasks, *(replace(task, calls=0) for task in layers if task.workload not in called)],
             state,
             device,
             heartbeat_at,
@@ -147,7 +151,7 @@ def create_job(
             suggested=suggested,
             shared_winners=shared.winners(tasks) if shared else None,
             notes=[
-                *filter(None, [_unfinished_twin(database, settings, tasks)]),
+                *filter(None, [_unfinished_twin(database, settings, layers)]),
                 *model.notes,
                 *choice.notes,
                 *filter(None, [quantisation_note(network), settings.precision_advice(device)]),

@@ -30,14 +30,13 @@ def _called_kernels(folder: Path) -> list[str]:
 class _Rounds:
     """A round profiles each bundle once, on one board. Whatever goes wrong costs only the contest."""
 
-    def __init__(self, folders: Sequence[Path], tasks: Sequence[Task], test: SelfTest, kernels_ms: float) -> None:
-        self._tasks = tasks
-        self._called = {folder: _called_kernels(folder) for folder in folders}
+    def __init__(self, folders: Sequence[Path], test: SelfTest, kernels_ms: float) -> None:
+        self._folders = folders
         self._inputs = {name: make(operand) for name, operand in test.inputs.items()}
         self._warming, self._profiled = timing.runs_in_a_lineup(kernels_ms)
         self._round_s = timing.turns_limit_s(len(folders), self._warming + 2 * self._profiled, kernels_ms)
         self._spent_s = 0.0
-        self.times_ms: list[list[dict[Task, float]]] = []
+        self.times_ms: list[list[list[float]]] = []
         self.failure: str | None = None
 
     def run(self, pipeline: Pipeline) -> None:
@@ -56,7 +55,7 @@ class _Rounds:
             started = time.monotonic()
             try:
                 with board.quiet():
-                    self.times_ms.append([self._turn_ms(board, folder) for folder in self._called])
+                    self.times_ms.append([self._turn_ms(board, folder) for folder in self._folders])
             except (BoardLost, BoardRefused):
                 raise
             except TunefarmError as error:
@@ -65,15 +64,23 @@ class _Rounds:
             if self._over() or board.runner.lease_left_s() < self._round_s:
                 return lambda: None
 
-    def _turn_ms(self, board: AdmittedBoard, folder: Path) -> dict[Task, float]:
+    def _turn_ms(self, board: AdmittedBoard, folder: Path) -> list[float]:
         profile = board.runner.run_bundle(folder, self._inputs, self._warming, profile=self._profiled).profile
         assert profile is not None
-        timed = list(zip(self._called[folder], profile["calls"], strict=True))
-        return {task: sum(call["ms"] for kernel, call in timed if kernel == task.kernel) for task in self._tasks}
+        return [call["ms"] for call in profile["calls"]]
 
     def _give_up(self, board: Board, cause: str) -> Followup:
-        self.failure = f"The finalists were not compared inside the whole model on {board.name}. {cause}"
+        self.failure = f"on {board.name}. {cause}"
         return lambda: None
+
+
+def profile_in_turn(
+    folders: Sequence[Path], test: SelfTest, kernels_ms: float, pipeline: Pipeline
+) -> tuple[list[list[list[float]]], str | None]:
+    """Each call's time, by round and bundle; or none, and where and why that failed."""
+    rounds = _Rounds(folders, test, kernels_ms)
+    rounds.run(pipeline)
+    return [] if rounds.failure else rounds.times_ms, rounds.failure
 
 
 def confirm(selection: Selection, folder: Path, pipeline: Pipeline) -> str | None:
@@ -86,13 +93,18 @@ def confirm(selection: Selection, folder: Path, pipeline: Pipeline) -> str | Non
         return None
     bundles = {folder / f"lineup{number}": selection.kernels(one) for number, one in enumerate(lineups(rivals))}
     test = selection.write(bundles)
-    rounds = _Rounds(list(bundles), list(rivals), test, sum_ms(best))
-    rounds.run(pipeline)
+    rounds_ms, failure = profile_in_turn(list(bundles), test, sum_ms(best), pipeline)
+    called = _called_kernels(next(iter(bundles)))
     for path in bundles:
         shutil.rmtree(path)
-    if rounds.failure:
-        return rounds.failure
-    chosen = winners(rivals, rounds.times_ms)
+    if failure:
+        return f"The finalists were not compared inside the whole model {failure}"
+
+    def by_task(calls_ms: list[float]) -> dict[Task, float]:
+        timed = list(zip(called, calls_ms, strict=True))
+        return {task: sum(ms for kernel, ms in timed if kernel == task.kernel) for task in rivals}
+
+    chosen = winners(rivals, [list(map(by_task, turns)) for turns in rounds_ms])
     selection.choose(chosen)
     changed = sum(chosen[task] != listed[0] for task, listed in rivals.items())
     return f"{contested} tasks had close finalists. Inside the whole model, another one was faster in {changed}."

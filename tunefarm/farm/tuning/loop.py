@@ -1,18 +1,19 @@
-"""A job's work in order: defaults, results from elsewhere, the budget, the finalists, and the whole model."""
+"""A job's work in order: defaults, merges, results from elsewhere, the budget, the finalists, and the whole model."""
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tunefarm.boards.session.connect import Place, connect
 from tunefarm.boards.session.private_farm import private_farm
 from tunefarm.core.address import DEFAULT_TRACKER, Address
 from tunefarm.core.records import Job, TrialKind
-from tunefarm.core.runner import Runner
+from tunefarm.core.runner import Checks, Runner
 from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import HostCores, default_builders
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, Builders, LocalBuilders
@@ -20,7 +21,7 @@ from tunefarm.farm.fleet.admission import Admission
 from tunefarm.farm.fleet.board_work import Followup
 from tunefarm.farm.fleet.leasing import Fleet
 from tunefarm.farm.fleet.members import Members
-from tunefarm.farm.tuning import timing
+from tunefarm.farm.tuning import merging, timing
 from tunefarm.farm.tuning.finalists import Finalists
 from tunefarm.farm.tuning.monitor import Monitor
 from tunefarm.farm.tuning.pipeline import Pipeline
@@ -72,6 +73,25 @@ def _builders(database: Database, job: Job, workers: int, cores: HostCores) -> B
     return LocalBuilders(workers, settings.build_timeout, cores.building)
 
 
+class _Preparer:
+    """Gives the trials and the search of a job's tasks as they now stand. A task's checks are worked out once."""
+
+    def __init__(self, database: Database, pipeline: Pipeline, tactics: Tactics | None) -> None:
+        self.database, self.pipeline, self._tactics = database, pipeline, tactics
+        self._checks: dict[str, Checks] = {}
+
+    def work_out_checks(self, tasks: Iterable[Task]) -> None:
+        new = [task for task in tasks if task.workload not in self._checks]
+        checks = self.pipeline.call_all([partial(calls.checks_of, task) for task in new])
+        self._checks |= {task.workload: pair for task, pair in zip(new, checks, strict=True)}
+
+    def prepare(self, job: Job, tasks: Sequence[Task] = ()) -> tuple[Trials, Restored]:
+        job = replace(job, trials_budget=jobs.find_job(self.database, job.id).trials_budget)
+        restored = restore(self.database, job, self._tactics, tasks)
+        self.work_out_checks(progress.task for progress in restored.search.tasks.values())
+        return Trials(self.database, job, self.pipeline, restored, self._checks), restored
+
+
 def tune(database: Database, job: Job, stop: threading.Event, on_progress: Callable[[], None], parts: Parts) -> None:
     job = adopt_revisions(database, job)
     settings, ending = job.settings, threading.Event()
@@ -90,29 +110,44 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         running.callback(ending.set)
         pipeline = Pipeline(builders, fleet, inbox, monitor.tick)
 
-        tasks = jobs.job_tasks(database, job.id)
-        checks = pipeline.call_all([partial(calls.checks_of, task) for task in tasks])
+        def local_builders() -> Builders:
+            return parts.builders() if parts.builders else LocalBuilders(1, EXPORT_TIMEOUT_S, cores.building)
+
+        preparer = _Preparer(database, pipeline, parts.tactics)
+        preparer.work_out_checks(jobs.job_tasks(database, job.id))
         pipeline.wait_until(lambda: members.job.device is not None)
-        job = members.job
-        if advice := settings.precision_advice(job.device):
+        if advice := settings.precision_advice(members.job.device):
             events.note_once(database, job.id, advice)
-        restored = restore(database, job, parts.tactics)
+        merging.follow_device(database, members.job)
+        trials, restored = preparer.prepare(members.job)
         monitor.rank_correlation = restored.search.rank_correlation
-        by_workload = {task.workload: pair for task, pair in zip(tasks, checks, strict=True)}
-        trials = Trials(database, job, pipeline, restored, by_workload)
         if not (shared := check_shared_winners(trials, restored)):
+            _measure_defaults(trials, restored)
+            if offers := merging.untried_merges(database, trials.job):
+                _choose_merges(trials.job, offers, preparer, local_builders)
+                trials, restored = preparer.prepare(members.job)
+                monitor.rank_correlation = restored.search.rank_correlation
             _choose_kernels(trials, restored, monitor)
 
-        local = parts.builders() if parts.builders else LocalBuilders(1, EXPORT_TIMEOUT_S, cores.building)
+        local = local_builders()
         running.callback(local.shutdown, wait=False, cancel_futures=True)
         # A board may yet join, or come back.
         admission.builders = local
         builders.shutdown(cancel_futures=True)
-        time_whole_model(database, job, pipeline, local, restored.search.spent, shared)
+        time_whole_model(database, trials.job, pipeline, local, restored.search.spent, shared)
+
+
+def _choose_merges(job: Job, offers: merging.Offers, preparer: _Preparer, builders: Callable[[], Builders]) -> None:
+    jobs.add_spare_tasks(preparer.database, job.id, list(offers))
+    _measure_defaults(*preparer.prepare(job, list(offers)))
+    local = builders()
+    try:
+        merging.decide_merges(preparer.database, job, offers, preparer.pipeline, local)
+    finally:
+        local.shutdown(wait=False, cancel_futures=True)
 
 
 def _choose_kernels(trials: Trials, restored: Restored, monitor: Monitor) -> None:
-    _measure_defaults(trials, restored)
     _measure_suggestions(trials, restored.search)
     _forecast_last_phase(trials, restored.search, None)
     shares = WeightShares(trials, restored.search)
@@ -134,7 +169,8 @@ def _measure_defaults(trials: Trials, restored: Restored) -> None:
 
 def _measure_suggestions(trials: Trials, search: Search) -> None:
     for workload, suggested in history.suggested(trials.database, trials.job.id):
-        progress = search.tasks[workload]
+        if not (progress := search.tasks.get(workload)):
+            continue
         space = progress.space
         for schedule in (suggested if space.applies(suggested) else None, space.adapt(suggested)):
             if schedule and schedule.hash not in progress.seen:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tunefarm.compiler.graph.definition import definition_of
@@ -44,17 +45,19 @@ def adopt_revisions(database: Database, job: Job) -> Job:
     return replace(job, revisions=today)
 
 
-def restore(database: Database, job: Job, tactics: Tactics | None = None) -> Restored:
+def restore(database: Database, job: Job, tactics: Tactics | None = None, tasks: Sequence[Task] = ()) -> Restored:
+    """Of `tasks`, or else of all that the job runs."""
     assert job.device is not None
-    spaces = [(task, space_for(task, job.device)) for task in jobs.job_tasks(database, job.id)]
+    spaces = [(task, space_for(task, job.device)) for task in tasks or jobs.job_tasks(database, job.id)]
     plan = WeightBound([task for task, _ in spaces], job.device, job.settings.max_weights).defaults()
     defaults = {task.workload: option.schedule for task, option in plan.items()}
     jobs.set_defaults(database, job.id, defaults)
-    limits = Limits(job.trials_budget, job.settings.trials_per_task, job.settings.early_stopping)
-    restored = Restored(Search(spaces, limits, job.settings.seed, tactics), defaults)
-    search = restored.search
     with database.reading() as connection:
         spent = Counter(standings.trials_by_task(connection, job.id))
+    on_spare_tasks = spent.total() - sum(spent[workload] for workload in defaults)
+    limits = Limits(job.trials_budget - on_spare_tasks, job.settings.trials_per_task, job.settings.early_stopping)
+    restored = Restored(Search(spaces, limits, job.settings.seed, tactics), defaults)
+    search = restored.search
     for workload, progress in search.tasks.items():
         _replay(database, job, progress, restored)
         # Trials on a device that the job has since left, or of an older revision, were paid for too.

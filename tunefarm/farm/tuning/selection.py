@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.registry import real_flops
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device
@@ -39,8 +40,14 @@ def job_model(database: Database, job: Job, weights: str | None = None) -> calls
     return calls.JobModel(job.name, job.model, job.folder, jobs.job_plan(database, job.id), job.device, weights)
 
 
+def unmerged_tasks(database: Database, job: Job) -> list[Task]:
+    """As it was submitted, with a call for each layer."""
+    tasks, plan = jobs.job_tasks(database, job.id, spare=True), jobs.job_plan(database, job.id)
+    return read_plan(plan).called(tasks) if plan else tasks
+
+
 def same_code(one: Mapping[Task, ChosenKernel], other: Mapping[Task, ChosenKernel]) -> bool:
-    return all(kernel.code.hash == other[task].code.hash for task, kernel in one.items())
+    return one.keys() == other.keys() and all(kernel.code.hash == other[task].code.hash for task, kernel in one.items())
 
 
 def sum_ms(kernels: Mapping[Task, ChosenKernel]) -> float:
@@ -51,12 +58,18 @@ class Selection:
     """Whatever it passes over or cannot vouch for is named in `warnings`."""
 
     def __init__(
-        self, database: Database, job: Job, call_all: CallAll, max_weights: int | None = None, fit: bool = True
+        self,
+        database: Database,
+        job: Job,
+        call_all: CallAll,
+        max_weights: int | None = None,
+        fit: bool = True,
+        tasks: Sequence[Task] = (),
     ) -> None:
         """`max_weights` overrides the job's own. `fit` is false for `compiled_for`, which has another board's bound."""
         self._database, self._job, self._call_all = database, job, call_all
         self.model = job_model(database, job)
-        self.tasks = jobs.job_tasks(database, job.id)
+        self.tasks = list(tasks) or jobs.job_tasks(database, job.id)
         self.warnings: list[str] = []
         with database.reading() as connection:
             stored = task_results(connection, job)
@@ -67,6 +80,13 @@ class Selection:
         self._plan = self._fit() if fit else {}
         self.as_stored = self.results == results
         """Whether these are the very kernels that the job's figures are of."""
+
+    def unmerged(self) -> "Selection":
+        """For the model with a call for each layer."""
+        layers = unmerged_tasks(self._database, self._job)
+        if layers == self.tasks:
+            return self
+        return Selection(self._database, self._job, self._call_all, self._max_weights, bool(self._plan), layers)
 
     def _fit(self) -> dict[Task, Option]:
         """The fastest kernels whose weights fit together. A looser bound than the job's starts from the leaders."""
@@ -131,9 +151,10 @@ class Selection:
         return kernels
 
     def defaults(self) -> dict[Task, ChosenKernel] | None:
-        """None unless every task's default schedule works."""
-        chosen = {task: result.default for task, result in self.results.items()}
-        return self.kernels(chosen) if all(chosen.values()) else None
+        """Of the layers, with none merged. None unless every one's default schedule works."""
+        layers = self.unmerged()
+        chosen = {task: result.default for task, result in layers.results.items()}
+        return layers.kernels(chosen) if all(chosen.values()) else None
 
     def compiled_for(self, device: Device) -> dict[Task, ChosenKernel]:
         """For a board that the job has not met: its winners where they apply, and elsewhere that board's defaults."""

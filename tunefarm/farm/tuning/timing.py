@@ -19,6 +19,7 @@ _TRANSFER_S = 30
 _FEWEST_ROUNDS, _MOST_LINEUP_ROUNDS = 3, 8
 _LINEUPS_S = 12.0
 _TRIALS_WORTH_LINEUPS = 50
+_TRIALS_A_MERGE = 8
 
 
 def timing(settings: JobSettings, best_ms: float, drift: float) -> Timing:
@@ -56,6 +57,11 @@ def turns_limit_s(turns: int, runs: int, model_ms: float) -> float:
 def worth_lineups(trials: int) -> bool:
     """Whether finalists are compared inside the whole model. That would be most of a very short job."""
     return trials >= _TRIALS_WORTH_LINEUPS
+
+
+def merges_worth_trying(trials: int) -> int:
+    """Each costs about as much as a few trials."""
+    return trials // _TRIALS_A_MERGE if worth_lineups(trials) else 0
 
 
 def runs_in_a_lineup(model_ms: float) -> tuple[int, int]:

@@ -24,6 +24,7 @@ from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.drift import AdmittedBoard
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.in_model import confirm
+from tunefarm.farm.tuning.merging import forget_merges
 from tunefarm.farm.tuning.pipeline import Pipeline
 from tunefarm.farm.tuning.selection import Selection, same_code, sum_ms
 from tunefarm.store import events, jobs, results
@@ -162,12 +163,19 @@ def _measure(selection: Selection, folder: Path, pipeline: Pipeline) -> tuple[Mo
     assert measured.default_model_ms is not None
     if measured.model_ms <= measured.default_model_ms:
         return measured, folder / "tuned"
-    selection.choose({task: result.default for task, result in selection.results.items()})
     selection.warnings.append(
         f"The whole model took {measured.model_ms:.4g} ms with the tuned kernels and {measured.default_model_ms:.4g} "
         "with the defaults, so the job keeps the defaults."
     )
     return timed_alone(turns.default_ms, same_as_default=True), folder / "default"
+
+
+def _keep_defaults(database: Database, job: Job, selection: Selection) -> Selection:
+    layers = selection.unmerged()
+    layers.choose({task: result.default for task, result in layers.results.items()})
+    layers.warnings = selection.warnings
+    forget_merges(database, job)
+    return layers
 
 
 def _measure_briefly(selection: Selection, folder: Path, pipeline: Pipeline) -> ModelTiming:
@@ -193,6 +201,8 @@ def time_whole_model(
         else:
             measured, bundle = _measure(selection, folder, pipeline)
             profile = _profile(bundle, pipeline, selection.warnings)
+            if bundle == folder / "default":
+                selection = _keep_defaults(database, job, selection)
     except _WrongOutput as error:
         message = f"Each kernel is right alone, but the whole model's {error}. Do not deploy it; please report this."
         jobs.set_wrong_output(database, job.id, message)

@@ -12,7 +12,7 @@ from tunefarm.target.limits import VectorUnit, ceil_div, vector_unit
 # Round figures for an out-of-order core with two vector pipes.
 FMA_LATENCY = 4
 _ISSUE_WIDTH = 4
-_LAUNCH_CYCLES = 2000
+LAUNCH_CYCLES = 2000
 _L2_BYTES_PER_CYCLE = 96
 OUTER_BYTES_PER_CYCLE = 24
 _MEMORY_BYTES_PER_CYCLE = 6
@@ -42,7 +42,7 @@ class Machine:
         return fullness * jobs / (ceil_div(jobs, cores) * cores) if parallel else 1 / cores
 
     def elapsed(self, cycles: float, balance: float, launches: int) -> float:
-        return cycles / (balance * self.cpu.cores) + launches * _LAUNCH_CYCLES
+        return cycles / (balance * self.cpu.cores) + launches * LAUNCH_CYCLES
 
     def tiles(self, rows: int, columns: int, fold: int) -> Iterator[tuple[int, int]]:
         """The shapes that fit the registers and fill a fair part of them, for a product of this size."""

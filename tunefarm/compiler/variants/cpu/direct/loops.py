@@ -7,17 +7,15 @@ from tvm import tirx
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.sizes import band_rows
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import Image, KernelBody, digits
-from tunefarm.compiler.loops.nest import ZERO, Expr, both, load, smaller
+from tunefarm.compiler.loops.kernel_body import Image, KernelBody, digits, moved_back
+from tunefarm.compiler.loops.nest import ZERO, Expr, both, load
 from tunefarm.compiler.variants.cpu.direct.space import Direct, Tiling
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, spread
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import vector_unit
 
 
-class _Direct:
-    """A tile that would pass the last pixel is moved back over its neighbour, which spares every bounds check."""
-
+class DirectLoops:
     def __init__(self, body: KernelBody, conv: Conv, tiling: Tiling, knobs: Knobs) -> None:
         self.body, self.nest, self.conv, self.window = body, body.nest, conv, conv.window
         self.rows, self.columns, self.unroll = knobs["rows"], knobs["columns"], knobs["unroll"]
@@ -31,33 +29,36 @@ class _Direct:
         self.weights = body.pack_panels(conv, self.columns)
         self.source = body.image(conv.source)
         self.pitch = self.window.reach(1, self.window.output[1]) if self.window.padded else self.window.image[1]
+        self.in_bands = self.window.padded and not self.staged
+        self.jobs = conv.batch * self.blocks * (1 if self.in_bands else conv.groups * self.panels)
 
     def emit(self) -> None:
-        nest, conv, panels = self.nest, self.conv, self.conv.groups * self.panels
-        if self.window.padded and not self.staged:
-            with nest.loop(conv.batch * self.blocks, self.sharing) as job:
-                batch, block = digits(job, conv.batch, self.blocks)
-                top = self._first_pixel(block * self.block) // conv.stored[1] * self.shrink * self.window.stride[0]
-                height = band_rows(conv, self.block * self.tile_pixels)
-                band = self._padded(1, height)
-                with nest.loop(height) as row:
-                    self._copy_row(band, batch, row, top + row)
-                with nest.loop(panels) as panel:
-                    self._block(band, top, batch, block, panel)
-            return
-        image = self.source
-        if self.window.padded:
+        nest, conv, image = self.nest, self.conv, self.source
+        if self.window.padded and self.staged:
             height = self.window.reach(0, self.window.output[0])
             image = self._padded(conv.batch, height)
             with nest.loop(conv.batch * height, self.sharing) as job:
                 batch, row = digits(job, conv.batch, height)
                 self._copy_row(image, batch, row, row)
-        with nest.loop(conv.batch * self.blocks * panels, self.sharing) as job:
+        with nest.loop(self.jobs, self.sharing) as job:
+            self.do_job(job, image)
+
+    def do_job(self, job: Expr, image: Image) -> None:
+        nest, conv, panels = self.nest, self.conv, self.conv.groups * self.panels
+        if not self.in_bands:
             self._block(image, 0, *digits(job, conv.batch, self.blocks, panels))
+            return
+        batch, block = digits(job, conv.batch, self.blocks)
+        top = self._first_pixel(block * self.block) // conv.stored[1] * self.shrink * self.window.stride[0]
+        height = band_rows(conv, self.block * self.tile_pixels)
+        band = self._padded(1, height)
+        with nest.loop(height) as row:
+            self._copy_row(band, batch, row, top + row)
+        with nest.loop(panels) as panel:
+            self._block(band, top, batch, block, panel)
 
     def _first_pixel(self, tile: Expr) -> Expr:
-        first = tile * self.tile_pixels
-        return smaller(first, self.pixels - self.tile_pixels) if self.pixels % self.tile_pixels else first
+        return moved_back(tile, self.tile_pixels, self.pixels)
 
     def _padded(self, batch: int, height: int) -> Image:
         """Room for rows of the padded image, in the source's layout."""
@@ -92,20 +93,23 @@ class _Direct:
                 clear(0, self.pitch)
 
     def _block(self, image: Image, top: Expr, batch: Expr, block: Expr, panel: Expr) -> None:
+        with self.nest.loop(self.block) as step:
+            index = block * self.block + step
+            with self.nest.when(self.tiles % self.block == 0 or index < self.tiles):
+                self.tile(image, top, batch, self._first_pixel(index), panel)
+
+    def tile(self, image: Image, top: Expr, batch: Expr, first: Expr, panel: Expr) -> None:
+        """From the pixel `first` on. `image` starts at the row `top` of the padded one."""
         nest, conv = self.nest, self.conv
         group, part = digits(panel, conv.groups, self.panels)
         how, planar = self.body.finishing, self.body.output.channel_step > 1
-        with nest.loop(self.block) as step:
-            index = block * self.block + step
-            with nest.when(self.tiles % self.block == 0 or index < self.tiles):
-                first = self._first_pixel(index)
-                origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
-                tile = self._multiply(image, origin, first, panel)
-                for width in panel_widths(nest, part, self.columns, self.filters):
-                    for pixel, column in each_cell(nest, self.tile_pixels, width, self.lanes, how, planar):
-                        sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
-                        channel = group * self.filters + part * self.columns + column
-                        self.body.write(reduce(tirx.max, sums), batch, first + pixel, channel)
+        origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
+        tile = self._multiply(image, origin, first, panel)
+        for width in panel_widths(nest, part, self.columns, self.filters):
+            for pixel, column in each_cell(nest, self.tile_pixels, width, self.lanes, how, planar):
+                sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
+                channel = group * self.filters + part * self.columns + column
+                self.body.write(reduce(tirx.max, sums), batch, first + pixel, channel)
 
     def _multiply(self, image: Image, origin: Expr, first: Expr, panel: Expr) -> RegisterTile:
         nest, conv, window = self.nest, self.conv, self.window
@@ -145,5 +149,5 @@ class _Direct:
 
 def kernel(choices: Direct, knobs: Knobs) -> Kernel:
     body = KernelBody(choices.definition, choices.device)
-    _Direct(body, choices.operator, choices.tiling(knobs), knobs).emit()
+    DirectLoops(body, choices.operator, choices.tiling(knobs), knobs).emit()
     return body.kernel()

@@ -66,14 +66,21 @@ class Direct(OnCpu[Conv]):
         size = rows * width * conv.channels * FLOAT_BYTES
         return copies * (size / self.machine.unit.lanes / FLOAT_BYTES + self.machine.reread_cycles(size, size))
 
+    def added_weights(self, knobs: Knobs) -> int:
+        conv = self.operator
+        return (conv.groups * self.tiling(knobs).panels * knobs["columns"] - conv.filters) * conv.depth
+
+    def tile_cycles(self, knobs: Knobs) -> float:
+        conv, rows, columns = self.operator, knobs["rows"], knobs["columns"]
+        multiplying = conv.depth * self.machine.step_cycles(rows, columns, knobs["unroll"])
+        return multiplying + (rows * columns * self._store_cycles + 2 * conv.window.taps + 12)
+
     def estimate(self, knobs: Knobs) -> Traits:
         conv, machine = self.operator, self.machine
         rows, columns, block, staged = knobs["rows"], knobs["columns"], knobs["block"], knobs["staged"]
         tiling = self.tiling(knobs)
         strips, blocks, panels = tiling.strips, conv.batch * tiling.blocks, conv.groups * tiling.panels
         jobs = blocks * (panels if staged else 1)
-        tile_cycles = conv.depth * machine.step_cycles(rows, columns, knobs["unroll"])
-        tile_cycles += rows * columns * self._store_cycles + 2 * conv.window.taps + 12
         panel_bytes = conv.depth * columns * self.definition.weights.bytes
         block_bytes = block * rows * conv.channels * FLOAT_BYTES
         waiting = (
@@ -85,7 +92,7 @@ class Direct(OnCpu[Conv]):
         if knobs["parallel"] and blocks < machine.cpu.cores:
             # Split by channel, the cores trade pixels with those that run the layers before and after.
             waiting += conv.batch * self._pixels * (conv.channels + conv.filters) * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE
-        cycles = conv.batch * strips * panels * tile_cycles + waiting + jobs * 10
+        cycles = conv.batch * strips * panels * self.tile_cycles(knobs) + waiting + jobs * 10
         balance = machine.balance(jobs, knobs["parallel"], conv.batch * strips / (blocks * block))
         row_waste, column_waste = strips * rows / self._pixels, panels * columns / conv.filters
         return Traits(
@@ -103,7 +110,7 @@ class Direct(OnCpu[Conv]):
             inner_footprint=panel_bytes / machine.cpu.l1_bytes,
             outer_footprint=block_bytes / machine.cpu.l2_bytes,
             weight_footprint=panels * panel_bytes / machine.cpu.l2_bytes,
-            added_weights=(panels * columns - conv.filters) * conv.depth,
+            added_weights=self.added_weights(knobs),
             memory_share=waiting / cycles,
             **machine.tile_traits(rows, columns),
         )

@@ -1,26 +1,30 @@
 """Depthwise convolution and pools on a CPU: a job a row, with vectors across the channels."""
 
+from collections.abc import Iterator
+
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
-from tunefarm.compiler.loops.nest import smaller
+from tunefarm.compiler.loops.kernel_body import KernelBody, digits, moved_back
+from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.sliding import SlidingWindow
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 
 
+def each_run(sliding: SlidingWindow, channels: int, by_channel: int) -> Iterator[tuple[Expr, Expr]]:
+    """Opens loops over so many channels of a row. Gives the run, and its first channel."""
+    lanes = sliding.lanes
+    extents = (ceil_div(channels, lanes), sliding.runs)[:: 1 if by_channel else -1]
+    with sliding.nest.loop(extents[0]) as outer, sliding.nest.loop(extents[1]) as inner:
+        vector, run = (outer, inner) if by_channel else (inner, outer)
+        yield run, moved_back(vector, lanes, channels)
+
+
 def kernel(choices: Sliding, knobs: Knobs) -> Kernel:
     body, operator = KernelBody(choices.definition, choices.device), choices.operator
-    nest, lanes, height = body.nest, knobs["lanes"], operator.window.output[0]
-    sliding, vectors = SlidingWindow(body, operator, knobs, lanes), ceil_div(operator.channels, lanes)
-    extents = (vectors, sliding.runs) if knobs["by_channel"] else (sliding.runs, vectors)
-    with (
-        nest.loop(operator.batch * height, "parallel" if knobs["parallel"] else "serial") as job,
-        nest.loop(extents[0]) as outer,
-        nest.loop(extents[1]) as inner,
-    ):
-        vector, run = (outer, inner) if knobs["by_channel"] else (inner, outer)
-        first = smaller(vector * lanes, operator.channels - lanes) if operator.channels % lanes else vector * lanes
+    sliding, height = SlidingWindow(body, operator, knobs, knobs["lanes"]), operator.window.output[0]
+    with body.nest.loop(operator.batch * height, "parallel" if knobs["parallel"] else "serial") as job:
         batch, y = digits(job, operator.batch, height)
-        sliding.compute(batch, y, run, first)
+        for run, channel in each_run(sliding, operator.channels, knobs["by_channel"]):
+            sliding.compute(batch, y, run, channel)
     return body.kernel()

@@ -1,43 +1,50 @@
 """Convolution on a GPU with no shared memory and no barrier, which suits layers with few channels."""
 
+import math
+
 from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, digits
-from tunefarm.compiler.loops.nest import ZERO, both, load, load_if, smaller
+from tunefarm.compiler.loops.nest import ZERO, Expr, both, load, load_if, smaller
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
 from tunefarm.compiler.variants.variant import Knobs
 
 
-def kernel(choices: GpuDirect, knobs: Knobs) -> Kernel:
-    body, conv = KernelBody(choices.definition, choices.device), choices.operator
+def do_item(body: KernelBody, choices: GpuDirect, knobs: Knobs, item: Expr) -> None:
+    conv = choices.operator
     nest, matrix, rows, columns = body.nest, ConvMatrix(body, conv), knobs["rows"], knobs["columns"]
     strips, all_panels = choices.grid(rows, columns)
     width, panels = matrix.width, all_panels // conv.groups
     weights = body.pack_panels(conv, panels * columns)
-    with body.thread_each(strips * all_panels, knobs["threads"]) as item:
-        strip, group, panel = digits(item, strips, conv.groups, panels)
-        sums, left, right = (
-            nest.scratch(*each) for each in (("sums", rows * columns), ("left", rows * width), ("right", columns))
-        )
-        with nest.unrolled(rows * columns) as cell:
-            nest.store(sums, cell, ZERO)
-        how = "unroll" if knobs["unrolled"] else "serial"
-        with nest.loop(conv.window.taps, how) as tap, nest.loop(matrix.channels // width, how) as part:
-            with nest.unrolled(rows) as row, nest.vector(width) as lane:
-                exists, index = matrix.at(group, smaller(strip * rows + row, matrix.rows - 1), tap, part * width)
-                nest.store(left, row * width + lane, load_if(exists, matrix.source.buffer, index + lane))
-            with nest.unrolled(width) as channel:
-                line = group * conv.depth + tap * matrix.channels + part * width + channel
-                with nest.unrolled(columns // FLOAT4) as quad, nest.vector(FLOAT4) as lane:
-                    column = quad * FLOAT4 + lane
-                    nest.store(right, column, load(weights, (line * panels + panel) * columns + column))
-                with nest.unrolled(rows) as row, nest.unrolled(columns) as column:
-                    cell = row * columns + column
-                    nest.store(sums, cell, sums[cell] + left[row * width + channel] * right[column])
-        with nest.unrolled(rows // conv.fold) as result, nest.unrolled(columns // FLOAT4) as quad:
-            row, column = strip * (rows // conv.fold) + result, panel * columns + quad * FLOAT4
-            first = result * conv.fold * columns + quad * FLOAT4
-            with nest.when(both(row < matrix.rows // conv.fold, column < matrix.filters)):
-                matrix.put(group, row, column, lambda corner, lane: sums[first + corner * columns + lane])
+    strip, group, panel = digits(item, strips, conv.groups, panels)
+    sums, left, right = (
+        nest.scratch(*each) for each in (("sums", rows * columns), ("left", rows * width), ("right", columns))
+    )
+    with nest.unrolled(rows * columns) as cell:
+        nest.store(sums, cell, ZERO)
+    how = "unroll" if knobs["unrolled"] else "serial"
+    with nest.loop(conv.window.taps, how) as tap, nest.loop(matrix.channels // width, how) as part:
+        with nest.unrolled(rows) as row, nest.vector(width) as lane:
+            exists, index = matrix.at(group, smaller(strip * rows + row, matrix.rows - 1), tap, part * width)
+            nest.store(left, row * width + lane, load_if(exists, matrix.source.buffer, index + lane))
+        with nest.unrolled(width) as channel:
+            line = group * conv.depth + tap * matrix.channels + part * width + channel
+            with nest.unrolled(columns // FLOAT4) as quad, nest.vector(FLOAT4) as lane:
+                column = quad * FLOAT4 + lane
+                nest.store(right, column, load(weights, (line * panels + panel) * columns + column))
+            with nest.unrolled(rows) as row, nest.unrolled(columns) as column:
+                cell = row * columns + column
+                nest.store(sums, cell, sums[cell] + left[row * width + channel] * right[column])
+    with nest.unrolled(rows // conv.fold) as result, nest.unrolled(columns // FLOAT4) as quad:
+        row, column = strip * (rows // conv.fold) + result, panel * columns + quad * FLOAT4
+        first = result * conv.fold * columns + quad * FLOAT4
+        with nest.when(both(row < matrix.rows // conv.fold, column < matrix.filters)):
+            matrix.put(group, row, column, lambda corner, lane: sums[first + corner * columns + lane])
+
+
+def kernel(choices: GpuDirect, knobs: Knobs) -> Kernel:
+    body = KernelBody(choices.definition, choices.device)
+    with body.thread_each(math.prod(choices.grid(knobs["rows"], knobs["columns"])), knobs["threads"]) as item:
+        do_item(body, choices, knobs, item)
     return body.kernel()

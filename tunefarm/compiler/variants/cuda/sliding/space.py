@@ -17,18 +17,18 @@ class GpuSliding(OnGpu[Conv | Pool]):
     def _registers(self, run: int, lanes: int) -> int:
         return (2 * run + min(16, self.operator.window.kernel[1])) * lanes + 16
 
-    def _widths(self) -> list[int]:
+    def widths(self) -> list[int]:
         return vector_widths(self.definition, [self.operator.source], [self.operator.channels])
 
     def is_legal(self, knobs: Knobs) -> bool:
-        return knobs["run"] <= self.operator.window.output[1] and knobs["lanes"] in self._widths()
+        return knobs["run"] <= self.operator.window.output[1] and knobs["lanes"] in self.widths()
 
     def members(self) -> list[dict[str, int]]:
         width = self.operator.window.output[1]
         runs = sorted({ceil_div(width, ceil_div(width, wanted)) for wanted in range(1, 9)})
         return [
             {"run": run, "lanes": lanes, "threads": threads, **summing_knobs(self.operator)}
-            for run, lanes in product(runs, self._widths())
+            for run, lanes in product(runs, self.widths())
             for threads in block_sizes(self.items(run, lanes), self.gpu, self._registers(run, lanes))
         ]
 

@@ -1,0 +1,1 @@
+"""Small, independent layers in one launch of a CPU's threads."""

@@ -1,0 +1,43 @@
+"""Small layers in one launch of a CPU's threads: each thread does its share of every layer's jobs."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, digits
+from tunefarm.compiler.loops.nest import Expr
+from tunefarm.compiler.loops.sliding import SlidingWindow
+from tunefarm.compiler.variants.cpu.direct.loops import DirectLoops
+from tunefarm.compiler.variants.cpu.direct.space import Direct
+from tunefarm.compiler.variants.cpu.sliding.loops import each_run
+from tunefarm.compiler.variants.cpu.sliding.space import Sliding
+from tunefarm.compiler.variants.cpu.together.space import Sharing
+from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.target.limits import ceil_div
+
+
+def _jobs(body: KernelBody, part: Direct | Sliding, knobs: Knobs) -> tuple[int, Callable[[Expr], None]]:
+    """How many there are, and what writes one."""
+    if isinstance(part, Direct):
+        loops = DirectLoops(body, part.operator, part.tiling(knobs), knobs)
+        return loops.jobs, partial(loops.do_job, image=loops.source)
+    sliding = SlidingWindow(body, part.operator, knobs, knobs["lanes"])
+    batches, height = part.operator.batch, part.operator.window.output[0]
+
+    def do_job(job: Expr) -> None:
+        batch, y = digits(job, batches, height)
+        for run, channel in each_run(sliding, part.operator.channels, knobs["by_channel"]):
+            sliding.compute(batch, y, run, channel)
+
+    return batches * height, do_job
+
+
+def kernel(choices: Sharing, knobs: Knobs) -> Kernel:
+    body, cores = PartedBody(choices.definition, choices.device), choices.device.cpu.cores
+    with body.nest.loop(cores, "parallel") as core:
+        for own, part in zip(body.parts, choices.parts, strict=True):
+            count, do_job = _jobs(own, part, choices.knobs_of(part, knobs))
+            share = ceil_div(count, cores)
+            with body.nest.loop(share) as turn, body.nest.when(count % cores == 0 or core * share + turn < count):
+                do_job(core * share + turn)
+    return body.kernel()

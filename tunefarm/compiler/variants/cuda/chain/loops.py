@@ -1,0 +1,193 @@
+"""A chain on a GPU. A block takes a patch of pixels, and hands on a few channels at a time in shared memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.merges import source_of
+from tunefarm.compiler.graph.sizes import FLOAT4
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, digits, moved_back
+from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest, both, larger, load, smaller
+from tunefarm.compiler.loops.sliding import SlidingWindow
+from tunefarm.compiler.variants.cuda.chain.space import GpuChained, Tiling
+from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, store_quad
+from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.target.limits import ceil_div
+
+Values = Callable[[Expr, Expr], Expr]
+
+
+def _conv(body: KernelBody) -> Conv:
+    assert isinstance(body.definition.operator, Conv)
+    return body.definition.operator
+
+
+def _add_product(
+    nest: Nest, sums: Buffer, cell: Values, shape: tuple[int, int, int], left: Values, right: Values
+) -> None:
+    """`shape` is rows, columns and depth. Both matrices are read four values along a row at a time."""
+    rows, columns, depth = shape
+    with nest.loop(depth // FLOAT4) as quad:
+        lefts, rights = nest.scratch("left", rows * FLOAT4), nest.scratch("right", columns)
+        with nest.unrolled(rows) as row, nest.vector(FLOAT4) as lane:
+            nest.store(lefts, row * FLOAT4 + lane, left(row, quad * FLOAT4 + lane))
+        with nest.unrolled(FLOAT4) as term:
+            with nest.unrolled(columns // FLOAT4) as part, nest.vector(FLOAT4) as lane:
+                nest.store(rights, part * FLOAT4 + lane, right(quad * FLOAT4 + term, part * FLOAT4 + lane))
+            with nest.unrolled(rows) as row, nest.unrolled(columns) as column:
+                nest.store(
+                    sums, cell(row, column), sums[cell(row, column)] + lefts[row * FLOAT4 + term] * rights[column]
+                )
+
+
+class _Chain:
+    """Each phase is a loop over the threads, and TVM puts the barriers between them."""
+
+    def __init__(self, body: PartedBody, choices: GpuChained, tiling: Tiling) -> None:
+        self.nest, self.tiling, self.window, chain = body.nest, tiling, choices.window, choices.operator
+        self.expand = body.parts[0] if chain.expand else None
+        self.middle = body.parts[1 if chain.expand else 0]
+        self.project = body.parts[-1] if chain.project else None
+
+    def emit(self) -> None:
+        nest, tiling, (height, width) = self.nest, self.tiling, self.window.output
+        with nest.loop(math.prod(tiling.patches), "blockIdx.x") as patch:
+            self.batch, down, across = digits(patch, *tiling.patches)
+            self.top, self.left = moved_back(down, tiling.height, height), moved_back(across, tiling.width, width)
+            if self.project is None:
+                with nest.loop(tiling.steps, "blockIdx.y") as step:
+                    self._make_middle(step, self._shared("expanded", tiling.expanded_size), None)
+                return
+            expanded, made = self._shared("expanded", tiling.expanded_size), self._shared("made", tiling.middle_size)
+            sums = nest.scratch("sums", tiling.threads, tiling.rows * tiling.columns)
+            with self._threads() as thread, nest.unrolled(tiling.rows * tiling.columns) as cell:
+                nest.store(sums, (thread, cell), ZERO)
+            with nest.loop(tiling.steps) as step:
+                self._make_middle(step, expanded, made)
+                self._project(self.project, step, made, sums)
+            self._write(self.project, sums)
+
+    def _shared(self, name: str, size: int) -> Buffer:
+        return self.nest.scratch(name, size, scope="shared") if size else None
+
+    def _threads(self) -> Expr:
+        return self.nest.loop(self.tiling.threads, "threadIdx.x")
+
+    @contextmanager
+    def _each(self, *sizes: int) -> Iterator[tuple[Expr, list[Expr]]]:
+        """A phase. Gives the thread, and each of its pieces of work."""
+        count, threads = math.prod(sizes), self.tiling.threads
+        with self._threads() as thread, self.nest.loop(ceil_div(count, threads)) as turn:
+            unit = turn * threads + thread
+            with self.nest.when(count % threads == 0 or unit < count):
+                yield thread, digits(unit, *sizes)
+
+    def _corner(self, axis: int) -> Expr:
+        """Of the pixels that the patch's windows read."""
+        return (self.top, self.left)[axis] * self.window.stride[axis] - self.window.pad[axis]
+
+    def _expand(self, body: KernelBody, step: Expr, expanded: Buffer) -> None:
+        """A pixel of the padding gets its neighbour's values, which nothing reads."""
+        nest, tiling, conv, (height, width) = self.nest, self.tiling, _conv(body), self.window.image
+        rows, columns, count = tiling.expand_rows, tiling.expand_columns, math.prod(tiling.halo)
+        weights, source = body.pack_panels(conv, tiling.step), body.image(conv.source)
+        with self._each(*tiling.expanding) as (_, (strip, part)):
+            sums, pixels = nest.scratch("sums", rows * columns), nest.scratch("pixels", rows, dtype="int32")
+            with nest.unrolled(rows * columns) as cell:
+                nest.store(sums, cell, ZERO)
+            with nest.unrolled(rows) as row:
+                y, x = digits(smaller(strip * rows + row, count - 1), *tiling.halo)
+                y, x = larger(y + self._corner(0), 0), larger(x + self._corner(1), 0)
+                nest.store(pixels, row, smaller(y, height - 1) * width + smaller(x, width - 1))
+            _add_product(
+                nest,
+                sums,
+                lambda row, column: row * columns + column,
+                (rows, columns, conv.depth),
+                lambda row, term: source.at(self.batch, pixels[row], term),
+                lambda term, column: load(weights, (step * conv.depth + term) * tiling.step + part * columns + column),
+            )
+            with nest.unrolled(rows) as row, nest.unrolled(columns // FLOAT4) as quad:
+                place, first = strip * rows + row, part * columns + quad * FLOAT4
+
+                def value(lane: Expr) -> Expr:
+                    total = sums[row * columns + quad * FLOAT4 + lane]
+                    return body.finish(total, self.batch, pixels[row], step * tiling.step + first + lane)
+
+                with nest.when(count % rows == 0 or place < count):
+                    store_quad(nest, expanded, lambda lane: place * tiling.pitch + first + lane, value)
+
+    def _make_middle(self, step: Expr, expanded: Buffer, made: Buffer) -> None:
+        nest, tiling, body, first = self.nest, self.tiling, self.middle, step * self.tiling.step
+        if self.expand:
+            self._expand(self.expand, step, expanded)
+
+        with self._each(*tiling.sliding) as (_, (down, run, quad)):
+            across = moved_back(run, tiling.run, tiling.width)
+            y, x = self.top + down, self.left + across
+            own, width = quad * FLOAT4, self.window.output[1]
+
+            def put(value: Expr, along: Expr, lane: Expr) -> None:
+                place = self.batch, y * width + x + along, first + own + lane
+                if made is None:
+                    body.write(value, *place)
+                else:
+                    index = (down * tiling.width + across + along) * tiling.pitch + own + lane
+                    nest.store(made, index, body.finish(value, *place))
+
+            def in_patch(ky: Expr, offset: Expr, lane: Expr) -> tuple[Buffer, Expr]:
+                row = down * self.window.stride[0] + ky * self.window.dilation[0]
+                column = across * self.window.stride[1] + offset
+                return expanded, (row * tiling.halo[1] + column) * tiling.pitch + own + lane
+
+            if isinstance(conv := body.definition.operator, Conv):
+                sliding = SlidingWindow(body, conv, {"run": tiling.run}, FLOAT4)
+                sliding.compute_from(self.batch, y, x, first + own, put, in_patch if self.expand else None)
+                return
+            source = body.image(source_of(body.definition))
+            with nest.unrolled(tiling.run) as along, nest.vector(FLOAT4) as lane:
+                put(source.at(self.batch, y * width + x + along, first + own + lane), along, lane)
+
+    def _project(self, body: KernelBody, step: Expr, made: Buffer, sums: Buffer) -> None:
+        """A thread's pixels lie a strip apart, so that neighbouring threads read different banks."""
+        tiling, (strips, panels) = self.tiling, self.tiling.projecting
+        width = panels * tiling.columns
+        weights = body.pack_panels(_conv(body), width)
+        with self._each(strips, panels) as (thread, (strip, panel)):
+            _add_product(
+                self.nest,
+                sums,
+                lambda row, column: (thread, row * tiling.columns + column),
+                (tiling.rows, tiling.columns, tiling.step),
+                lambda row, term: made[smaller(row * strips + strip, tiling.pixels - 1) * tiling.pitch + term],
+                lambda term, at: load(weights, (step * tiling.step + term) * width + panel * tiling.columns + at),
+            )
+
+    def _write(self, body: KernelBody, sums: Buffer) -> None:
+        nest, tiling, matrix, (height, width) = (
+            self.nest,
+            self.tiling,
+            ConvMatrix(body, _conv(body)),
+            self.window.output,
+        )
+        with (
+            self._each(*tiling.projecting) as (thread, (strip, panel)),
+            nest.unrolled(tiling.rows) as row,
+            nest.unrolled(tiling.columns // FLOAT4) as quad,
+        ):
+            place, column = row * tiling.projecting[0] + strip, panel * tiling.columns + quad * FLOAT4
+            y, x = digits(place, tiling.height, tiling.width)
+            line, first = (
+                (self.batch * height + self.top + y) * width + self.left + x,
+                row * tiling.columns + quad * FLOAT4,
+            )
+            with nest.when(both(place < tiling.pixels, column < matrix.filters)):
+                matrix.put(0, line, column, lambda _, lane: sums[thread, first + lane])
+
+
+def kernel(choices: GpuChained, knobs: Knobs) -> Kernel:
+    body = PartedBody(choices.definition, choices.device)
+    _Chain(body, choices, Tiling(choices, knobs)).emit()
+    return body.kernel()

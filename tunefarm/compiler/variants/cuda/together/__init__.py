@@ -1,0 +1,1 @@
+"""Small, independent layers in one launch on a GPU."""

@@ -1,0 +1,143 @@
+"""Letting the board decide which of a plan's calls become one: both ways are timed inside the whole model."""
+
+import shutil
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tunefarm.compiler.graph.merges import find_merges
+from tunefarm.compiler.graph.plan import Merge, Plan, read_plan
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.errors import InputError
+from tunefarm.core.records import Job
+from tunefarm.core.tuning import Task
+from tunefarm.farm.builders.local import Builders
+from tunefarm.farm.tuning import timing
+from tunefarm.farm.tuning.in_model import profile_in_turn
+from tunefarm.farm.tuning.pipeline import Pipeline
+from tunefarm.farm.tuning.selection import Selection, sum_ms
+from tunefarm.farm.tuning.weights import check_bound
+from tunefarm.store import events, jobs
+from tunefarm.store.database import Database
+from tunefarm.store.results import NOTABLE_GAIN, task_results
+
+_HOPELESS = 2
+"""A merge that is estimated at so many times its layers' time is not tried."""
+
+Offers = Mapping[Task, Sequence[Merge]]
+
+
+def forget_merges(database: Database, job: Job) -> None:
+    """Each layer is a call of its own again, and the job's next run decides anew."""
+    if (stored := jobs.job_plan(database, job.id)) and (plan := read_plan(stored)).merges:
+        called = plan.called(jobs.job_tasks(database, job.id, spare=True))
+        jobs.set_tasks(database, job.id, called, replace(plan, merges=(), merged_on="").to_json())
+
+
+def follow_device(database: Database, job: Job) -> None:
+    """Merges hold for the device that chose them. Those of a shared history become the job's first device's."""
+    assert job.device is not None
+    if (stored := jobs.job_plan(database, job.id)) and (plan := read_plan(stored)).merges:
+        if not plan.merged_on:
+            adopted = replace(plan, merged_on=job.device.key)
+            jobs.set_tasks(database, job.id, jobs.job_tasks(database, job.id), adopted.to_json())
+        elif plan.merged_on != job.device.key:
+            forget_merges(database, job)
+
+
+def untried_merges(database: Database, job: Job) -> Offers:
+    """As many as the job's budget warrants, the most promising first."""
+    device, stored, most = job.device, jobs.job_plan(database, job.id), timing.merges_worth_trying(job.trials_budget)
+    if not (device and stored and most):
+        return {}
+    plan, known = read_plan(stored), {task.workload: task for task in jobs.job_tasks(database, job.id, spare=True)}
+    layers, tried = plan.called(known.values()), {merge.call.workload for merge in plan.merges}
+
+    def cycles(task: Task) -> float:
+        space = space_for(task, device)
+        return space.estimate(space.default()).cycles
+
+    offers, gains = find_merges(layers, plan), {}
+    by_workload = {task.workload: task for task in layers}
+    for task in (task for task in offers if task.workload not in tried):
+        apart = sum(cycles(by_workload[plan.calls[place].workload]) for place in offers[task][0].replaced)
+        if cycles(task) < _HOPELESS * apart:
+            gains[task] = task.calls * (apart - cycles(task))
+    return {
+        task: offers[task] for task in sorted(gains, key=gains.__getitem__, reverse=True)[: max(0, most - len(tried))]
+    }
+
+
+def compare_merges(
+    plan: Plan, offers: Offers, rounds_ms: Sequence[Sequence[Mapping[tuple[str, ...], float]]]
+) -> dict[Task, tuple[float, float]]:
+    """A round has each call's time, by its outputs, without the offers and with them.
+
+    Gives each offer's layers' time when they are apart, and the share of that which they take as one.
+    """
+    apart_ms, shares = defaultdict(list), defaultdict(list)
+    for without, merged in rounds_ms:
+        for task, merges in offers.items():
+            apart_ms[task].append(sum(without[plan.calls[at].outputs] for merge in merges for at in merge.replaced))
+            shares[task].append(sum(merged[merge.call.outputs] for merge in merges) / max(apart_ms[task][-1], 1e-9))
+    return {task: (statistics.median(apart_ms[task]), statistics.median(shares[task])) for task in offers}
+
+
+class _Contest:
+    def __init__(self, database: Database, job: Job, offers: Offers) -> None:
+        self._database, self._job, self._offers = database, job, offers
+        plan = read_plan(jobs.job_plan(database, job.id) or "")
+        assert job.device is not None
+        merges = (*plan.merges, *(merge for listed in offers.values() for merge in listed))
+        self.plan, self.now = replace(plan, merges=merges, merged_on=job.device.key), jobs.job_tasks(database, job.id)
+        self._known = jobs.job_tasks(database, job.id, spare=True)
+
+    def tasks_with(self, merged: Sequence[Task]) -> list[Task]:
+        return self.plan.taking({task.workload for task in (*self.now, *merged)}).called(self._known)
+
+    def fits(self, merged: Sequence[Task]) -> bool:
+        try:
+            check_bound(self.tasks_with(merged), self._job.device, self._job.settings.max_weights)
+        except InputError:
+            return False
+        return True
+
+    def time(self, merged: Sequence[Task], pipeline: Pipeline, local: Builders) -> dict[Task, tuple[float, float]]:
+        """A board that cannot profile a model decides by the kernels' own timings."""
+        call_all, folder = partial(pipeline.call_all, builders=local), self._job.folder / "final-run"
+        sides = [
+            Selection(self._database, self._job, call_all, tasks=one) for one in (self.now, self.tasks_with(merged))
+        ]
+        sides[1].model = replace(sides[1].model, plan=self.plan.to_json())
+        bundles = {folder / f"side{number}": side.best() for number, side in enumerate(sides)}
+        calls = [self.plan.taking({task.workload for task in kernels}).calls for kernels in bundles.values()]
+        try:
+            test = sides[1].write(bundles)
+            rounds_ms, _ = profile_in_turn(list(bundles), test, sum_ms(sides[0].best()), pipeline)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        alone_ms = {task.workload: one.latency_ms or 0 for kernels in bundles.values() for task, one in kernels.items()}
+        by_outputs = [
+            [{call.outputs: ms for call, ms in zip(*pair, strict=True)} for pair in zip(calls, turns, strict=True)]
+            for turns in rounds_ms or [[[alone_ms[call.workload] for call in side] for side in calls]]
+        ]
+        return compare_merges(self.plan, {task: self._offers[task] for task in merged}, by_outputs)
+
+
+def decide_merges(database: Database, job: Job, offers: Offers, pipeline: Pipeline, local: Builders) -> None:
+    """Their defaults have been measured. `local` builders can read the job's folder."""
+    contest = _Contest(database, job, offers)
+    with database.reading() as connection:
+        results = task_results(connection, job)
+    if not all(results[task.workload].best for task in contest.now):
+        return
+    working = [task for task in offers if results[task.workload].best]
+    timed = contest.time(working, pipeline, local) if working and contest.fits(working) else {}
+    taken = [task for task, (_, share) in timed.items() if share < 1 - NOTABLE_GAIN]
+    taken = taken if contest.fits(taken) else []
+    jobs.set_tasks(database, job.id, contest.tasks_with(taken), contest.plan.to_json())
+    saved_ms = sum(timed[task][0] * (1 - timed[task][1]) for task in taken)
+    outcome = f"{len(taken)} were faster, by {saved_ms:.3g} ms in all" if taken else "none was faster"
+    events.log_event(database, job.id, "note", f"Of {len(offers)} ways to run several layers as one kernel, {outcome}.")
