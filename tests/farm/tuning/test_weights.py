@@ -21,13 +21,17 @@ from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.byte_sizes import size_text
 from tunefarm.core.config import check
 from tunefarm.core.errors import InputError
+from tunefarm.core.records import Trial, TrialKind
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import Schedule
+from tunefarm.core.tuning import KernelCode, Outcome, Schedule
 from tunefarm.device.agent.facts import board_facts
 from tunefarm.farm.jobs import control
+from tunefarm.farm.tuning.fitting import Fitting
 from tunefarm.farm.tuning.selection import Selection, sum_ms
 from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes, weight_bytes
-from tunefarm.store import jobs
+from tunefarm.store import jobs, standings
+from tunefarm.store.devices import note_board
+from tunefarm.store.trials import add_trial
 
 BOUND = 800_000
 """The test network takes 0.34 MB as it is, and 1.3 MB with the larger Winograd."""
@@ -89,7 +93,7 @@ def test_a_schedules_size_is_that_of_its_packings(device, precision):
 
 def test_a_job_tunes_within_its_bound_and_exports_what_it_timed(lab):
     lab.farm.add(SyntheticBoard("a"))
-    job = lab.submit(trials=80, max_weights=BOUND)
+    job = lab.submit(side=128, trials=52, max_weights=BOUND)
     assert run(lab, job) == "done"
     chosen, kernels = selection(lab, job)
     assert chosen.as_stored and not chosen.warnings
@@ -111,9 +115,35 @@ def test_a_job_tunes_within_its_bound_and_exports_what_it_timed(lab):
         assert sum_ms(others) == pytest.approx(min(ms for size_bytes, ms in plans if size_bytes <= spare))
         assert again.as_stored == (bound == BOUND) and size(others) <= bound
 
-    free = lab.submit(trials=0)
-    assert run(lab, free) == "done"
-    assert lab.status(free).model_ms == pytest.approx(min(ms for _, ms in plans)), "the bound has harmed the history"
+    with lab.database.reading() as connection:
+        for task, by_size in measured.items():
+            (leader,) = standings.leaders(connection, lab.job(job), task.workload, 1)
+            assert task.calls * leader.latency_ms == pytest.approx(min(by_size.values())), "the history is harmed"
+
+
+def test_a_tighter_export_takes_a_trial_that_was_no_finalist_but_not_a_lucky_one(lab):
+    job = lab.submit(side=128, trials=0)
+    jobs.set_device(lab.database, job.id, DEVICE)
+    job, task = lab.job(job), max(jobs.job_tasks(lab.database, job.id), key=lambda one: one.flops)
+    unpadded = [one for one in space_for(task, DEVICE).everything() if one.knobs["columns"] == 8]
+    direct, small, large = (
+        [one for one in unpadded if one.variant == name and one.knobs.get("panels", 1) == 1]
+        for name in ("direct", "winograd2", "winograd4")
+    )
+    ids = [
+        add_trial(lab.database, Trial(job.id, task.workload, TrialKind.SEARCH, one, Outcome.OK, latency_ms=ms), DEVICE)
+        for one, ms in ((large[0], 1.0), (small[0], 2.0), (direct[0], 3.0), (direct[1], 3.1))
+    ]
+    with lab.database.reading() as connection:
+        cutoff = standings.cutoff(connection)
+    again = [standings.Retiming(ids[at], [ms], ms, KernelCode("k", b"")) for at, ms in ((0, 1.0), (2, 3.3))]
+    board = SyntheticBoard("a").board
+    note_board(lab.database, job.id, None, board, "idle")
+    standings.record_finalists(lab.database, job, task.workload, cutoff, again, board=board.identity, drift=1)
+    for fitting_schedule, winner in ((small[0], ids[1]), (direct[0], ids[2])):
+        bound = WeightBound([task], DEVICE, schedule_bytes(task, fitting_schedule, DEVICE) + 10_000)
+        fitting = Fitting(lab.database, job, bound)
+        assert fitting.fastest({task: next(fitting.measured(task))})[task].standing.trial_id == winner
 
 
 def test_the_budget_goes_to_schedules_that_can_be_exported(lab):

@@ -1,5 +1,6 @@
 """Which of a job's measured kernels fit the bound on its weights together."""
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping
 
@@ -39,12 +40,15 @@ class Fitting:
         return _measured(task, standing, schedule_bytes(task, standing.schedule, self._device))
 
     def measured(self, task: Task) -> Iterator[Option]:
-        """The fastest first, as `standings.by_trust` has them."""
+        """In the order of their first timings, which all had the same chance of luck."""
+        tried = history.past_trials(self._database, self._job, task.workload)
+        first_ms = {past.schedule_hash: past.latency_ms for past in tried if past.latency_ms}
         with self._database.reading() as connection:
             ranked = standings.by_trust(connection, self._job, task.workload, _DEEPEST)
             default = standings.default(connection, self._job, task.workload)
-        options = (self._as_built(task, one) or self._as_kept(task, one) for one in (*ranked, default) if one)
-        return filter(None, options)
+        ranked += [default] if default and default not in ranked else []
+        ranked.sort(key=lambda one: first_ms.get(one.schedule.hash, one.latency_ms))
+        return filter(None, (self._as_built(task, one) or self._as_kept(task, one) for one in ranked))
 
     def firsts(self, bests: Mapping[Task, Standing | None]) -> dict[Task, Option]:
         """The plan that there would be with no bound."""
@@ -66,16 +70,22 @@ class Fitting:
         return self.bound.fastest({task: self._options(task, first, ms_a_cycle) for task, first in firsts.items()})
 
     def _options(self, task: Task, first: Option, ms_a_cycle: float) -> list[Option]:
-        """After `first`, ever smaller: the measured ones, and then those that have not been tried."""
+        """`first`, the finalists, and the others that are smaller than all that seemed faster. Untried ones come last.
+
+        So a lucky first timing cannot win against a finalist that it was passed over for.
+        """
+        with self._database.reading() as connection:
+            finalists = standings.finalists(connection, self._job, task.workload, _DEEPEST)
         tried = {past.schedule_hash for past in history.past_trials(self._database, self._job, task.workload)}
         untried = [
             one._replace(cost=one.cost * ms_a_cycle + _UNVERIFIED_MS * bool(first.standing))
             for one in estimated_options(task, self._device)
             if one.schedule.hash not in tried
         ]
-        found: list[Option] = []
+        found, least_bytes = [], math.inf
         for one in (*self.measured(task), *untried):
-            if not found or one.size_bytes < found[-1].size_bytes:
+            if one.size_bytes < least_bytes or one.standing in finalists:
                 found.append(one)
+            least_bytes = min(least_bytes, one.size_bytes)
         first = first if first.standing else first._replace(cost=first.cost * ms_a_cycle)
         return [first, *(one for one in found if one.size_bytes != first.size_bytes)]
