@@ -25,7 +25,9 @@ class Normalising(OnCpu[Norm]):
     def estimate(self, knobs: Knobs) -> Traits:
         norm, machine, lanes = self.operator, self.machine, knobs["lanes"]
         vectors, jobs = ceil_div(lanes, machine.unit.lanes), self.jobs(lanes)
-        turns, combining = (ceil_div(norm.size, lanes), 12 * lanes.bit_length()) if norm.inner == 1 else (norm.size, 0)
+        # Lanes that span several registers are combined by way of memory.
+        along = ceil_div(norm.size, lanes), 12 * lanes.bit_length() * vectors
+        turns, combining = along if norm.inner == 1 else (norm.size, 0)
         turn_cycles = 2 * FMA_LATENCY + vectors * (12 if norm.mode == "softmax" else 4)
         balance = machine.balance(jobs, knobs["parallel"])
         cycles = machine.elapsed(jobs * (turns * turn_cycles + combining + 30), balance, knobs["parallel"])
