@@ -123,7 +123,7 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         monitor.rank_correlation = restored.search.rank_correlation
         if not (shared := check_shared_winners(trials, restored)):
             _measure_defaults(trials, restored)
-            if offers := merging.untried_merges(database, trials.job):
+            if not monitor.out_of_time() and (offers := merging.untried_merges(database, trials.job)):
                 _choose_merges(trials.job, offers, preparer, local_builders)
                 trials, restored = preparer.prepare(members.job)
                 monitor.rank_correlation = restored.search.rank_correlation

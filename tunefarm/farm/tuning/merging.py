@@ -29,9 +29,15 @@ _HOPELESS = 2
 Offers = Mapping[Task, Sequence[Merge]]
 
 
+def _stored_plan(database: Database, job: Job) -> Plan | None:
+    """A job of format 1 has none, and so no merges."""
+    stored = jobs.job_plan(database, job.id)
+    return read_plan(stored) if stored else None
+
+
 def forget_merges(database: Database, job: Job) -> None:
     """Each layer is a call of its own again, and the job's next run decides anew."""
-    if (stored := jobs.job_plan(database, job.id)) and (plan := read_plan(stored)).merges:
+    if (plan := _stored_plan(database, job)) and plan.merges:
         called = plan.called(jobs.job_tasks(database, job.id, spare=True))
         jobs.set_tasks(database, job.id, called, replace(plan, merges=(), merged_on="").to_json())
 
@@ -39,7 +45,7 @@ def forget_merges(database: Database, job: Job) -> None:
 def follow_device(database: Database, job: Job) -> None:
     """Merges hold for the device that chose them. Those of a shared history become the job's first device's."""
     assert job.device is not None
-    if (stored := jobs.job_plan(database, job.id)) and (plan := read_plan(stored)).merges:
+    if (plan := _stored_plan(database, job)) and plan.merges:
         if not plan.merged_on:
             adopted = replace(plan, merged_on=job.device.key)
             jobs.set_tasks(database, job.id, jobs.job_tasks(database, job.id), adopted.to_json())
@@ -49,11 +55,11 @@ def follow_device(database: Database, job: Job) -> None:
 
 def untried_merges(database: Database, job: Job) -> Offers:
     """As many as the job's budget warrants, the most promising first."""
-    device, stored, most = job.device, jobs.job_plan(database, job.id), timing.merges_worth_trying(job.trials_budget)
-    if not (device and stored and most):
+    device, plan, most = job.device, _stored_plan(database, job), timing.merges_worth_trying(job.trials_budget)
+    if not (device and plan and most):
         return {}
-    plan, known = read_plan(stored), {task.workload: task for task in jobs.job_tasks(database, job.id, spare=True)}
-    layers, tried = plan.called(known.values()), {merge.call.workload for merge in plan.merges}
+    layers = plan.called(jobs.job_tasks(database, job.id, spare=True))
+    tried = {merge.call.workload for merge in plan.merges}
 
     def cycles(task: Task) -> float:
         space = space_for(task, device)
@@ -88,8 +94,8 @@ def compare_merges(
 class _Contest:
     def __init__(self, database: Database, job: Job, offers: Offers) -> None:
         self._database, self._job, self._offers = database, job, offers
-        plan = read_plan(jobs.job_plan(database, job.id) or "")
-        assert job.device is not None
+        plan = _stored_plan(database, job)
+        assert plan is not None and job.device is not None
         merges = (*plan.merges, *(merge for listed in offers.values() for merge in listed))
         self.plan, self.now = replace(plan, merges=merges, merged_on=job.device.key), jobs.job_tasks(database, job.id)
         self._known = jobs.job_tasks(database, job.id, spare=True)
@@ -107,15 +113,14 @@ class _Contest:
     def time(self, merged: Sequence[Task], pipeline: Pipeline, local: Builders) -> dict[Task, tuple[float, float]]:
         """A board that cannot profile a model decides by the kernels' own timings."""
         call_all, folder = partial(pipeline.call_all, builders=local), self._job.folder / "final-run"
-        sides = [
-            Selection(self._database, self._job, call_all, tasks=one) for one in (self.now, self.tasks_with(merged))
-        ]
-        sides[1].model = replace(sides[1].model, plan=self.plan.to_json())
-        bundles = {folder / f"side{number}": side.best() for number, side in enumerate(sides)}
+        without, together = (
+            Selection(self._database, self._job, call_all, tasks=tasks) for tasks in (self.now, self.tasks_with(merged))
+        )
+        together.model = replace(together.model, plan=self.plan.to_json())
+        bundles = {folder / "apart": (apart := without.best()), folder / "merged": together.best()}
         calls = [self.plan.taking({task.workload for task in kernels}).calls for kernels in bundles.values()]
         try:
-            test = sides[1].write(bundles)
-            rounds_ms, _ = profile_in_turn(list(bundles), test, sum_ms(sides[0].best()), pipeline)
+            rounds_ms, _ = profile_in_turn(list(bundles), together.write(bundles), sum_ms(apart), pipeline)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         alone_ms = {task.workload: one.latency_ms or 0 for kernels in bundles.values() for task, one in kernels.items()}
