@@ -12,6 +12,7 @@ import pytest
 
 from tests.compiler.cuda.cases import jetson, kernel_source, softmax
 from tunefarm.compiler.binary.codegen import compile_kernel
+from tunefarm.compiler.cuda import install
 from tunefarm.compiler.cuda.routes import assemble, compile_source, make_ptx
 from tunefarm.compiler.cuda.screen import resources_of
 from tunefarm.compiler.cuda.toolchains import Tool, find_tools, routes_for, toolchain_for
@@ -38,6 +39,13 @@ def spilling(floats):
         ("nvrtc 11.8, ptxas 11.8", "sm_72", "11.4", dict.fromkeys(("cubin", "source"), "NVRTC 11.8, ptxas 11.8")),
         ("nvrtc 11.1, ptxas 11.1", "sm_87", "11.4", {"ptx": "NVRTC 11.1, None"}),
         ("nvrtc 13.0, ptxas 12.9", "sm_87", "12.2", {}),
+        ("nvrtc 10.2, ptxas 12.9", "sm_87", "12.2", {}),
+        (
+            "nvrtc 10.2, nvcc 13.0, ptxas 13.0",
+            "sm_110",
+            "13.0",
+            dict.fromkeys(("cubin", "ptx", "source"), "nvcc 13.0, ptxas 13.0"),
+        ),
         (
             "nvcc 13.0, nvrtc 12.9, ptxas 13.0",
             "sm_110",
@@ -185,6 +193,27 @@ def test_install_takes_wheels_no_newer_than_the_board_and_leaves_nothing_when_it
     assert "Installed NVRTC 12.2" in cli("toolchain", "install", "jetson-orin-nano", env=offline).stdout
     found = json.loads(cli("toolchain", "list", "--json", env=offline).stdout)["tools"][0]
     assert (found["version"], toolchains / "cuda-12.2" in Path(found["path"]).parents) == ("12.2", True)
+
+
+def test_installing_cuda_10_again_keeps_a_ptxas(monkeypatch, tmp_path):
+    """The downloads are stand-ins."""
+
+    def nvrtc(version, root, say):
+        (root / "lib").mkdir(parents=True)
+        for name in ("libnvrtc.so", "libnvrtc-builtins.so"):
+            (root / "lib" / f"{name}.{version}").touch()
+
+    def ptxas(requirements, root, say):
+        (root / "bin").mkdir()
+        (root / "bin/ptxas").write_text("#!/bin/sh\necho release 12.9")
+        (root / "bin/ptxas").chmod(0o755)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(install, "_nvrtc_10", nvrtc)
+    monkeypatch.setattr(install, "_wheels", ptxas)
+    for _ in range(2):
+        monkeypatch.setenv("TUNEFARM_CUDA_PATH", os.pathsep.join(map(str, install.installed_folder().glob("cuda-*"))))
+        assert list(map(str, install.install("10.2", print))) == ["NVRTC 10.2", "ptxas 12.9"]
 
 
 def test_install_says_what_cuda_10_needs_and_which_releases_exist(cli, offline):

@@ -28,8 +28,9 @@ def install(version: str, say: Callable[[str], None]) -> list[Tool]:
         with tempfile.TemporaryDirectory(dir=installed_folder(), prefix="partial-") as scratch:
             root = Path(scratch, "root")
             if major == 10:
-                _nvrtc_10(f"10.{stated[2] or 2}", root, say)
-                _screen_for_10(root, say)
+                full = f"10.{stated[2] or 2}"
+                _nvrtc_10(full, root, say)
+                _screen_for_10(root, installed_folder() / f"cuda-{full}", say)
             else:
                 # NVIDIA has no wheels for the CUDA 11 of JetPack 5; a later 11 makes cubins that it loads.
                 limit = f"<{major}.{int(stated[2]) + 1}" if stated[2] and major > 11 else f"<{major + 1}"
@@ -79,9 +80,10 @@ def _nvrtc_10(version: str, root: Path, say: Callable[[str], None]) -> None:
         shutil.copy(library, root / "lib", follow_symlinks=False)
 
 
-def _screen_for_10(root: Path, say: Callable[[str], None]) -> None:
+def _screen_for_10(root: Path, replaced: Path, say: Callable[[str], None]) -> None:
     """That package has no ptxas, and CUDA 12's is the last that knows the Nano."""
-    if any(tool.kind == "ptxas" and tool.knows(_NANO_CAPABILITY) for tool in find_tools()):
+    staying = [tool for tool in find_tools() if not tool.path.is_relative_to(replaced)]
+    if any(tool.kind == "ptxas" and tool.knows(_NANO_CAPABILITY) for tool in staying):
         return
     try:
         _wheels(["nvidia-cuda-nvcc-cu12"], root, say)

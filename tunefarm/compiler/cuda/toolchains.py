@@ -35,6 +35,8 @@ _FIRST_RELEASE = {
     110: (13, 0),
 }
 _TEGRA = (53, 62, 72)
+_AMPERE = 80
+"""From here on, kernels hold `mma.m16n8k16` and `cp.async`, which PTX for an earlier arch cannot."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ def toolchain_for(gpu: Gpu, route: Route, tools: Sequence[Tool]) -> Toolchain | 
     """For the source route, the tools only screen candidates; the board compiles them."""
     driver = release(gpu.cuda_version)
     compilers = [tool for tool in tools if tool.kind != "ptxas" and tool.virtual_arch(gpu.arch)]
+    if capability(gpu.arch) >= _AMPERE:
+        compilers = [tool for tool in compilers if tool.knows(_AMPERE)]
     assemblers = [tool for tool in tools if tool.kind == "ptxas" and tool.knows(capability(gpu.arch))]
     chains = [Toolchain(one, other) for one in compilers for other in assemblers if one.version <= other.version]
     if route == "cubin":
