@@ -14,7 +14,7 @@ from tests.conftest import ROOT
 from tests.rig import eventually
 
 HOST, BOARD = "192.168.1.20", "192.168.1.31"
-MANUAL = (ROOT / "docs" / "farm.md").read_text(encoding="utf-8")
+MANUAL = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("jetson.md", "farm.md"))
 
 
 class Machine:

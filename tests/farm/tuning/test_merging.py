@@ -81,6 +81,7 @@ def test_what_gains_inside_the_model_is_taken_and_counts_towards_the_speed_up(la
     shared = submit(lab, history_of(lab.database, lab.job(job)).best(1), trials=0, history=False)
     assert run(lab, shared).model_ms == pytest.approx(status.model_ms)
     assert len(lab.trials(shared, ("default", "recheck"))) == len(status.tasks)
+    assert run(lab, shared, trials=1).default_model_ms == pytest.approx(status.default_model_ms)
 
 
 def test_a_board_that_cannot_profile_goes_by_the_kernels_alone_and_a_wrong_one_is_left_out(lab):

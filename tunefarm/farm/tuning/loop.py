@@ -123,6 +123,8 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         monitor.rank_correlation = restored.search.rank_correlation
         if not (shared := check_shared_winners(trials, restored)):
             _measure_defaults(trials, restored)
+            if layers := merging.unmeasured_layers(database, trials.job):
+                _measure_defaults(*preparer.prepare(trials.job, layers))
             if not monitor.out_of_time() and (offers := merging.untried_merges(database, trials.job)):
                 _choose_merges(trials.job, offers, preparer, local_builders)
                 trials, restored = preparer.prepare(members.job)

@@ -17,9 +17,9 @@ from tunefarm.farm.builders.local import Builders
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.in_model import profile_in_turn
 from tunefarm.farm.tuning.pipeline import Pipeline
-from tunefarm.farm.tuning.selection import Selection, sum_ms
+from tunefarm.farm.tuning.selection import Selection, sum_ms, unmerged_tasks
 from tunefarm.farm.tuning.weights import check_bound
-from tunefarm.store import events, jobs
+from tunefarm.store import events, jobs, standings
 from tunefarm.store.database import Database
 from tunefarm.store.results import NOTABLE_GAIN, task_results
 
@@ -51,6 +51,15 @@ def follow_device(database: Database, job: Job) -> None:
             jobs.set_tasks(database, job.id, jobs.job_tasks(database, job.id), adopted.to_json())
         elif plan.merged_on != job.device.key:
             forget_merges(database, job)
+
+
+def unmeasured_layers(database: Database, job: Job) -> list[Task]:
+    """The merged ones whose defaults the speed-up lacks, as after an import."""
+    called = {task.workload for task in jobs.job_tasks(database, job.id)}
+    if not (merged := [task for task in unmerged_tasks(database, job) if task.workload not in called]):
+        return []
+    with database.reading() as connection:
+        return [task for task in merged if not standings.default(connection, job, task.workload)]
 
 
 def untried_merges(database: Database, job: Job) -> Offers:
