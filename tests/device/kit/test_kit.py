@@ -17,18 +17,20 @@ from tests.farm.conftest import network
 from tests.farm.inline import Inline
 from tests.rig.farm import Rig
 from tunefarm import sim
+from tunefarm.boards.catalog.jetsons import JETSONS
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.binary import codegen
 from tunefarm.compiler.binary.library import read_library
 from tunefarm.compiler.graph.examples import layer_task
-from tunefarm.compiler.variants.registry import VARIANTS
+from tunefarm.compiler.variants.registry import VARIANTS, traits_of
+from tunefarm.core.device import Gpu
 from tunefarm.core.errors import HostFault, InputError
 from tunefarm.device.kit.figures import nearest_rated, rank_correlation
 from tunefarm.farm.jobs.doctor import Doctor
 from tunefarm.farm.kit import through_agent
 from tunefarm.farm.kit.archive import write_archive
 from tunefarm.farm.kit.contents import make_kit
-from tunefarm.farm.kit.scope import CPUS, Scope, checked_schedules, generations
+from tunefarm.farm.kit.scope import CPUS, Scope, checked_schedules, generations, scope_for, timed_schedules
 from tunefarm.sim.kernels import THIS_CPU
 from tunefarm.target.gpu_code import read_image
 
@@ -170,8 +172,21 @@ def test_what_stops_it_from_being_written_is_said_at_once(scope, tmp_path, monke
     assert not list(tmp_path.iterdir())
 
 
-def test_doctor_runs_the_same_through_an_agent(kit, tmp_path, monkeypatch):
-    monkeypatch.setattr(through_agent, "make_kit", lambda *_: kit)
+@pytest.mark.parametrize(
+    ("arch", "sms", "rated"),
+    [(one.arch, one.sms, one.arch) for one in {one.arch: one for one in JETSONS}.values()] + [("sm_86", 82, "sm_72")],
+)
+def test_the_kit_for_one_gpu_has_defaults_that_it_can_build(arch, sms, rated):
+    scope = scope_for(replace(profile("jetson-nano"), gpu=Gpu(arch, sms, "12.2")))
+    assert [(one.gpu.arch, one.gpu.sms) for one in scope.rated] == [(rated, sms)]
+    task = layer_task("deep and pooled", "float16")
+    _, timed = timed_schedules(task, scope)
+    assert all(any(traits_of(task, each, one.device) for one in scope.generations) for each in timed)
+
+
+def test_doctor_runs_the_same_through_an_agent(scope, kit, tmp_path, monkeypatch):
+    small = {"layers": scope.layers, "timed_model": scope.timed_model, "schedules_per_layer": 2}
+    monkeypatch.setattr(through_agent, "make_kit", lambda own, *_: make_kit(replace(own, **small), Inline()))
     with Rig(tmp_path / "rig") as rig, closing(Doctor(60, full=True)) as doctor:
         tracker = rig.tracker()
         rig.agent("kit", tracker, env=sim.environment(profile("jetson-nano"), tmp_path / "sim"))
@@ -180,7 +195,9 @@ def test_doctor_runs_the_same_through_an_agent(kit, tmp_path, monkeypatch):
     (report,) = doctor.reports.values()
     checks = [(one.verdict, one.message) for one in findings if one.step == "kit"]
     assert checks == [("ok", check["name"]) for check in report["checks"]]
-    assert len(checks) == sum(case["generation"] == "sm_53" for case in kit.manifest["variants"]) + 3
+    variants = sum(case["generation"] == "sm_53" for case in kit.manifest["variants"])
+    assert len(checks) == variants + len(["a whole model", "peaks"]) + len(report["layers"])
+    assert [layer["precision"] for layer in report["layers"] if layer["default_ms"]] == ["float32", "float16"]
 
 
 def test_the_rank_correlation_is_spearmans():

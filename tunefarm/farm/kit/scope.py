@@ -12,9 +12,11 @@ from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.examples import LAYERS
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu, Device, Gpu
+from tunefarm.core.errors import TunefarmError
 from tunefarm.core.precision import Precision
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.target.cross_compiler import OLDEST_GLIBC
+from tunefarm.target.limits import capability
 
 CPUS = (
     Cpu("x86_64-linux-gnu", "x86-64", 1, OLDEST_GLIBC),
@@ -56,10 +58,23 @@ class Scope:
     cpus: Sequence[Cpu] = CPUS
     generations: Sequence[Generation] = field(default_factory=generations)
     rated: Sequence[Device] = field(default_factory=rated_devices)
+    """One of the generations must take the defaults of each."""
     layers: Sequence[tuple[str, Precision]] = tuple(product(LAYERS, get_args(Precision)))
     timed_model: str = "yolov3-tiny"
     schedules_per_layer: int = 22
     timed_precisions: Sequence[Precision] = get_args(Precision)
+
+
+def scope_for(device: Device) -> Scope:
+    """Only what the device can run. Its defaults are those of the newest such generation, with the device's own SMs."""
+    gpu = device.gpu
+    assert gpu is not None
+    cpus = tuple(cpu for cpu in CPUS if cpu.triple == device.cpu.triple)
+    runnable = tuple(one for one in generations() if capability(one.gpu.arch) <= capability(gpu.arch))
+    if not (cpus and runnable):
+        raise TunefarmError("The kit is for x86-64 and aarch64, with a GPU no older than a Jetson Nano's.")
+    newest = runnable[-1]
+    return Scope(cpus, runnable, (replace(newest.device, gpu=replace(newest.gpu, sms=gpu.sms)),))
 
 
 def checked_schedules(task: Task, device: Device, turn: int) -> list[Schedule]:

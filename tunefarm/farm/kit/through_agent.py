@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
 from tunefarm.boards.session.profiling import NEW_AGENT
-from tunefarm.core.errors import TunefarmError
 from tunefarm.core.runner import Runner
 from tunefarm.device.agent.asking import Files
 from tunefarm.device.agent.wire import Fields, Message
 from tunefarm.device.kit.examination import Examination, Failed
 from tunefarm.farm.kit.contents import Kit, make_kit
-from tunefarm.farm.kit.scope import CPUS, Scope, generations
+from tunefarm.farm.kit.scope import Scope, scope_for
 from tunefarm.target.gpu_code import release
 from tunefarm.target.limits import capability
 
@@ -25,11 +24,7 @@ class Examiner:
     def examination(self, runner: Runner) -> Examination:
         board, gpu = runner.board, runner.board.device.gpu
         assert gpu is not None
-        cpus = tuple(cpu for cpu in CPUS if cpu.triple == board.device.cpu.triple)
-        runnable = tuple(one for one in generations() if capability(one.gpu.arch) <= capability(gpu.arch))
-        if not (cpus and runnable):
-            raise TunefarmError("The kit is for x86-64 and aarch64, with a GPU no older than a Jetson Nano's.")
-        scope = Scope(cpus, runnable)
+        scope = scope_for(board.device)
         if scope not in self._kits:
             self._kits[scope] = make_kit(scope, self._builders, self._progress)
 
