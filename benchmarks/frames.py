@@ -52,11 +52,12 @@ def write_video(picture: Path, path: Path) -> None:
 
 def watch(*command: str | Path) -> tuple[float, float]:
     """The medians of a frame's time and of the model's in it, from when each frame's line is printed."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, text=True, env=os.environ | _QUIET, **pipes) as process:
-        lines = [(time.perf_counter(), line) for line in process.stdout if "times_ms" in line][WARM_UP:]
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(command, text=True, env=os.environ | _QUIET, stdout=subprocess.PIPE, stderr=log) as child:
+            lines = [(time.perf_counter(), line) for line in child.stdout if "times_ms" in line][WARM_UP:]
+        if child.returncode:
+            log.seek(0)
+            sys.exit(log.read())
     frame_ms = statistics.median(1000 * (later[0] - earlier[0]) for earlier, later in pairwise(lines))
     return frame_ms, statistics.median(json.loads(line.lstrip("[,"))["times_ms"]["infer"] for _, line in lines)
 

@@ -8,7 +8,7 @@ METASCHEDULE_WORKLOADS, METASCHEDULE_RECORDS = "database_workload.json", "databa
 
 
 def _folder(variable: str, fallback: str) -> Path:
-    return Path(os.environ.get(variable) or Path.home() / fallback) / "tunefarm"
+    return Path(os.environ.get(variable) or Path.home() / fallback).absolute() / "tunefarm"
 
 
 def config_folder() -> Path:

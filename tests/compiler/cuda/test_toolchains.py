@@ -216,6 +216,20 @@ def test_installing_cuda_10_again_keeps_a_ptxas(monkeypatch, tmp_path):
         assert list(map(str, install.install("10.2", print))) == ["NVRTC 10.2", "ptxas 12.9"]
 
 
+@pytest.mark.parametrize("version", ["10.2", "12.2"])
+def test_installers_run_in_the_cache_since_the_callers_folder_may_be_closed_to_them(monkeypatch, tmp_path, version):
+    """The installers are stand-ins, which fail and say where they ran."""
+    for name in ("micromamba", "python"):
+        (tmp_path / name).write_text("#!/bin/sh\npwd; exit 1")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr(install, "find_spec", lambda name: True)
+    with pytest.raises(TunefarmError, match=f"It said: {tmp_path}/tunefarm/toolchains/partial-"):
+        install.install(version, print)
+
+
 def test_install_says_what_cuda_10_needs_and_which_releases_exist(cli, offline):
     assert "no micromamba, mamba or conda" in cli("toolchain", "install", env={**offline, "PATH": ""}, status=1).stderr
     assert "from 10.0 to 13" in cli("toolchain", "install", "9.2", env=offline, status=2).stderr

@@ -62,19 +62,8 @@ def _nvrtc_10(version: str, root: Path, say: Callable[[str], None]) -> None:
     say(f"Installing cudatoolkit {version} from conda-forge with {Path(manager).name}, to keep only its NVRTC.")
     prefix = root.with_name("conda")
     channel = ["--override-channels", "--channel", "conda-forge"]
-    _run(
-        [
-            manager,
-            "create",
-            "--yes",
-            "--quiet",
-            "--no-deps",
-            "--prefix",
-            str(prefix),
-            *channel,
-            f"cudatoolkit={version}",
-        ]
-    )
+    options = ["--yes", "--quiet", "--no-deps", "--prefix", str(prefix)]
+    _run([manager, "create", *options, *channel, f"cudatoolkit={version}"], root.parent)
     (root / "lib").mkdir(parents=True)
     for library in prefix.glob("lib/libnvrtc*"):
         shutil.copy(library, root / "lib", follow_symlinks=False)
@@ -101,11 +90,15 @@ def _wheels(requirements: Sequence[str], root: Path, say: Callable[[str], None])
     else:
         raise TunefarmError(f"Neither pip nor uv is installed. Run `{sys.executable} -m ensurepip`, and try again.")
     say(f"Installing {' and '.join(requirements)}.")
-    _run([*installer, "--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(root), *requirements])
+    options = ["--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(root)]
+    _run([*installer, *options, *requirements], root.parent)
 
 
-def _run(command: Sequence[str]) -> None:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+def _run(command: Sequence[str], folder: Path) -> None:
+    """Not in the caller's folder: under `sudo -u` this account may not enter it, which stops micromamba."""
+    done = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         said = (done.stderr or done.stdout).strip()[-1000:]
         raise TunefarmError(f"The installer failed; check its network settings and free disk space. It said: {said}")
