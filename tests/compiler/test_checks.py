@@ -15,7 +15,7 @@ from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import find_tasks, partition
 from tunefarm.compiler.loops import generic
-from tunefarm.compiler.reference import checks_of, selftest_of
+from tunefarm.compiler.reference import checks_of, model_outputs, selftest_of
 from tunefarm.compiler.variants.cpu.plain import loops
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
@@ -112,3 +112,19 @@ def test_a_global_pool_over_a_large_flat_picture_does_not_drift(tmp_path):
     one_sum = replace(default, knobs={**default.knobs, "by_rows": 0})
     errors = [board.error_of(runtime, build.build_candidate(task, one, HOST), flat) for one in (default, one_sum)]
     assert errors[0] < 1e-5 < flat.tolerance < errors[1]
+
+
+@pytest.mark.parametrize("op", ["MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"])
+@pytest.mark.parametrize(("x", "w"), [(np.uint8(255), np.int8(-128)), (np.int8(-128), np.uint8(255))])
+@pytest.mark.parametrize("zero", [0, 5])
+def test_the_reference_for_signed_by_unsigned_bytes_does_not_saturate(op, x, w, zero):
+    g = Graph()
+    shapes = ((1, 64, 1, 1), (16, 64, 1, 1)) if "Conv" in op else ((1, 64), (64, 16))
+    left, right = g.op("Identity", g.input(*shapes[0], dtype=x.dtype.name)), np.full(shapes[1], w)
+    x_zero, w_zero, expected = x.dtype.type(0), w.dtype.type(zero), 64 * int(x) * (int(w) - zero)
+    if op.startswith("QLinear"):
+        y = g.op(op, left, 1.0, x_zero, right, 1.0, w_zero, 20000.0, x.dtype.type(120))
+        expected = round(expected / 20000) + 120
+    else:
+        y = g.op(op, left, right, *([x_zero, w_zero] if zero else []))
+    assert model_outputs(g.model(y), {"input0": np.full(shapes[0], x)})[y].ravel().tolist() == [expected] * 16

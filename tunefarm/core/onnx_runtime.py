@@ -1,10 +1,10 @@
 """The only way into ONNX Runtime, which by default makes a device id and reports to its makers."""
 
 import os
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import onnx
+import onnx
+
+from tunefarm.core.byte_products import with_factors_of_one_type
 
 # It reads this as it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -18,10 +18,11 @@ def plain_session(serialised: bytes, keep_memory: bool = True) -> onnxruntime.In
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.enable_cpu_mem_arena = keep_memory
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
+    exact = with_factors_of_one_type(serialised)
+    return onnxruntime.InferenceSession(exact, options, providers=["CPUExecutionProvider"])
 
 
-def in_float16(model: "onnx.ModelProto") -> "onnx.ModelProto":
+def in_float16(model: onnx.ModelProto) -> onnx.ModelProto:
     """With inputs and outputs of their own types."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
