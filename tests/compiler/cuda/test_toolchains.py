@@ -217,7 +217,7 @@ def test_installing_cuda_10_again_keeps_a_ptxas(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("version", ["10.2", "12.2"])
-def test_installers_run_in_the_cache_since_the_callers_folder_may_be_closed_to_them(monkeypatch, tmp_path, version):
+def test_installers_run_in_the_callers_folder_unless_it_cannot_be_reached(monkeypatch, tmp_path, version):
     """The installers are stand-ins, which fail and say where they ran."""
     for name in ("micromamba", "python"):
         (tmp_path / name).write_text("#!/bin/sh\npwd; exit 1")
@@ -226,6 +226,11 @@ def test_installers_run_in_the_cache_since_the_callers_folder_may_be_closed_to_t
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     monkeypatch.setattr(install, "find_spec", lambda name: True)
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    with pytest.raises(TunefarmError, match=f"It said: {here}$"):
+        install.install(version, print)
+    here.rmdir()
     with pytest.raises(TunefarmError, match=f"It said: {tmp_path}/tunefarm/toolchains/partial-"):
         install.install(version, print)
 

@@ -94,8 +94,13 @@ def _wheels(requirements: Sequence[str], root: Path, say: Callable[[str], None])
     _run([*installer, *options, *requirements], root.parent)
 
 
-def _run(command: Sequence[str], folder: Path) -> None:
-    """Not in the caller's folder: under `sudo -u` this account may not enter it, which stops micromamba."""
+def _run(command: Sequence[str], scratch: Path) -> None:
+    try:
+        # Relative settings, such as PIP_FIND_LINKS=wheels, mean the caller's folder.
+        folder = Path.cwd().resolve(strict=True)
+    except OSError:
+        # Under `sudo -u`, this account may not be able to reach that folder, which stops micromamba.
+        folder = scratch
     done = subprocess.run(
         command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
