@@ -57,7 +57,7 @@ def watch(*command: str | Path) -> tuple[float, float]:
             lines = [(time.perf_counter(), line) for line in child.stdout if "times_ms" in line][WARM_UP:]
         if child.returncode:
             log.seek(0)
-            sys.exit(log.read())
+            sys.exit(f"{log.read()}{command[0]} ended with status {child.returncode}.")
     frame_ms = statistics.median(1000 * (later[0] - earlier[0]) for earlier, later in pairwise(lines))
     return frame_ms, statistics.median(json.loads(line.lstrip("[,"))["times_ms"]["infer"] for _, line in lines)
 
