@@ -56,6 +56,11 @@ def reference_norm_ms(database: Database, device: Device, measured_ms: float) ->
         return float(connection.execute(select(devices.c.reference_ms).where(this)).scalar_one())
 
 
+def has_norm(database: Database, device: Device) -> bool:
+    with database.reading() as connection:
+        return connection.scalar(select(devices.c.reference_ms).where(devices.c.key == device.key)) is not None
+
+
 def note_board(
     database: Database, job_id: int, key: str | None, board: Board, state: str, event: tuple[str, str] | None = None
 ) -> None:

@@ -1,6 +1,7 @@
 """What a job makes of boards that fail, differ, drift or are wanted by others. The boards are synthetic."""
 
 import itertools
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -12,7 +13,8 @@ from tunefarm.core.errors import BoardLost
 from tunefarm.core.runner import Measurement
 from tunefarm.core.tuning import Outcome, Schedule
 from tunefarm.farm.fleet import drift, leasing
-from tunefarm.store.devices import list_boards
+from tunefarm.farm.tuning import loop
+from tunefarm.store.devices import has_norm, list_boards
 from tunefarm.store.jobs import job_tasks
 
 
@@ -116,6 +118,30 @@ def test_heat_and_unequal_boards_leave_the_latencies_unchanged(lab, monkeypatch)
     assert {round(one["drift"], 3) for one in trials} == {1.0, 1.3, 1.8}
     for one in trials:
         assert one["latency_ms"] == pytest.approx(true_ms(tasks[one["task"]], Schedule(one["variant"], one["knobs"])))
+
+
+def test_the_jobs_own_work_does_not_slow_the_board_while_its_norm_is_taken(lab, monkeypatch):
+    board = SyntheticBoard("a")
+    measure, restore = board.measure, loop.restore
+
+    def slow_to_start(request):
+        time.sleep(0 if has_norm(lab.database, DEVICE) else 0.4)
+        return measure(request)
+
+    def taking_a_core(*arguments):
+        board.slowdown = 1.6
+        eventually(lambda: has_norm(lab.database, DEVICE), "the norm")
+        board.slowdown = 1.0
+        return restore(*arguments)
+
+    monkeypatch.setattr(drift, "_CHECK_EVERY_S", 0)
+    monkeypatch.setattr(drift, "_CHECK_SHARE", float("inf"))
+    monkeypatch.setattr(board, "measure", slow_to_start)
+    monkeypatch.setattr(loop, "restore", taking_a_core)
+    lab.farm.add(board)
+    job = lab.submit(trials=4)
+    assert lab.run(job) == "done"
+    assert [one["drift"] for one in lab.trials(job)] == [1.0] * 4
 
 
 def test_one_lucky_timing_does_not_win(lab):

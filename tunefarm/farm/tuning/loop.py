@@ -32,7 +32,7 @@ from tunefarm.farm.tuning.weight_shares import WeightShares
 from tunefarm.farm.tuning.whole_model import time_whole_model
 from tunefarm.search.proposals import Proposal, Tactics
 from tunefarm.search.search import Search
-from tunefarm.store import events, history, jobs
+from tunefarm.store import devices, events, history, jobs
 from tunefarm.store.database import Database
 from tunefarm.store.measurements import keep_measurement
 from tunefarm.store.results import NOTABLE_GAIN
@@ -115,7 +115,8 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
 
         preparer = _Preparer(database, pipeline, parts.tactics)
         preparer.work_out_checks(jobs.job_tasks(database, job.id))
-        pipeline.wait_until(lambda: members.job.device is not None)
+        # Preparing the search takes a core. On a board that is this machine, that would inflate the norm for good.
+        pipeline.wait_until(lambda: members.job.device is not None and devices.has_norm(database, members.job.device))
         if advice := settings.precision_advice(members.job.device):
             events.note_once(database, job.id, advice)
         merging.follow_device(database, members.job)
