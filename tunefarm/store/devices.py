@@ -46,19 +46,21 @@ def reference_kernel(database: Database, device: Device, offered: KernelCode) ->
     return offered
 
 
-def reference_norm_ms(database: Database, device: Device, measured_ms: float) -> float:
-    """What the reference kernel normally takes on this class. Its first measurement sets it."""
+def norm_ms(database: Database, device: Device) -> float | None:
+    """What the reference kernel normally takes on this class."""
+    with database.reading() as connection:
+        found: float | None = connection.scalar(select(devices.c.reference_ms).where(devices.c.key == device.key))
+    return found
+
+
+def keep_norm(database: Database, device: Device, measured_ms: float) -> float:
+    """The first to be offered stays for good, and is returned."""
     this = devices.c.key == device.key
     with database.writing() as connection:
         connection.execute(
             update(devices).where(this, devices.c.reference_ms.is_(None)).values(reference_ms=measured_ms)
         )
         return float(connection.execute(select(devices.c.reference_ms).where(this)).scalar_one())
-
-
-def has_norm(database: Database, device: Device) -> bool:
-    with database.reading() as connection:
-        return connection.scalar(select(devices.c.reference_ms).where(devices.c.key == device.key)) is not None
 
 
 def note_board(

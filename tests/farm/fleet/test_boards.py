@@ -14,7 +14,7 @@ from tunefarm.core.runner import Measurement
 from tunefarm.core.tuning import Outcome, Schedule
 from tunefarm.farm.fleet import drift, leasing
 from tunefarm.farm.tuning import loop
-from tunefarm.store.devices import has_norm, list_boards
+from tunefarm.store.devices import list_boards, norm_ms
 from tunefarm.store.jobs import job_tasks
 
 
@@ -125,12 +125,12 @@ def test_the_jobs_own_work_does_not_slow_the_board_while_its_norm_is_taken(lab, 
     measure, restore = board.measure, loop.restore
 
     def slow_to_start(request):
-        time.sleep(0 if has_norm(lab.database, DEVICE) else 0.4)
+        time.sleep(0 if norm_ms(lab.database, DEVICE) else 0.4)
         return measure(request)
 
     def taking_a_core(*arguments):
         board.slowdown = 1.6
-        eventually(lambda: has_norm(lab.database, DEVICE), "the norm")
+        eventually(lambda: norm_ms(lab.database, DEVICE), "the norm")
         board.slowdown = 1.0
         return restore(*arguments)
 
@@ -138,6 +138,23 @@ def test_the_jobs_own_work_does_not_slow_the_board_while_its_norm_is_taken(lab, 
     monkeypatch.setattr(drift, "_CHECK_SHARE", float("inf"))
     monkeypatch.setattr(board, "measure", slow_to_start)
     monkeypatch.setattr(loop, "restore", taking_a_core)
+    lab.farm.add(board)
+    job = lab.submit(trials=4)
+    assert lab.run(job) == "done"
+    assert [one["drift"] for one in lab.trials(job)] == [1.0] * 4
+
+
+@pytest.mark.parametrize("spell", [0.75, 1.6])
+def test_a_passing_spell_at_the_start_does_not_become_the_norm(lab, monkeypatch, spell):
+    board, calls = SyntheticBoard("a"), itertools.count()
+    measure = board.measure
+
+    def unsettled(request):
+        board.slowdown = spell if next(calls) < 10 else 1.0
+        return measure(request)
+
+    monkeypatch.setattr(drift, "_NORM_S", float("inf"))
+    monkeypatch.setattr(board, "measure", unsettled)
     lab.farm.add(board)
     job = lab.submit(trials=4)
     assert lab.run(job) == "done"

@@ -13,6 +13,8 @@ from tunefarm.farm.fleet.health import BoardHealth, has_drifted, next_level
 
 _CHECK_EVERY_S = 0.5
 _CHECK_SHARE = 0.04
+_NORM_S = 1.0
+_FEWEST_NORM_READINGS, _MOST_NORM_READINGS = 3, 60
 
 
 class AdmittedBoard:
@@ -43,9 +45,10 @@ class AdmittedBoard:
             self._reference_ms()
         return result
 
-    def calibrate(self, reference: MeasureRequest, norm_for: Callable[[float], float]) -> None:
+    def calibrate(self, reference: MeasureRequest, norm_ms: float | None, keep_norm: Callable[[float], float]) -> None:
+        """A device with no norm yet gets this board's. `keep_norm` answers with another's, if that came first."""
         self._reference = reference
-        self._norm_ms = norm_for(min(self._reference_ms() for _ in range(3)))
+        self._norm_ms = norm_ms or keep_norm(self._usual_ms())
         self.check_drift()
 
     def steady(self, request_for: Callable[[float], MeasureRequest], best_ms: float) -> tuple[Measurement, float]:
@@ -72,6 +75,14 @@ class AdmittedBoard:
             self.health.drift = next_level(self.health.drift, first, self._reference_ms() / self._norm_ms)
         now = time.monotonic()
         self._next_check_s = now + min(30.0, max(_CHECK_EVERY_S, (now - started) / _CHECK_SHARE))
+
+    def _usual_ms(self) -> float:
+        """Every latency on the device is scaled by this for good, so it must outlast a slow or a fast spell."""
+        ends_s = time.monotonic() + _NORM_S
+        readings_ms = [self._reference_ms() for _ in range(_FEWEST_NORM_READINGS)]
+        while len(readings_ms) < _MOST_NORM_READINGS and time.monotonic() < ends_s:
+            readings_ms.append(self._reference_ms())
+        return statistics.median(readings_ms)
 
     def _check_due(self) -> bool:
         return time.monotonic() >= self._next_check_s

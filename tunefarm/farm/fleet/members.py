@@ -71,7 +71,8 @@ class Members:
             raise
         device = admitted.device
         reference = self._admission.request_for(devices.reference_kernel(self._database, device, admitted.code), device)
-        leased.calibrate(reference, partial(devices.reference_norm_ms, self._database, device))
+        keep_norm = partial(devices.keep_norm, self._database, device)
+        leased.calibrate(reference, devices.norm_ms(self._database, device), keep_norm)
         return leased
 
     def _target(self, board: Board) -> Device:

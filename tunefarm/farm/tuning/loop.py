@@ -116,7 +116,7 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         preparer = _Preparer(database, pipeline, parts.tactics)
         preparer.work_out_checks(jobs.job_tasks(database, job.id))
         # Preparing the search takes a core. On a board that is this machine, that would inflate the norm for good.
-        pipeline.wait_until(lambda: members.job.device is not None and devices.has_norm(database, members.job.device))
+        pipeline.wait_until(lambda: bool(members.job.device and devices.norm_ms(database, members.job.device)))
         if advice := settings.precision_advice(members.job.device):
             events.note_once(database, job.id, advice)
         merging.follow_device(database, members.job)
