@@ -1,5 +1,6 @@
 """Getting NVIDIA's compilers into the cache folder, through the package managers that the user already has."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -97,7 +98,7 @@ def _wheels(requirements: Sequence[str], root: Path, say: Callable[[str], None])
 def _run(command: Sequence[str], scratch: Path) -> None:
     try:
         # Relative settings, such as PIP_FIND_LINKS=wheels, mean the caller's folder.
-        folder = Path.cwd().resolve(strict=True)
+        os.listdir(folder := Path.cwd())
     except OSError:
         # Under `sudo -u`, this account may not be able to reach that folder, which stops micromamba.
         folder = scratch
