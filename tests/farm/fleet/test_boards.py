@@ -12,7 +12,7 @@ from tests.rig.processes import eventually
 from tunefarm.core.errors import BoardLost
 from tunefarm.core.runner import Measurement
 from tunefarm.core.tuning import Outcome, Schedule
-from tunefarm.farm.fleet import drift, leasing
+from tunefarm.farm.fleet import drift, health, leasing
 from tunefarm.farm.tuning import loop
 from tunefarm.store.devices import list_boards, norm_ms
 from tunefarm.store.jobs import job_tasks
@@ -32,7 +32,9 @@ def test_a_job_with_no_board_says_so_and_starts_when_one_comes(lab):
     assert running.result(timeout=60) == "done"
 
 
-def test_lost_connections_spend_no_budget_and_blame_no_kernel(lab):
+def test_lost_connections_spend_no_budget_and_blame_no_kernel(lab, monkeypatch):
+    monkeypatch.setattr(health, "_FIRST_REST_S", 0.1)
+    monkeypatch.setattr(leasing, "_SHUNNED_S", 0.1)
     calls = itertools.count(1)
 
     def flaky(board, name):
