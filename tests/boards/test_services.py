@@ -1,9 +1,12 @@
+import json
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,9 +17,11 @@ from tests.rig.farm import queue_of
 from tests.rig.processes import alive
 from tunefarm.boards.session.connect import Place, connect
 from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.tvm_rpc.handshake import receive, receive_sized, sized
 from tunefarm.boards.tvm_rpc.services import start_proxy
 from tunefarm.boards.tvm_rpc.tracker import Queue, Server, request, summary
 from tunefarm.core.address import Address
+from tunefarm.device.agent.registration import TRACKER_PENDING_KEYS, TRACKER_PUT, TRACKER_UPDATE_INFO
 
 TUNEFARM = (sys.executable, "-m", "tunefarm")
 
@@ -70,18 +75,54 @@ def test_a_board_behind_the_proxy_outlasts_tracker_restarts_and_an_unused_grant(
     tracker = rig.tracker()
     proxy = rig.proxy(tracker)
     agent = rig.agent("nat", proxy=proxy)
+    listed = {"nat": Queue(1, 0, (Server(proxy.address, proxied=True),))}
     for _ in range(2):
         rig.wait_until_free(tracker, "nat")
+        assert summary(tracker.address) == listed
         tracker.restart()
     rig.wait_until_free(tracker, "nat")
     assert request(tracker.address, "nat", 5, threading.Event())
     rig.wait_until_free(tracker, "nat")
-    listed = {"nat": Queue(1, 0, (Server(proxy.address, proxied=True),))}
-    eventually(lambda: summary(tracker.address) == listed, "the proxy to count its board")
-    connect(Place("nat", tracker.address), lease_s=60, wait_s=30).close()
+    assert summary(tracker.address) == listed
+    with closing(connect(Place("nat", tracker.address), lease_s=60, wait_s=30)):
+        tracker.restart()
+        busy = Queue(0, 0, listed["nat"].servers)
+        eventually(lambda: queue_of(tracker, "nat") == busy, "the busy board to be listed again")
     rig.wait_until_free(tracker, "nat")
     agent.kill()
     eventually(lambda: not queue_of(tracker, "nat").free, "the dead board to be unlisted")
+
+
+def test_the_proxy_names_and_counts_each_board_before_it_offers_it(rig):
+    heard = []
+
+    def keep_track(sock):
+        deadline = time.monotonic() + 60
+        sock.sendall(receive(sock, 4, deadline))
+        while True:
+            code, *arguments = json.loads(receive_sized(sock, 4096, deadline))
+            heard.append((code, arguments))
+            sock.sendall(sized(b"[]" if code == TRACKER_PENDING_KEYS else b"0"))
+
+    def offers():
+        """What the tracker knew of the proxy as each board was first offered."""
+        known, found = {}, {}
+        for code, arguments in list(heard):
+            if code == TRACKER_UPDATE_INFO:
+                known.update(arguments[0])
+            elif code == TRACKER_PUT:
+                found.setdefault(arguments[0], (known.get("key"), known.get("boards")))
+        return found
+
+    with stand_ins.peer(keep_track) as tracker:
+        proxy = rig.proxy(SimpleNamespace(address=tracker))
+        for key in ("first", "second"):
+            rig.agent(key, proxy=proxy)
+            eventually(lambda key=key: key in offers(), rig.logs)
+    assert offers() == {
+        "first": ("server:proxy[first]", {"first": 1}),
+        "second": ("server:proxy[first,second]", {"first": 1, "second": 1}),
+    }
 
 
 def test_private_farm_is_this_machine_and_replaces_its_server():

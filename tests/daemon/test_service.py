@@ -57,7 +57,7 @@ def test_a_hosted_proxy_lists_its_boards_with_the_hosted_tracker(here):
         rig.process("daemon", [sys.executable, "-m", "tunefarm", "daemon", "--port", 0, "--results", here, *hosting])
         rig.agent("nat", proxy=proxy)
         rig.wait_until_free(tracker, "nat")
-        eventually(lambda: queue_of(tracker, "nat").servers == (Server(proxy.address, proxied=True),), rig.logs)
+        assert queue_of(tracker, "nat").servers == (Server(proxy.address, proxied=True),)
 
 
 def job_process(daemon):

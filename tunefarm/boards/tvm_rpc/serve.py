@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from tunefarm.boards.tvm_rpc.handshake import WrongPeer, dial
 from tunefarm.boards.tvm_rpc.rpc_only import import_rpc, prepare_tracker_import
+from tunefarm.boards.tvm_rpc.tracker import greet_tracker
 from tunefarm.core.address import Address
 
 _TRACKER_ANSWER_S = 2.0
@@ -54,10 +56,6 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
         _tracker_conn: socket.socket | None
         _waiting: tuple[Any, ...] = ()
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            # TVM stores a dict's view here on reconnecting, and later treats it as a list.
-            super().__setattr__(name, list(value) if name == "_tracker_pending_puts" else value)
-
         def _regenerate_server_keys(self, keys: Iterable[str]) -> list[str]:
             """TVM's own makes keys that no longer start with the board's key, and does not tell the handler."""
             handlers = [self._server_pool.pop(key) for key in tuple(keys)]
@@ -78,46 +76,65 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
                 busy.pop(next((one for one in busy if one._done and key_of(one) == handler.match_key), None), None)
             super()._handler_ready_tracker_mode(handler)
 
-        def _count_boards(self, link: socket.socket) -> None:
+        def _count_boards(self) -> Counter[str]:
             """A tracker sees only the free ones, and a deploy must wait for the others too."""
             now = time.monotonic()
             busy.update({board: now for board in busy if not board._done})
             for gone in [board for board, seen in busy.items() if now - seen > _RETURN_S]:
                 del busy[gone]
-            boards = Counter(map(key_of, (*self._waiting, *busy)))
+            return Counter(map(key_of, (*self._waiting, *busy)))
+
+        def _connect(self) -> socket.socket:
+            # This is the proxy's only thread, so a silent tracker holds up every board's traffic.
+            link = self._tracker_conn = dial(self._tracker_addr, _TRACKER_ANSWER_S)
+            greet_tracker(link, time.monotonic() + _TRACKER_ANSWER_S)
+            link.settimeout(_TRACKER_ANSWER_S)
+            self._key_set.clear()
+            self._tracker_pending_puts = list(self._server_pool)
+            return link
+
+        def _hang_up(self) -> None:
+            if self._tracker_conn:
+                self._tracker_conn.close()
+            self._tracker_conn = None
+
+        def _introduce(self) -> None:
+            """TVM's own offers a board first, so that for a moment it is free, but on no server and uncounted."""
             try:
-                base.sendjson(
-                    link, [base.TrackerCode.UPDATE_INFO, {"addr": [None, self._listen_port], "boards": boards}]
-                )
-                base.recvjson(link)
+                link = self._tracker_conn or self._connect()
+                boards = self._count_boards()
+                self._key_set.update(boards)
+                if self._key_set:
+                    name = f"server:proxy[{','.join(sorted(self._key_set))}]"
+                    info = {"key": name, "addr": [None, self._listen_port], "boards": boards}
+                    base.sendjson(link, [base.TrackerCode.UPDATE_INFO, info])
+                    base.recvjson(link)
+            except WrongPeer:
+                raise
             except OSError:
-                link.close()
-                self._tracker_conn = None
+                self._hang_up()
                 self._regenerate_server_keys(self._server_pool)
 
         def _update_tracker(self, period_update: bool = False) -> None:
             # A tracker forgets a free board only when the connection that announced it closes.
-            if self._tracker_conn and any(handler._done for handler in self._waiting):
-                self._tracker_conn.close()
-                self._tracker_conn = None
-            if self._tracker_conn is None:
-                if not period_update:
-                    # Otherwise each board that arrives while the tracker is away would add a wait for it.
-                    return
-                self._key_set.clear()
+            if any(handler._done for handler in self._waiting):
+                self._hang_up()
+            if not (self._tracker_conn or period_update):
+                # Otherwise each board that arrives while the tracker is away would add a wait for it.
+                return
             self._waiting = tuple(self._server_pool.values())
             try:
-                super()._update_tracker(period_update)
+                self._introduce()
+                if self._tracker_conn:
+                    super()._update_tracker(period_update)
+                elif period_update:
+                    self.loop.call_later(self.update_tracker_period, self._update_tracker, True)
             except Exception as error:
                 # TVM would carry on, and never speak to the tracker again.
-                raise SystemExit(f"It cannot use the tracker at {tracker}: {error.__context__ or error}") from error
-            if self._tracker_conn:
-                self._count_boards(self._tracker_conn)
+                raise SystemExit(f"It cannot use the tracker at {tracker}: {error}") from error
 
-    # The proxy talks to the tracker on its only thread, so a silent tracker would hold up every board's traffic.
-    socket.setdefaulttimeout(_TRACKER_ANSWER_S)
     port = listener.getsockname()[1]
-    Proxy(listener, port, 0, _PAIRING_S, _PAIRING_S, tuple(Address.parse(tracker))).run()
+    Proxy(listener, port, 0, _PAIRING_S, _PAIRING_S, Address.parse(tracker)).run()
 
 
 def _server(listener: socket.socket, tracker: str, key: str, custom_host: str = "") -> None:

@@ -61,15 +61,19 @@ def start_command(address: Address) -> str:
     return f"tunefarm tracker --host {address.host if is_loopback(address.host) else '0.0.0.0'} --port {address.port}"
 
 
+def greet_tracker(sock: socket.socket, deadline: float) -> None:
+    """The tracker wants the magic alone in its first read, so nothing may follow before it has answered."""
+    send(sock, struct.pack("<i", _MAGIC), deadline)
+    if receive_int(sock, deadline) != _MAGIC:
+        raise WrongPeer("it speaks another protocol")
+
+
 @contextmanager
 def _session(address: Address, timeout_s: float) -> Iterator[socket.socket]:
     deadline = time.monotonic() + timeout_s
     try:
         with dial(address, timeout_s) as sock:
-            # The tracker wants the magic alone in its first read, so nothing may follow before it has answered.
-            send(sock, struct.pack("<i", _MAGIC), deadline)
-            if receive_int(sock, deadline) != _MAGIC:
-                raise WrongPeer
+            greet_tracker(sock, deadline)
             yield sock
     except (WrongPeer, ValueError, LookupError, TypeError, AttributeError) as error:
         raise NoBoard(f"What listens at {address} is not a TVM tracker. Check the port in --tracker.") from error
