@@ -1,4 +1,5 @@
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -189,6 +190,17 @@ def test_many_may_create_it_at_once(tmp_path):
 
     with ThreadPoolExecutor(6) as threads:
         assert sorted(threads.map(submit, "abcdef")) == [1, 2, 3, 4, 5, 6]
+
+
+def test_creating_it_waits_a_while_for_another_writer(tmp_path, monkeypatch):
+    with closing(sqlite3.connect(tmp_path / "tunefarm.db", isolation_level=None, check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with monkeypatch.context() as patch, pytest.raises(StoreUnavailable, match="locked by another program"):
+            patch.setattr("tunefarm.store.database.BUSY_TIMEOUT_S", 0.05)
+            Database(tmp_path, "create")
+        threading.Timer(0.3, other.rollback).start()
+        with Database(tmp_path, "create") as database:
+            assert add_job(database, "a").id == 1
 
 
 @pytest.mark.parametrize("mode", ["read", "create"])

@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
@@ -25,6 +26,10 @@ _UNAVAILABLE = {
     sqlite3.SQLITE_READONLY: "is read-only. Check its permissions",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check its folder's permissions",
 }
+
+
+def _is_locked(error: StoreUnavailable) -> bool:
+    return getattr(getattr(error.__cause__, "orig", None), "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
 class Database:
@@ -152,8 +157,7 @@ class Database:
             with self.reading() as connection:
                 return self._revision(connection)
         except StoreUnavailable as error:
-            cause = getattr(getattr(error.__cause__, "orig", None), "sqlite_errorcode", 0) & 0xFF
-            if not self._read_only or cause == sqlite3.SQLITE_BUSY:
+            if not self._read_only or _is_locked(error):
                 raise
         # Readers share an index file with writers. A disk that cannot hold it has no writer to take turns with.
         log = self.path.with_name(f"{FILE}-wal")
@@ -162,11 +166,22 @@ class Database:
         with self.reading() as connection:
             return self._revision(connection)
 
+    def _start_log(self) -> None:
+        """This statement is a reader that turns writer, so SQLite does not wait for another that makes the file."""
+        deadline = time.monotonic() + BUSY_TIMEOUT_S
+        while True:
+            try:
+                return self.outside_transaction("PRAGMA journal_mode = WAL")
+            except StoreUnavailable as error:
+                if not _is_locked(error) or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.01)
+
     def _upgrade(self) -> None:
         # Imported here because it would double the time that `status` takes.
         from tunefarm.store.migrations import upgrade
 
-        self.outside_transaction("PRAGMA journal_mode = WAL")
+        self._start_log()
         try:
             with self.writing() as connection:
                 if self._revision(connection) != REVISION:
