@@ -54,3 +54,5 @@ class Model:
     ends: Ends = field(default_factory=Ends, compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)
     """What the user should know of how the file was read."""
+    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """What an ONNX file says of itself."""

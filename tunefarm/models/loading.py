@@ -35,6 +35,13 @@ def load_model(spec: ModelSpec, base: Path = Path(), *, progress: Progress | Non
     return _from_files(with_darknet_ends(model, spec), *filter(None, (cfg, path)))
 
 
+def with_local_weights(spec: ModelSpec, base: Path = Path(), progress: Progress | None = None) -> ModelSpec:
+    """Weights that are named by a URL are downloaded, and named by their cached file."""
+    if spec.weights is None or _is_onnx(spec) or not is_download(spec.weights):
+        return spec
+    return replace(spec, weights=str(_weights_file(spec, base, _network(spec, base), progress)))
+
+
 def _from_files(model: Model, *paths: Path) -> Model:
     def source(path: Path) -> SourceFile:
         with path.open("rb") as file:
