@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from tunefarm.bundle import host_runtime, our_errors, read_graph
-from tunefarm.core.address import Address
 from tunefarm.core.arrays import Array
 from tunefarm.core.errors import InputError
 from tunefarm.device.onboard import Box, Classification, Detection, Port, executor
@@ -19,24 +18,22 @@ from tunefarm.device.onboard.members import behind_link
 from tunefarm.device.onboard.picture_calls import PictureCalls, in_turn
 from tunefarm.device.onboard.tensors import check_ports, ports_of
 
+if TYPE_CHECKING:
+    from tunefarm.boards.session.connect import Place
+
 Picture = str | Path | Array
 
 
 class _OnBoard(PictureCalls):
     """A board keeps nothing between runs, so the last inputs and outputs are kept here."""
 
-    def __init__(
-        self, folder: Path, graph: dict[str, Any], key: str | None, tracker: str | None, server_address: str | None
-    ) -> None:
-        from tunefarm.boards.session.connect import Place
+    def __init__(self, folder: Path, graph: dict[str, Any], place: "Place") -> None:
         from tunefarm.boards.session.inference import BoardInference
-        from tunefarm.core.config import tracker_address
 
         super().__init__()
         self.graph, self.runtime, self._folder = graph, host_runtime(), folder
         self.inputs = input_ports(graph)
         self.outputs = {port["name"]: Port(tuple(port["shape"]), port["dtype"]) for port in graph["outputs"]}
-        place = Place(key, tracker_address(tracker), Address.parse(server_address) if server_address else None)
         self._board = BoardInference(place, folder.absolute(), logging.getLogger("tunefarm").warning)
         self._last: tuple[dict[str, Array], dict[str, Array]] | None = None
         self._closed = False
@@ -87,6 +84,7 @@ class Bundle:
 
     It is loaded on this machine, which checks the format version, the checksums and the machine, and raises InputError
     on a mismatch. With `key` or `server_address` it runs on a board, which the first run waits for and `close` frees.
+    A stock TVM server is used only with `trust_stock_servers`, which defaults to the farm config's.
     `inputs` and `outputs` give each name's shape and dtype; `graph` is graph.json.
     A picture is a file's path, or OpenCV's uint8 array of BGR or BGRx.
     """
@@ -98,18 +96,22 @@ class Bundle:
         key: str | None = None,
         tracker: str | None = None,
         server_address: str | None = None,
+        trust_stock_servers: bool | None = None,
     ) -> None:
         if tracker and not (key or server_address):
             raise InputError("A tracker needs a key, which says which of its boards to use.")
         self.folder = Path(folder)
         folder = Path(behind_link(folder))
         self.graph = read_graph(folder)
+        self._loaded: _OnBoard | executor.Bundle
         with our_errors():
-            self._loaded = (
-                _OnBoard(folder, self.graph, key, tracker, server_address)
-                if key or server_address
-                else executor.Bundle(folder, host_runtime())
-            )
+            if key or server_address:
+                from tunefarm.boards.session.connect import Place
+
+                place = Place.named(key, tracker, server_address, trust_stock_servers)
+                self._loaded = _OnBoard(folder, self.graph, place)
+            else:
+                self._loaded = executor.Bundle(folder, host_runtime())
         self.inputs: Mapping[str, Port] = self._loaded.inputs
         self.outputs: Mapping[str, Port] = self._loaded.outputs
 

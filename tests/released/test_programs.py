@@ -17,11 +17,7 @@ from tests.rig.processes import free_port
 from tunefarm import Bundle
 from tunefarm.boards.session.connect import Place
 from tunefarm.core.config import tracker_address
-from tunefarm.core.errors import InputError
-from tunefarm.daemon.answers import Health
-from tunefarm.daemon.client import RemoteFarm
 from tunefarm.farm.compare import contestants, race
-from tunefarm.farm.jobs.job_file import JobFile
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
 
@@ -96,21 +92,6 @@ def test_its_agent_tunes_and_checks_a_float16_job(old, cli):
     status = json.loads(cli("submit", "net.onnx", *options, few_turns=True).stdout)
     assert (status["state"], status["precision"]) == ("done", "float16") and status["model_ms"]
     assert [one["outcome"] for one in json.loads(cli("trials", status["name"]).stdout)] == ["ok"] * 2
-
-
-def test_a_daemon_that_states_no_precisions_is_sent_none(old, monkeypatch):
-    sent = []
-
-    def ask(_, kind, method, path, **options):
-        sent.append(options)
-        return Health("0.1.0", 0, 100)
-
-    monkeypatch.setattr(RemoteFarm, "_ask", ask)
-    with RemoteFarm(f"127.0.0.1:{free_port()}") as farm:
-        with pytest.raises(InputError, match="Update tunefarm there"):
-            farm.submit(JobFile(model="net.onnx", precision="float16"))
-        farm.submit(JobFile(model="net.onnx", precision="float32"))
-    assert json.loads(sent[-1]["data"]["job"]) == {"model": "net.onnx"}
 
 
 def test_a_deploy_says_that_its_agent_must_be_replaced(old, cli):

@@ -35,6 +35,7 @@ def accuracy(
     key: options.Key = None,
     tracker: options.Tracker = None,
     server_address: options.ServerAddress = None,
+    trust_stock_servers: options.TrustStockServers = None,
     as_json: options.Json = False,
 ) -> None:
     """Check that a bundle finds what its source model finds in your pictures. With --key, a board runs the bundle."""
@@ -50,7 +51,7 @@ def accuracy(
             f"accuracy needs OpenCV and pycocotools ({error}). Install tunefarm's `detect` extra."
         ) from error
 
-    place = options.place(key, tracker, server_address)
+    place = options.place(key, tracker, server_address, trust_stock_servers)
     model = ModelSpec(against, weights, **stated_ends(mean=mean, std=std))
     graph = read_graph(bundle)
     check = AccuracyCheck(graph, Request(folder, model, labels))

@@ -19,6 +19,7 @@ def compare(
     key: options.Key = None,
     tracker: options.Tracker = None,
     server_address: options.ServerAddress = None,
+    trust_stock_servers: options.TrustStockServers = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Only stop a TensorRT build that was left running.")] = False,
     as_json: options.Json = False,
     results: options.Results = None,
@@ -39,7 +40,8 @@ def compare(
         found = find_job(database, job)
         if not (key or server_address):
             key, server_address = found.settings.key, found.settings.server_address
-        place = options.place(key, tracker or (found.settings.tracker if key else None), server_address)
+        tracker = tracker or (found.settings.tracker if key else None)
+        place = options.place(key, tracker, server_address, trust_stock_servers)
         if cancel:
             say(stop_build(found, place, say))
             return

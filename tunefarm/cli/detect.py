@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunefarm.cli.options import Json, Key, ServerAddress, Tracker
+from tunefarm.cli.options import Json, Key, ServerAddress, Tracker, TrustStockServers
 from tunefarm.cli.options import place as named_place
 from tunefarm.cli.text import say
 from tunefarm.core.errors import TunefarmError
@@ -32,11 +32,12 @@ def detect(
     key: Key = None,
     tracker: Tracker = None,
     server_address: ServerAddress = None,
+    trust_stock_servers: TrustStockServers = None,
     as_json: Json = False,
 ) -> None:
     """Find objects in an image, a folder, a video or a camera's frames. With --key, a board infers."""
     options = Options(source, names, output, min_score, max_overlap, max_boxes, letterbox, frames, as_json)
-    _answer(bundle, options, named_place(key, tracker, server_address))
+    _answer(bundle, options, named_place(key, tracker, server_address, trust_stock_servers))
 
 
 @commands.command()
@@ -49,11 +50,12 @@ def classify(
     key: Key = None,
     tracker: Tracker = None,
     server_address: ServerAddress = None,
+    trust_stock_servers: TrustStockServers = None,
     as_json: Json = False,
 ) -> None:
     """Name what an image, a folder, a video or a camera's frames show. With --key, a board infers."""
     options = Options(source, names, frames=frames, as_json=as_json, top=top)
-    _answer(bundle, options, named_place(key, tracker, server_address))
+    _answer(bundle, options, named_place(key, tracker, server_address, trust_stock_servers))
 
 
 def _answer(bundle: Path, options: Options, place: "Place | None") -> None:

@@ -10,7 +10,18 @@ import typer
 from tunefarm.cli.farms import Server, open_farm, server_url
 from tunefarm.cli.foreground import accept_ctrl_c, drive_all, drive_here, follow, follow_all, last_event, say_notes
 from tunefarm.cli.models import download_progress
-from tunefarm.cli.options import Head, JobName, Json, Mean, Names, Results, ServerAddress, Std, Tracker
+from tunefarm.cli.options import (
+    Head,
+    JobName,
+    Json,
+    Mean,
+    Names,
+    Results,
+    ServerAddress,
+    Std,
+    Tracker,
+    TrustStockServers,
+)
 from tunefarm.cli.results import print_summary
 from tunefarm.cli.text import command, plain, print_json, say
 from tunefarm.core.errors import TunefarmError
@@ -144,6 +155,7 @@ def submit(
     key: Keys = None,
     tracker: Tracker = None,
     server_address: ServerAddress = None,
+    trust_stock_servers: TrustStockServers = None,
     weights: Weights = None,
     input_shape: InputShape = None,
     output_names: OutputNames = None,
@@ -226,6 +238,10 @@ def resume(
     key: Annotated[str | None, typer.Option("--key", help="Another key for the same kind of board.")] = None,
     tracker: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The tracker, if it has moved.")] = None,
     server_address: ServerAddress = None,
+    trust_stock_servers: TrustStockServers = None,
+    distrust_stock_servers: Annotated[
+        bool, typer.Option("--no-trust-stock-servers", help="Take that back, whatever the farm config says.")
+    ] = False,
     max_weights: MaxWeights = None,
     trials: Trials = None,
     trials_per_task: TrialsPerTask = None,
@@ -248,6 +264,8 @@ def resume(
     changes |= {
         name: None for name in ("time_limit", "hours", "builders", "max_weights") if changes.get(name) == "none"
     }
+    if distrust_stock_servers:
+        changes["trust_stock_servers"] = False
     if not server_url(results, server):
         _report([_resume_here(job, changes, retarget, results, detach)], as_json)
         return

@@ -26,6 +26,12 @@ Key = Annotated[str | None, typer.Option("--key", help="The key that the boards 
 ServerAddress = Annotated[
     str | None, typer.Option("--server-address", metavar="HOST:PORT", help="One board, with no tracker.")
 ]
+TrustStockServers = Annotated[
+    bool | None,
+    typer.Option(
+        "--trust-stock-servers", help="Send your weights and pictures to stock TVM servers too. Anyone can pose as one."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A job's name or id.")]
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, as `tunefarm export` writes it.")]
@@ -44,14 +50,14 @@ COMMAND_LEASE_S = 3600.0
 """Only a limit: the board is free again as soon as the command ends or dies."""
 
 
-def place(key: str | None, tracker: str | None, server_address: str | None) -> "Place | None":
+def place(
+    key: str | None, tracker: str | None, server_address: str | None, trust_stock_servers: bool | None = None
+) -> "Place | None":
     """None where the options name no board."""
     if not (key or server_address):
         if tracker:
             raise InputError("--tracker needs --key, which says which of its boards to use.")
         return None
     from tunefarm.boards.session.connect import Place
-    from tunefarm.core.address import Address
-    from tunefarm.core.config import tracker_address
 
-    return Place(key, tracker_address(tracker), Address.parse(server_address) if server_address else None)
+    return Place.named(key, tracker, server_address, trust_stock_servers)

@@ -44,6 +44,7 @@ def run(
     key: options.Key = None,
     tracker: options.Tracker = None,
     server_address: options.ServerAddress = None,
+    trust_stock_servers: options.TrustStockServers = None,
     as_json: options.Json = False,
 ) -> None:
     """Run and time a bundle, on this machine or on a board."""
@@ -55,7 +56,7 @@ def run(
     from tunefarm.device.onboard.run import timing_line, timing_summary
     from tunefarm.device.onboard.system_files import is_simulated
 
-    place = options.place(key, tracker, server_address)
+    place = options.place(key, tracker, server_address, trust_stock_servers)
     graph = read_graph(folder)
     arrays = read_inputs(graph, inputs)
     if outputs and (outputs.is_dir() or not outputs.parent.is_dir()):

@@ -102,6 +102,7 @@ class FarmConfig(Strict):
     format: int = FORMAT
     results: str | None = None
     tracker: AddressText | None = None
+    trust_stock_servers: bool = False
     builders: int | None = Field(default=None, gt=0, le=256)
     """How many builds all of a results folder's jobs may run at once. Default: this machine's cores."""
     boards: dict[str, ProfileConfig] = Field(default_factory=dict)
@@ -175,6 +176,10 @@ def farm_config() -> FarmConfig:
 
 def results_folder(flag: Path | str | None = None) -> Path:
     return Path(flag or os.environ.get("TUNEFARM_RESULTS") or farm_config().results or "results").expanduser()
+
+
+def trusts_stock_servers(flag: bool | None = None) -> bool:
+    return farm_config().trust_stock_servers if flag is None else flag
 
 
 def stated_tracker(flag: str | None = None, job_file: str | None = None) -> Address | None:

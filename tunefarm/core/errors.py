@@ -41,6 +41,10 @@ class BoardRefused(TunefarmError):
         self.address = address
 
 
+class Untrusted(BoardRefused):
+    """A board has not proved the token, so it gets none of the user's weights or pictures."""
+
+
 class Rejected(TunefarmError):
     """A candidate cannot launch on the device, or spills so badly that it is not worth a board's time."""
 

@@ -29,6 +29,8 @@ class JobSettings(Strict):
     key: str | None = Field(default=None, pattern=r"^[^\s:]+$")
     tracker: AddressText | None = None
     server_address: AddressText | None = None
+    trust_stock_servers: bool | None = None
+    """None leaves it to the farm config, as that stands whenever the job runs."""
     board: str | None = None
     arch: str | None = Field(default=None, pattern=r"^sm_\d+$")
     precision: Precision = "float32"

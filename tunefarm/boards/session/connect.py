@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from typing import Self
 
 from tunefarm.boards.session.agent_transport import AgentTransport
 from tunefarm.boards.session.client import BoardClient
@@ -15,6 +16,7 @@ from tunefarm.boards.tvm_rpc import tracker
 from tunefarm.boards.tvm_rpc.handshake import KeyMismatch, Kind, WrongPeer, dial, greet, reason
 from tunefarm.boards.tvm_rpc.stock_server import launch_agent
 from tunefarm.core.address import DEFAULT_TRACKER, Address
+from tunefarm.core.config import tracker_address, trusts_stock_servers
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError, NoBoard
 from tunefarm.core.runner import Runner, Transport
 
@@ -32,6 +34,13 @@ class Place:
     key: str | None = None
     tracker: Address | None = None
     server: Address | None = None
+    trust_stock_servers: bool = False
+
+    @classmethod
+    def named(cls, key: str | None, tracker: str | None, server: str | None, trust_stock_servers: bool | None) -> Self:
+        """As a user names it. What is left out comes from the environment and the farm config."""
+        address = Address.parse(server) if server else None
+        return cls(key, tracker_address(tracker), address, trusts_stock_servers(trust_stock_servers))
 
     def __post_init__(self) -> None:
         if not (self.key or self.server):

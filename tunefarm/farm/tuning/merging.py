@@ -169,5 +169,7 @@ def decide_merges(database: Database, job: Job, offers: Offers, pipeline: Pipeli
     taken = taken if contest.fits(taken) else []
     jobs.set_tasks(database, job.id, contest.tasks_with(taken), contest.plan.to_json())
     saved_ms = sum(timed[task][0] * (1 - timed[task][1]) for task in taken)
-    outcome = f"{len(taken)} were faster, by {saved_ms:.3g} ms in all" if taken else "none was faster"
-    events.log_event(database, job.id, "note", f"Of {len(offers)} ways to run several layers as one kernel, {outcome}.")
+    verb = "was" if len(taken) == 1 else "were"
+    outcome = f"{len(taken)} {verb} faster, by {saved_ms:.3g} ms in all" if taken else "none was faster"
+    ways = "1 way" if len(offers) == 1 else f"{len(offers)} ways"
+    events.log_event(database, job.id, "note", f"Of {ways} to run several layers as one kernel, {outcome}.")
