@@ -7,7 +7,8 @@ import typer
 
 from tunefarm.cli.farms import Server, open_farm
 from tunefarm.cli.options import JobName, Results
-from tunefarm.cli.text import write_file
+from tunefarm.cli.text import plain, write_file
+from tunefarm.core.staging import is_stream
 from tunefarm.report.plots.formats import FigureFormat
 
 commands = typer.Typer()
@@ -15,7 +16,8 @@ commands = typer.Typer()
 
 def _write(path: Path, content: bytes) -> None:
     write_file(path, content, "Choose another place with -o.")
-    print(path)
+    if not is_stream(path):
+        print(plain(str(path)))
 
 
 @commands.command()

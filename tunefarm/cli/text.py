@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.staging import replacing
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -81,7 +82,10 @@ def duration(span_s: float) -> str:
 def write_file(path: Path, content: bytes, remedy: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        with replacing(path) as file:
+            file.write(content)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         cause = f"{path.parent} is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"{path} cannot be written: {cause}. {remedy}") from error

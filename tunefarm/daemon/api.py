@@ -197,7 +197,7 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
         ends: str = "{}",
     ) -> FileResponse:
         path, warnings = transfers.export(find_job(database, job), weights, random_weights, board, ends, max_weights)
-        if len(warnings) > _WARNINGS_SENT:
+        if len(warnings) > _WARNINGS_SENT + 1:
             warnings[_WARNINGS_SENT:] = [f"There are {len(warnings) - _WARNINGS_SENT} more warnings."]
         return FileResponse(
             path,

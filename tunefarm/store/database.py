@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -40,7 +41,7 @@ class Database:
         self.path = self.folder / FILE
         if mode == "create":
             try:
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             except OSError as error:
                 raise InputError(f"The results folder {folder} cannot be made: {error.strerror}.") from error
         self.exists = mode == "create" or (self.path.exists() and self.path.stat().st_size > 0)
@@ -48,6 +49,7 @@ class Database:
         # With mode=ro, the last reader could not delete the log and its index as it leaves.
         self._file, self._access = self.path, "mode=rw" if self._read_only else "mode=rwc"
         self._copy: tempfile.TemporaryDirectory[str] | None = None
+        self._in_thread = threading.local()
         # A database in memory lives in its one connection.
         size, overflow = (4, -1) if self.exists else (1, 0)
         self._engine = create_engine(
@@ -90,6 +92,16 @@ class Database:
         # Taking the write lock first lets SQLite wait for it; a reader that turns writer fails at once.
         return self._transaction("BEGIN IMMEDIATE")
 
+    @contextmanager
+    def atomically(self) -> Iterator[Connection]:
+        """One transaction, which all that this thread reads and writes within the block joins."""
+        with self.writing() as connection:
+            self._in_thread.connection = connection
+            try:
+                yield connection
+            finally:
+                self._in_thread.connection = None
+
     def outside_transaction(self, statement: str) -> None:
         """For what SQLite refuses inside one, such as VACUUM."""
         with self._transaction(statement):
@@ -97,6 +109,9 @@ class Database:
 
     @contextmanager
     def _transaction(self, opening: str) -> Iterator[Connection]:
+        if joined := getattr(self._in_thread, "connection", None):
+            yield joined
+            return
         try:
             with self._engine.begin() as connection:
                 connection.exec_driver_sql(opening)

@@ -18,6 +18,7 @@ from tunefarm.core.tuning import Schedule, Task
 from tunefarm.store.database import Database
 from tunefarm.store.devices import add_device, decode_device
 from tunefarm.store.events import append_event
+from tunefarm.store.receipts import Receipt, append_receipt
 from tunefarm.store.schema import REMOVED, events, jobs, measurements, plans, results, suggestions, tasks
 from tunefarm.store.standings import trials_by_task
 
@@ -83,6 +84,7 @@ def add_job(
     notes: Sequence[str] = (),
     suggested: Sequence[tuple[str, Schedule]] = (),
     shared_winners: Mapping[str, Any] | None = None,
+    receipt: Receipt | None = None,
 ) -> Job:
     with database.writing() as connection:
         if connection.execute(select(jobs.c.id).where(jobs.c.name == name)).first():
@@ -117,6 +119,7 @@ def add_job(
         append_event(connection, row.id, state, "Submitted.")
         for note in notes:
             append_event(connection, row.id, "note", note)
+        append_receipt(connection, receipt, row.id)
         return _job(database, row)
 
 

@@ -6,12 +6,11 @@ import sys
 from functools import partial
 
 import pytest
-from fastapi.testclient import TestClient
 
+from tests.daemon.test_api import client
 from tests.farm.synthetic import SyntheticBoard, planted_gain
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.model import ModelSpec
-from tunefarm.daemon.api import application
 from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.shared_history import decode_history, history_of
 from tunefarm.farm.jobs.submit import create_job
@@ -89,7 +88,7 @@ def test_removing_keeps_what_others_rest_on_and_pruning_frees_what_it_said(lab):
     with owning(queued), pytest.raises(JobConflict, match="is running"):
         tidying.remove_job(lab.database, queued)
     tidying.remove_job(lab.database, queued)
-    api = TestClient(application(lab.database), base_url="http://127.0.0.1:8190/api/v1")
+    api = client(lab.database)
     before = lab.status(second)
     remove = partial(api.delete, f"/jobs/{first.name}", headers={"Idempotency-Key": "said-twice"})
     removed, again = remove().json(), remove().json()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.staging import set_aside, staging_in
+from tunefarm.core.staging import copy_access, replacing, set_aside, staging_in
 from tunefarm.device.onboard import BundleError, members
 
 PACKAGE = "tunefarm_board"
@@ -83,6 +83,7 @@ def replace_bundle(folder: Path, files: Mapping[str, bytes]) -> None:
             new, old = staging / "new", set_aside(staging, target)
             _write_files(new, files)
             check_destination(folder)
+            copy_access(target, new)
             try:
                 if target.exists():
                     target.rename(old)
@@ -107,12 +108,9 @@ def archive(folder: Path, path: Path) -> None:
         raise InputError(f"{folder} is not a bundle. `tunefarm export` writes one.")
     top = path.stem.removesuffix(".tar") if path.suffix else "bundle"
     try:
-        with staging_in(path.parent) as staging:
-            partial = staging / f"{path.name}.new"
-            # Weights hardly compress, so a higher level would only take longer.
-            with tarfile.open(partial, "w:gz", compresslevel=1) as packed:
-                for name in (members.SUMS, *names):
-                    packed.add(folder / name, f"{top}/{name}", filter=_without_owner)
-            partial.replace(path)
+        # Weights hardly compress, so a higher level would only take longer.
+        with replacing(path) as file, tarfile.open(path.name, "w:gz", file, compresslevel=1) as packed:
+            for name in (members.SUMS, *names):
+                packed.add(folder / name, f"{top}/{name}", filter=_without_owner)
     except OSError as error:
         raise InputError(f"{path} cannot be written from {folder}: {error.strerror}.") from error
