@@ -1,5 +1,6 @@
 """The report and the dashboard, in a real browser."""
 
+import re
 import subprocess
 import sys
 import tarfile
@@ -12,19 +13,29 @@ from playwright.sync_api import expect
 from tests.farm.conftest import network
 from tests.report.histories import TRICKY, History, tricky
 from tunefarm import Results
+from tunefarm.boards.session.token import load_token
 from tunefarm.report.plots.figures import FIGURES
 
 PATIENCE = {"timeout": 120_000}
 
 
 @contextmanager
-def daemon(results, *options):
-    command = [sys.executable, "-m", "tunefarm", "daemon", "--port", "0", "--results", results, *options]
+def daemon(results, page=None):
+    """Gives its URL. The page follows the link that it prints."""
+    command = [sys.executable, "-m", "tunefarm", "daemon", "--port", "0", "--results", results]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield process.stdout.readline().split()[2].rstrip("/")
+            url = process.stdout.readline().split()[2]
+            if page:
+                page.goto(re.search(r"http\S+", process.stdout.readline())[0])
+            yield url
         finally:
             process.terminate()
+
+
+def ask(url, method="GET", headers=None, **options):
+    headers = {"Authorization": f"Bearer {load_token()}", **(headers or {})}
+    return requests.request(method, url, headers=headers, timeout=60, **options)
 
 
 def whole_figures(page):
@@ -45,8 +56,7 @@ def test_the_report_opens_offline_and_keeps_names_as_text(cli, database, page, t
 
 
 def test_the_dashboard_follows_the_store_and_says_when_it_cannot(database, page):
-    with daemon(database.folder) as url:
-        page.goto(url)
+    with daemon(database.folder, page) as url:
         expect(page.get_by_text("No jobs yet")).to_be_visible()
         tricky(database)
         expect(page.locator("#job-1 h3 a")).to_have_text(TRICKY, **PATIENCE)
@@ -61,9 +71,9 @@ def test_the_dashboard_follows_the_store_and_says_when_it_cannot(database, page)
         assert not page.errors and all(asked.startswith((url, "data:")) for asked in page.urls)
 
         for path in ("jobs/9", "jobs/1/nothing.png", "layout.html"):
-            assert requests.get(f"{url}/dashboard/{path}", timeout=60).status_code == 404
+            assert ask(f"{url}/dashboard/{path}").status_code == 404
         History(database, "no device", device=None).state(0, "paused")
-        assert "Nothing has been measured." in requests.get(f"{url}/dashboard/jobs/2", timeout=60).text
+        assert "Nothing has been measured." in ask(f"{url}/dashboard/jobs/2").text
     expect(page.locator("#offline")).to_contain_text("out of date", **PATIENCE)
 
 
@@ -75,34 +85,31 @@ def test_plot_and_report_give_the_same_through_a_daemon(cli, database, tmp_path)
             cli("plot", "one", "two", "-o", tmp_path / place, *where)
         cli("report", "two", "-o", tmp_path / "two.html", "--server", url)
         for query, status in (("job=three", 404), ("job=one&format=gif", 422), ("", 422)):
-            assert requests.get(f"{url}/api/v1/figures?{query}", timeout=60).status_code == status
+            assert ask(f"{url}/api/v1/figures?{query}").status_code == status
     here, there = ({path.name: path.read_bytes() for path in (tmp_path / each).iterdir()} for each in ("here", "there"))
     assert here == there and set(here) == {"comparison.png", "comparison-time.png"}
     assert (tmp_path / "two.html").read_text().count("data:image/png") == len(FIGURES)
 
 
-def test_the_dashboard_works_behind_a_token(database, browser, tmp_path):
+def test_a_link_signs_a_browser_in_and_no_cookie_can_steer(cli, database, page):
     History(database).defaults().state(3, "paused")
-    token = "a-token-that-is-long-enough"
-    (tmp_path / "token").write_text(token)
-    with daemon(database.folder, "--token-file", tmp_path / "token") as url:
-        with browser.new_context(http_credentials={"username": "anyone", "password": "wrong"}) as context:
-            refused = context.new_page()
-            assert refused.goto(url).status == 401
-            expect(refused.locator("body")).to_contain_text("with the token as the password")
-        with browser.new_context(http_credentials={"username": "anyone", "password": token}) as context:
-            page = context.new_page()
-            page.goto(url)
-            page.once("dialog", lambda dialog: dialog.accept())
-            page.get_by_role("button", name="Cancel").click()
-            expect(page.locator("h3 .badge").first).to_have_text("cancelled", **PATIENCE)
-            expect(page.get_by_role("button", name="Resume")).to_be_visible()
-            page.once("dialog", lambda dialog: dialog.dismiss())
-            page.get_by_role("button", name="Remove").click()
-            assert len(Results(database.folder).jobs()) == 1
-            page.once("dialog", lambda dialog: dialog.accept())
-            page.get_by_role("button", name="Remove").click()
-            expect(page.get_by_text("No jobs yet")).to_be_visible(**PATIENCE)
+    with daemon(database.folder) as url:
+        assert page.goto(f"{url}/dashboard/jobs/1").status == 401
+        command = page.locator("#signed-out code").first.inner_text()
+        assert command == f"tunefarm sign-in --server {url}"
+        page.goto(cli(*command.split()[1:]).stdout.strip())
+        expect(page).to_have_url(f"{url}/")
+        assert page.request.post(f"{url}/api/v1/jobs/1/cancel").status == 401
+        page.once("dialog", lambda dialog: dialog.accept())
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.locator("h3 .badge").first).to_have_text("cancelled", **PATIENCE)
+        expect(page.get_by_role("button", name="Resume")).to_be_visible()
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        page.get_by_role("button", name="Remove").click()
+        assert len(Results(database.folder).jobs()) == 1
+        page.once("dialog", lambda dialog: dialog.accept())
+        page.get_by_role("button", name="Remove").click()
+        expect(page.get_by_text("No jobs yet")).to_be_visible(**PATIENCE)
 
 
 @pytest.fixture
@@ -116,11 +123,10 @@ def test_a_real_job_is_watched_and_steered_from_the_dashboard(real_job, page):
     def state():
         return Results(real_job).job(1).status.state
 
-    with daemon(real_job) as url:
-        page.goto(url)
+    with daemon(real_job, page) as url:
         count, badge = page.locator(".trials-done"), page.locator("h3 .badge").first
         before = count.inner_text()
-        requests.post(f"{url}/api/v1/jobs/1/resume", json={"settings": {"trials": 1000}}, timeout=60).raise_for_status()
+        ask(f"{url}/api/v1/jobs/1/resume", "POST", json={"settings": {"trials": 1000}}).raise_for_status()
         expect(count).not_to_have_text(before, **PATIENCE)
         assert int(count.inner_text()) > int(before)
 
@@ -153,8 +159,7 @@ def test_the_dashboard_is_legible_and_keeps_its_place(database, page, width):
         box = locator.bounding_box()
         return box["x"] >= 0 and box["x"] + box["width"] <= width
 
-    with daemon(database.folder) as url:
-        page.goto(url)
+    with daemon(database.folder, page) as url:
         assert page.locator("#job-1 code").inner_text() == "tunefarm agent --key <b>k</b> -o agent.py"
         button = page.locator("#job-1 button").first
         button.focus()
@@ -182,4 +187,4 @@ def test_the_dashboard_is_legible_and_keeps_its_place(database, page, width):
         expect(page.locator("h1")).to_have_text("No such job")
         from_a_link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
         for path, status in (("dashboard/jobs/1", 200), ("api/v1/jobs/1", 403)):
-            assert requests.get(f"{url}/{path}", headers=from_a_link, timeout=60).status_code == status
+            assert ask(f"{url}/{path}", headers=from_a_link).status_code == status

@@ -1,14 +1,18 @@
-"""`daemon`."""
+"""`daemon` and `sign-in`."""
 
+import os
 import signal
+import stat
+import sys
 import threading
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
+from tunefarm.cli.farms import Server, server_url
 from tunefarm.cli.options import Results
-from tunefarm.cli.text import one_line
+from tunefarm.cli.text import one_line, say
 
 commands = typer.Typer()
 
@@ -19,12 +23,25 @@ def _log(message: str) -> None:
         print(one_line(message), flush=True)
 
 
+def _make_log_private() -> bool:
+    """Closes a log file to other users. False if they can still read the log, as they may the system's journal."""
+    try:
+        log = os.fstat(sys.stdout.fileno())
+        if stat.S_ISREG(log.st_mode) and log.st_mode & (stat.S_IRGRP | stat.S_IROTH):
+            os.fchmod(sys.stdout.fileno(), log.st_mode & stat.S_IRWXU)
+    except OSError:
+        return False
+    return os.environ.get("JOURNAL_STREAM") != f"{log.st_dev}:{log.st_ino}"
+
+
 @commands.command()
 def daemon(
-    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1. Any other address needs a token.")] = None,
+    host: Annotated[
+        str | None, typer.Option(help="Default: 127.0.0.1. Any other needs TUNEFARM_TOKEN or --token-file.")
+    ] = None,
     port: Annotated[int | None, typer.Option(help="Default: 8190. With 0, any free port.")] = None,
     token_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Ask every request for this token. Else: TUNEFARM_TOKEN.")
+        str | None, typer.Option(metavar="FILE", help="Holds the token. Default: TUNEFARM_TOKEN, or your own.")
     ] = None,
     host_tracker: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also run TVM's tracker.")] = None,
     host_proxy: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also run TVM's proxy.")] = None,
@@ -53,6 +70,27 @@ def daemon(
     }
     values = config.daemon.model_dump() | {name: value for name, value in flags.items() if value is not None}
     config = config.model_copy(update={"daemon": check(DaemonConfig, values, "The options cannot be used")})
-    serve(results_folder(results), config, stop, _log)
+    serve(results_folder(results), config, stop, _log, _make_log_private())
     if signal.SIGINT in received:
         raise typer.Exit(130)
+
+
+@commands.command("sign-in")
+def sign_in(
+    server: Server = None,
+    header: Annotated[bool, typer.Option("--header", help="Print an Authorization header for curl instead.")] = False,
+) -> None:
+    """Print a link that signs a browser in to the daemon's dashboard."""
+    from tunefarm.core.address import Address
+    from tunefarm.core.config import farm_config
+    from tunefarm.daemon.access import LINK_TERMS
+    from tunefarm.daemon.client import RemoteFarm
+    from tunefarm.daemon.handshake import from_this_machine
+
+    config = farm_config().daemon
+    with RemoteFarm(server_url(None, server) or str(from_this_machine(Address(config.host, config.port)))) as farm:
+        if header:
+            print(f"Authorization: Bearer {farm.session_key()}")
+        else:
+            print(farm.sign_in_link())
+            say(LINK_TERMS)

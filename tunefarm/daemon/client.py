@@ -2,13 +2,15 @@
 
 import io
 import json
+import os
 import secrets
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 import requests
 from pydantic import TypeAdapter, ValidationError
@@ -17,9 +19,11 @@ from urllib3.util import Retry
 
 from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc.tracker import is_loopback
+from tunefarm.core.config import farm_config
 from tunefarm.core.errors import InputError, JobConflict, TunefarmError, UnknownJob
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import BoardStatus, Event, JobStatus
+from tunefarm.daemon import handshake
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, TrialPage
 from tunefarm.report.plots.formats import FigureFormat
 
@@ -48,23 +52,31 @@ def _job_path(job: str) -> str:
     return f"/jobs/{quote(job, safe='', errors='replace')}"
 
 
-def _base_url(url: str) -> tuple[str, str]:
-    """The URL with its scheme, and its host."""
-    try:
+def _parse_url(url: str) -> SplitResult:
+    with suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
-            return parts.geturl().rstrip("/"), parts.hostname
-    except ValueError:
-        pass
+            return parts
     raise InputError(f"{url!r} is not a daemon's URL. Write it as http://HOST:8190.")
+
+
+def _own_tokens() -> Iterator[str]:
+    """The tokens that this user's daemon may have: the farm config's, then TUNEFARM_TOKEN or the user's own."""
+    if path := farm_config().daemon.token_file:
+        with suppress(InputError):
+            yield handshake.read_token_file(path)
+    yield load_token()
 
 
 class RemoteFarm:
     def __init__(self, url: str) -> None:
-        self._url, host = _base_url(url)
-        self._token = load_token()
+        parts = _parse_url(url)
+        is_local = is_loopback(str(parts.hostname))
+        self._url = parts.geturl().rstrip("/")
+        self._plain_local_port = (parts.port or 80) if is_local and parts.scheme == "http" else None
+        self._key: str | None = None
         self._session = requests.Session()
-        self._session.trust_env = not is_loopback(host)
+        self._session.trust_env = not is_local
         self._session.auth = self._sign
         self._session.mount(self._url, HTTPAdapter(max_retries=_RETRY))
 
@@ -73,6 +85,14 @@ class RemoteFarm:
 
     def __exit__(self, *_: object) -> None:
         self._session.close()
+
+    def sign_in_link(self) -> str:
+        return handshake.sign_in_link(self._url, self._ask(str, "POST", handshake.CODE_PATH))
+
+    def session_key(self) -> str:
+        """A bearer token that holds until the daemon stops."""
+        self._key = self._key or self._shake_hands()
+        return self._key
 
     def statuses(self) -> list[JobStatus]:
         return self._ask(list[JobStatus], "GET", "/jobs")
@@ -125,33 +145,29 @@ class RemoteFarm:
     def remove(self, job: str) -> "Removal":
         from tunefarm.store.tidying import Removal
 
-        self._require("tidy")
         return self._ask(Removal, "DELETE", _job_path(job), timeout=_SLOW_S)
 
     def prune(self, dry_run: bool = False) -> "Pruning":
         from tunefarm.store.tidying import Pruning
 
-        self._require("tidy")
         return self._ask(Pruning, "POST", "/prune", params={"dry_run": dry_run}, timeout=_SLOW_S)
 
     def history(self, job: str, top: int | None = None) -> "SharedHistory":
         from tunefarm.farm.jobs.shared_history import decode_history
 
-        self._require("history")
         response = self._request("GET", f"{_job_path(job)}/history", params={"top": top}, timeout=_SLOW_S)
         return decode_history(response.content, "The daemon's answer")
 
     def import_history(self, job: str, history: "SharedHistory", top: int) -> JobStatus:
-        self._require("history")
         options = {"params": {"top": top}, "files": {"history": history.encode()}, "timeout": _SLOW_S}
         return self._ask(JobStatus, "POST", f"{_job_path(job)}/history", **options)
 
     def metaschedule(self, job: str, top: int, weights: str | None, progress: Progress | None) -> dict[str, bytes]:
         """By file name."""
-        model, health = self.status(job).model, self._require("history")
+        model = self.status(job).model
         with tempfile.TemporaryDirectory() as folder:
             parts = [("weights", _weights_file(model, weights, Path(folder), progress))] if weights else []
-            options = {"params": {"top": top}, "files": _uploads(parts, health), "timeout": _SLOW_S}
+            options = {"params": {"top": top}, "files": self._uploads(parts), "timeout": _SLOW_S}
         response = self._request("POST", f"{_job_path(job)}/metaschedule", **options)
         try:
             with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
@@ -166,22 +182,15 @@ class RemoteFarm:
         from tunefarm.farm.jobs.precision import sample_files
         from tunefarm.models import keep_model
 
-        health = self._require("history") if history else self._ask(Health, "GET", "/health")
-        knows_half = "float16" in health.precisions
-        if not knows_half and (job.precision == "float16" or job.samples):
-            raise InputError(
-                f"The daemon at {self._url} is too old for float16. Update tunefarm there, and restart it."
-            )
-        ends = self._ends_for(health, job.ends())
         samples = [("samples", path) for path in sample_files(job.samples)] if job.samples else []
         with tempfile.TemporaryDirectory() as folder:
             kept = keep_model(job.spec, Path(folder), progress=progress)
             parts = {
                 part: Path(folder, name) for part, name in (("model", kept.source), ("weights", kept.weights)) if name
             }
-            files = _uploads([*((part, path) for part, path in parts.items() if path.is_file()), *samples], health)
-        unsent = {"weights", "samples"} | (set() if knows_half else {"precision"})
-        fields = job.model_dump(mode="json", exclude_unset=True, exclude=unsent) | ends | {"model": kept.source}
+            files = self._uploads([*((part, path) for part, path in parts.items() if path.is_file()), *samples])
+        fields = job.model_dump(mode="json", exclude_unset=True, exclude={"weights", "samples"})
+        fields |= {**job.ends(), "model": kept.source}
         files += [("history", ("history.json", history.encode()))] if history else []
         options = {"data": {"job": json.dumps(fields)}, "files": files, "params": {"top": top}, "timeout": _SLOW_S}
         return self._ask(JobStatus, "POST", "/jobs", **options)
@@ -197,36 +206,65 @@ class RemoteFarm:
         max_weights: str | None = None,
     ) -> tuple[bytes, list[str]]:
         """The bundle as a .tar.gz, and the export's warnings."""
-        if max_weights is not None:
-            self._require("max_weights")
         path = f"{_job_path(job)}/bundle"
         params = {"random_weights": random_weights, "board": board, "max_weights": max_weights}
         if weights or ends:
-            model, health = self.status(job).model, self._ask(Health, "GET", "/health")
-            form = {"ends": json.dumps(self._ends_for(health, ends or {}))}
+            model = self.status(job).model
+            form = {"ends": json.dumps(dict(ends or {}))}
             with tempfile.TemporaryDirectory() as folder:
                 parts = [("weights", _weights_file(model, weights, Path(folder), progress))] if weights else []
-                files = _uploads(parts, health)
+                files = self._uploads(parts)
             response = self._request("POST", path, params=params, data=form, files=files, timeout=_SLOW_S)
         else:
             response = self._request("GET", path, params=params, timeout=_SLOW_S)
         return response.content, self._decode(list[str], response.headers.get(WARNINGS_HEADER, ""))
 
-    def _require(self, feature: str) -> Health:
-        health = self._ask(Health, "GET", "/health")
-        if feature not in health.features:
-            raise InputError(f"The daemon at {self._url} is too old for this. Update tunefarm there, and restart it.")
-        return health
+    def _uploads(self, paths: Sequence[tuple[str, Path]]) -> list[tuple[str, tuple[str, bytes]]]:
+        # However long the files took to gather, the daemon has then only just proved itself.
+        self._key = None
+        limit_mb = self._ask(Health, "GET", "/health").max_upload_mb
+        try:
+            size_mb = sum(path.stat().st_size for _, path in paths) / 2**20
+            if size_mb > limit_mb:
+                raise InputError(
+                    f"The upload has {size_mb:.1f} MB, and the daemon takes {limit_mb}. "
+                    "Raise daemon.max_upload_mb in its config."
+                )
+            return [(part, (path.name, path.read_bytes())) for part, path in paths]
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
-    def _ends_for(self, health: Health, ends: Mapping[str, Any]) -> dict[str, Any]:
-        if ends and not health.heads:
-            raise InputError(
-                f"The daemon at {self._url} is too old for --{next(iter(ends))}. Update tunefarm there, and restart it."
+    def _shake_hands(self) -> str:
+        """Gives the session key, once the daemon has proved that it holds one of this user's tokens."""
+        for token in _own_tokens():
+            nonce = secrets.token_hex(16)
+            query = {"nonce": nonce, "proof": handshake.client_proof(token, nonce)}
+            response = self._send("GET", handshake.HANDSHAKE_PATH, params=query)
+            if response.status_code == 401:
+                continue
+            greeting = self._decode(handshake.Greeting, self._checked(response).content)
+            proof = handshake.daemon_proof(token, nonce, greeting.session, greeting.uid)
+            if not handshake.same_secret(greeting.proof, proof):
+                raise self._not_a_daemon()
+            self._refuse_a_relay(greeting.uid)
+            return handshake.session_key(token, greeting.session)
+        raise InputError(
+            f"The token is missing or wrong for the daemon at {self._url}. Set TUNEFARM_TOKEN to the daemon's token. "
+            "If it is that already, the daemon is of an older release: update tunefarm there, and restart it."
+        )
+
+    def _refuse_a_relay(self, daemon_uid: int) -> None:
+        """Another user of this machine could take the port, and pass the handshake on to the real daemon."""
+        owners = handshake.port_owners(self._plain_local_port) if self._plain_local_port else set()
+        if strangers := owners - {0, os.geteuid(), daemon_uid}:
+            raise TunefarmError(
+                f"Another user of this machine (uid {min(strangers)}) listens on the port of {self._url}, so nothing "
+                "was sent. Give --server the address that the daemon printed, or start the daemon on another --port."
             )
-        return dict(ends)
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self._token.encode().decode('latin-1')}"
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
         return request
 
     def _ask(self, kind: type[T], method: str, path: str, **options: Any) -> T:
@@ -244,13 +282,27 @@ class RemoteFarm:
     def _request(self, method: str, path: str, **options: Any) -> requests.Response:
         # The daemon acts on a key once, so a retry after a lost answer does nothing twice.
         headers = {"Idempotency-Key": secrets.token_hex(8)} if method != "GET" else {}
-        options = {"timeout": _QUICK_S, "headers": headers, "allow_redirects": False, **options}
+        self.session_key()
+        response = self._send(method, path, headers=headers, **options)
+        if response.status_code == 401:
+            # The daemon has restarted.
+            self._key = None
+            self.session_key()
+            response = self._send(method, path, headers=headers, **options)
+        return self._checked(response)
+
+    def _send(self, method: str, path: str, **options: Any) -> requests.Response:
+        options = {"timeout": _QUICK_S, "allow_redirects": False, **options}
         try:
-            response = self._session.request(method, f"{self._url}/api/v1{path}", **options)
+            return self._session.request(method, f"{self._url}/api/v1{path}", **options)
         except requests.exceptions.SSLError as error:
             raise TunefarmError(f"No secure connection to {self._url} could be made: {error}") from error
         except requests.RequestException as error:
+            # Whoever answers next has to prove itself anew.
+            self._key = None
             raise DaemonAway(f"No daemon answers at {self._url}. Is `tunefarm daemon` running there?") from error
+
+    def _checked(self, response: requests.Response) -> requests.Response:
         status = response.status_code
         if status < 300:
             return response
@@ -277,16 +329,3 @@ def _weights_file(model: str, weights: str, folder: Path, progress: Progress | N
     if model not in BUILT_INS:
         raise InputError(f"With --server, the weights of {model} must be a file on this machine. Download them first.")
     return folder / str(keep_model(ModelSpec(model, weights), folder, progress=progress).weights)
-
-
-def _uploads(paths: Sequence[tuple[str, Path]], health: Health) -> list[tuple[str, tuple[str, bytes]]]:
-    try:
-        size_mb = sum(path.stat().st_size for _, path in paths) / 2**20
-        if size_mb > health.max_upload_mb:
-            raise InputError(
-                f"The upload has {size_mb:.1f} MB, and the daemon takes {health.max_upload_mb}. "
-                "Raise daemon.max_upload_mb in its config."
-            )
-        return [(part, (path.name, path.read_bytes())) for part, path in paths]
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error

@@ -12,15 +12,19 @@ from pathlib import Path
 
 import uvicorn
 from apscheduler.schedulers.background import BackgroundScheduler
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
+from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc.services import start_proxy, start_tracker
+from tunefarm.boards.tvm_rpc.tracker import is_loopback
 from tunefarm.core.address import Address
 from tunefarm.core.config import DaemonConfig, FarmConfig, tracker_address
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.daemon.access import LINK_TERMS, Access
 from tunefarm.daemon.api import application
 from tunefarm.daemon.board_watch import BoardWatch
-from tunefarm.daemon.guard import is_loopback
+from tunefarm.daemon.gate import Gate
+from tunefarm.daemon.handshake import checked_token, from_this_machine, read_token_file, sign_in_link
 from tunefarm.daemon.presence import sole_daemon
 from tunefarm.daemon.supervisor import Supervisor
 from tunefarm.daemon.transfers import remove_stale
@@ -31,27 +35,19 @@ from tunefarm.store.events import list_events
 
 Say = Callable[[str], None]
 
-_SHORTEST_TOKEN = 8
 _HTTP_GRACE_S = 3
 
 
-def api_token(config: DaemonConfig) -> str | None:
-    """Opening the daemon to a network is a decision, so the token must be stated and is never made here."""
+def api_token(config: DaemonConfig) -> str:
+    """The token that requests must prove. Opening the daemon to a network is a decision, so there it must be stated."""
     if config.token_file:
-        try:
-            token = Path(config.token_file).read_text(encoding="utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            raise InputError(f"The token file {config.token_file} cannot be read: {error.strerror}.") from error
-    elif is_loopback(config.host):
-        return None
-    elif not (token := os.environ.get("TUNEFARM_TOKEN", "").strip()):
+        return read_token_file(config.token_file)
+    if not (is_loopback(config.host) or os.environ.get("TUNEFARM_TOKEN", "").strip()):
         raise InputError(
-            f"Other machines can reach {config.host}, so the daemon needs a token. Set TUNEFARM_TOKEN or give "
-            "--token-file, or leave --host out to listen on this machine only."
+            f"Other machines can reach {config.host}, so the daemon needs a token that they know. Set TUNEFARM_TOKEN "
+            "or give --token-file, or leave --host out to listen on this machine only."
         )
-    if len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable()):
-        raise InputError(f"The daemon's token must be one line of at least {_SHORTEST_TOKEN} ASCII characters.")
-    return token
+    return checked_token(load_token())
 
 
 def _listen(config: DaemonConfig) -> socket.socket:
@@ -71,7 +67,7 @@ def _listen(config: DaemonConfig) -> socket.socket:
 
 
 @contextmanager
-def _http(app: FastAPI, listener: socket.socket, stop: threading.Event) -> Iterator[None]:
+def _http(app: ASGIApp, listener: socket.socket, stop: threading.Event) -> Iterator[None]:
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=_HTTP_GRACE_S)
     server, failed = uvicorn.Server(config), threading.Event()
 
@@ -100,7 +96,7 @@ def _host_services(config: FarmConfig, stack: ExitStack, say: Say) -> Address | 
     if config.daemon.host_tracker:
         tracker = stack.enter_context(start_tracker(Address.parse(config.daemon.host_tracker), say)).address
         say(f"Hosting the tracker at {tracker}.")
-        tracker = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(tracker.host, tracker.host), tracker.port)
+        tracker = from_this_machine(tracker)
     if config.daemon.host_proxy:
         proxy = start_proxy(Address.parse(config.daemon.host_proxy), tracker or tracker_address(), say)
         say(f"Hosting the proxy at {stack.enter_context(proxy).address}.")
@@ -146,16 +142,29 @@ def _timers(duties: dict[Callable[[], None], float], say: Say) -> Iterator[None]
         scheduler.shutdown()
 
 
-def serve(results: Path, config: FarmConfig, stop: threading.Event, say: Say) -> None:
-    """Runs until `stop` is set. Nothing starts unless every port and setting is good."""
-    token = api_token(config.daemon)
+def _how_to_sign_in(address: Address, access: Access, with_link: bool) -> str:
+    url = f"http://{from_this_machine(address)}"
+    command = f"`tunefarm sign-in --server {url}`"
+    if not with_link:
+        return f"For a link to the dashboard, run {command}."
+    return f"Sign in to the dashboard at {sign_in_link(url, access.new_code())} {LINK_TERMS} {command} prints another."
+
+
+def serve(results: Path, config: FarmConfig, stop: threading.Event, say: Say, private_log: bool) -> None:
+    """Runs until `stop` is set. Nothing starts unless every port and setting is good.
+
+    With `private_log`, no other user reads what `say` is told, so it is told a sign-in link.
+    """
+    access = Access(api_token(config.daemon))
     job_defaults()
     with ExitStack() as stack:
         database = stack.enter_context(Database(results, "create"))
         stack.enter_context(sole_daemon(database.folder))
         remove_stale(database.folder, age_s=0)
         listener = stack.enter_context(_listen(config.daemon))
-        say(f"Listening at http://{Address(config.daemon.host, listener.getsockname()[1])} for {database.folder}")
+        address = Address(config.daemon.host, listener.getsockname()[1])
+        say(f"Listening at http://{address} for {database.folder}")
+        say(_how_to_sign_in(address, access, private_log))
         own_tracker = _host_services(config, stack, say)
         supervisor = Supervisor(database, config.daemon)
         stack.callback(supervisor.close)
@@ -169,6 +178,7 @@ def serve(results: Path, config: FarmConfig, stop: threading.Event, say: Say) ->
         if config.webhooks:
             duties[Webhooks(database, config.webhooks).deliver] = 2
         stack.enter_context(_timers(duties, say))
-        stack.enter_context(_http(application(database, config.daemon, token), listener, stop))
+        guarded = Gate(application(database, config.daemon), access, config.daemon.max_upload_mb)
+        stack.enter_context(_http(guarded, listener, stop))
         stop.wait()
     say("Stopped. Unfinished jobs go on when a daemon next starts.")

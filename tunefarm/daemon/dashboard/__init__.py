@@ -1,5 +1,5 @@
 """The dashboard. It only reads; its buttons call the HTTP API."""
 
-from tunefarm.daemon.dashboard.routes import router
+from tunefarm.daemon.dashboard.routes import ASSETS, router, signed_out_page
 
-__all__ = ["router"]
+__all__ = ["ASSETS", "router", "signed_out_page"]

@@ -3,12 +3,13 @@
 import math
 import threading
 import time
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
 from tunefarm.core.errors import UnknownJob
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState, JobStatus
@@ -27,11 +28,23 @@ _EVENTS_SHOWN = 20
 _FIGURES_AGE_S = 60
 _CURVE_GROWTH = 1.01
 """A curve is read again when its job's count of trials has grown by this factor."""
-_ASSETS = {"dashboard.js": "text/javascript", "dashboard.css": "text/css"}
+ASSETS = {"dashboard.js": "text/javascript", "dashboard.css": "text/css"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'",
     "Cache-Control": "no-store",
 }
+_TEMPLATES = render.environment(jinja2.PackageLoader("tunefarm.daemon.dashboard"))
+
+
+def _render(name: str, media_type: str = "text/html", status_code: int = 200, **context: Any) -> Response:
+    return Response(_TEMPLATES.get_template(name).render(context), status_code, _HEADERS, media_type)
+
+
+def signed_out_page(request: Request, headers: Mapping[str, str]) -> Response:
+    root = "../" * (request.scope["path"].count("/") - 1) or "./"
+    page = _render("signed_out.html", status_code=401, root=root, url=str(request.base_url).rstrip("/"))
+    page.headers.update(headers)
+    return page
 
 
 def _figures_version(status: JobStatus) -> str:
@@ -48,7 +61,6 @@ def _weightless(job: Job) -> bool:
 class _Dashboard:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._templates = render.environment(jinja2.PackageLoader("tunefarm.daemon.dashboard"))
         self._reading = threading.Lock()
         self._snapshot = lru_cache(maxsize=2)(self._read)
         self._curve = lru_cache(maxsize=256)(self._read_curve)
@@ -71,10 +83,7 @@ class _Dashboard:
             snapshot, context = self._snapshot(job.id, f"{_figures_version(status)}-{compared_at:.0f}")
         return snapshot, {**context, "status": status, "status_at": time.time(), "weightless": _weightless(job)}
 
-    def _render(self, name: str, media_type: str = "text/html", **context: Any) -> Response:
-        return Response(self._templates.get_template(name).render(context), media_type=media_type, headers=_HEADERS)
-
-    def overview(self, every_job: bool = False) -> Response:
+    def overview(self, request: Request, every_job: bool = False) -> Response:
         with Database(self._folder, "read") as database:
             # Not by state, or a click on Pause would move another job's button under the pointer.
             jobs = sorted(list_jobs(database), key=lambda job: -job.id)
@@ -87,15 +96,15 @@ class _Dashboard:
             step = int(math.log(status.trials_done + 1, _CURVE_GROWTH))
             cards.append((status, self._curve(job.id, (status.state, status.baseline_ms, step)), _weightless(job)))
         hidden = len(jobs) - len(shown)
-        return self._render("overview.html", root="./", cards=cards, hidden=hidden, boards=boards, events=events)
+        session_key = getattr(request.state, "session_key", None)
+        context = {"cards": cards, "hidden": hidden, "boards": boards, "events": events, "session_key": session_key}
+        return _render("overview.html", root="./", **context)
 
     def job_page(self, job: str) -> Response:
         try:
-            return self._render("details.html", root="../../", **self._job(job)[1])
+            return _render("details.html", root="../../", **self._job(job)[1])
         except UnknownJob as error:
-            page = self._render("missing.html", root="../../", reason=str(error))
-            page.status_code = 404
-            return page
+            return _render("missing.html", status_code=404, root="../../", reason=str(error))
 
     def figure(self, job: str, name: str) -> Response:
         # Imported here so that a daemon loads matplotlib only when someone looks at a figure.
@@ -106,9 +115,9 @@ class _Dashboard:
         return Response(draw(self._job(job)[0], name), media_type="image/png", headers=_HEADERS)
 
     def asset(self, name: str) -> Response:
-        if name not in _ASSETS:
+        if name not in ASSETS:
             raise HTTPException(404, "There is no such file.")
-        return self._render(name, _ASSETS[name])
+        return _render(name, ASSETS[name])
 
 
 def router(results: Path) -> APIRouter:

@@ -9,9 +9,15 @@ function say(id, text) {
   notice.hidden = !text;
 }
 
-async function request(url, options) {
-  const response = await fetch(url, options).catch(() => Promise.reject(new Error(UNREACHABLE)));
-  if (response.ok || (response.status === 404 && response.headers.get("Content-Type")?.includes("html"))) return response;
+// The key opens the API. Unlike a cookie, what is stored here goes to no other port of this host.
+const handed = document.querySelector("meta[name=session-key]");
+if (handed) localStorage.setItem("session-key", handed.content);
+if (new URLSearchParams(location.search).has("code")) history.replaceState(null, "", location.pathname);
+
+async function request(url, options = {}) {
+  const headers = { ...options.headers, Authorization: `Bearer ${localStorage.getItem("session-key")}` };
+  const response = await fetch(url, { ...options, headers }).catch(() => Promise.reject(new Error(UNREACHABLE)));
+  if (response.ok || response.headers.get("Content-Type")?.includes("html")) return response;
   const body = await response.json().catch(() => ({}));
   throw new Error(typeof body.detail === "string" ? body.detail : `The daemon answered ${response.status}.`);
 }
