@@ -51,6 +51,7 @@
 
 #define JIT_OPTIONS(X) X(CU_JIT_ERROR_LOG_BUFFER, 5) X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)
 #define JIT_INPUTS(X) X(CU_JIT_INPUT_PTX, 1)
+#define EVENT_FLAGS(X) X(CU_EVENT_DISABLE_TIMING, 2)
 #define STREAM_FLAGS(X) X(CU_STREAM_NON_BLOCKING, 1)
 #define CAPTURE_MODES(X) \
     X(CU_STREAM_CAPTURE_MODE_GLOBAL, 0) X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1) X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
@@ -62,7 +63,7 @@
 #include <nvrtc.h>
 #define CHECKED(name, value) _Static_assert(name == value, #name);
 DRIVER_RESULTS(CHECKED) NVRTC_RESULTS(CHECKED) ATTRIBUTES(CHECKED) JIT_OPTIONS(CHECKED) JIT_INPUTS(CHECKED)
-STREAM_FLAGS(CHECKED) CAPTURE_MODES(CHECKED)
+EVENT_FLAGS(CHECKED) STREAM_FLAGS(CHECKED) CAPTURE_MODES(CHECKED)
 #else
 #define DEFINED(name, value) name = value,
 typedef enum { DRIVER_RESULTS(DEFINED) } CUresult;
@@ -70,6 +71,7 @@ typedef enum { NVRTC_RESULTS(DEFINED) } nvrtcResult;
 typedef enum { ATTRIBUTES(DEFINED) } CUdevice_attribute;
 typedef enum { JIT_OPTIONS(DEFINED) } CUjit_option;
 typedef enum { JIT_INPUTS(DEFINED) } CUjitInputType;
+typedef enum { EVENT_FLAGS(DEFINED) } CUevent_flags;
 typedef enum { STREAM_FLAGS(DEFINED) } CUstream_flags;
 typedef enum { CAPTURE_MODES(DEFINED) } CUstreamCaptureMode;
 typedef int CUdevice;

@@ -1,4 +1,4 @@
-/* The stand-in for libcuda.so.1: the device, its context, its events and its memory. */
+/* The stand-in for libcuda.so.1: the device, its contexts, its events and its memory. */
 #define _GNU_SOURCE
 #include "driver.h"
 
@@ -11,12 +11,14 @@
 #include <time.h>
 #include <unistd.h>
 
+enum { DEEPEST_STACK = 64 };
+
 struct CUctx_st {
-    pthread_mutex_t lock;
+    CUdevice device;
 };
 
 struct CUevent_st {
-    bool recorded;
+    bool timed, recorded;
     struct timespec time;
 };
 
@@ -29,8 +31,10 @@ typedef struct allocation {
 simulated_gpu gpu;
 CUresult lost_context;
 
-static struct CUctx_st primary = {PTHREAD_MUTEX_INITIALIZER};
-static _Thread_local CUcontext current;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct CUctx_st primary;
+static _Thread_local CUcontext stack[DEEPEST_STACK];
+static _Thread_local size_t stack_depth;
 static bool initialised;
 static allocation *allocations;
 static size_t allocated_bytes;
@@ -47,15 +51,17 @@ static CUresult check_device(CUdevice device, const void *result) {
     return device == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
+CUcontext current_context(void) { return stack_depth ? stack[stack_depth - 1] : NULL; }
+
 CUresult enter_context(void) {
-    pthread_mutex_lock(&primary.lock);
+    pthread_mutex_lock(&lock);
     if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
-    return current ? lost_context : CUDA_ERROR_INVALID_CONTEXT;
+    return current_context() ? lost_context : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 void leave_context(CUresult *entered) {
     (void)entered;
-    pthread_mutex_unlock(&primary.lock);
+    pthread_mutex_unlock(&lock);
 }
 
 EXPORTED CUresult cuInit(unsigned flags) {
@@ -111,10 +117,47 @@ EXPORTED CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) 
     return result;
 }
 
+EXPORTED CUresult cuCtxPushCurrent_v2(CUcontext context) {
+    if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
+    if (!context) return CUDA_ERROR_INVALID_VALUE;
+    if (stack_depth == DEEPEST_STACK) return CUDA_ERROR_OUT_OF_MEMORY;
+    stack[stack_depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuCtxGetCurrent(CUcontext *context) {
+    if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
+    if (context) *context = current_context();
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuCtxPopCurrent_v2(CUcontext *popped) {
+    TRY(cuCtxGetCurrent(popped));
+    if (!stack_depth) return CUDA_ERROR_INVALID_CONTEXT;
+    stack_depth--;
+    return CUDA_SUCCESS;
+}
+
+/* It replaces the top of the stack, and NULL pops that. */
 EXPORTED CUresult cuCtxSetCurrent(CUcontext context) {
     if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
-    if (context && context != &primary) return CUDA_ERROR_INVALID_CONTEXT;
-    current = context;
+    if (stack_depth) stack_depth--;
+    return context ? cuCtxPushCurrent_v2(context) : CUDA_SUCCESS;
+}
+
+/* An application's own, as PyCUDA makes. */
+EXPORTED CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) {
+    (void)flags;
+    TRY(check_device(device, context));
+    if (!(*context = malloc(sizeof **context))) return CUDA_ERROR_OUT_OF_MEMORY;
+    (*context)->device = device;
+    return cuCtxPushCurrent_v2(*context);
+}
+
+EXPORTED CUresult cuCtxDestroy_v2(CUcontext context) {
+    if (!context || context == &primary) return CUDA_ERROR_INVALID_CONTEXT;
+    if (context == current_context()) stack_depth--;
+    free(context);
     return CUDA_SUCCESS;
 }
 
@@ -125,8 +168,10 @@ EXPORTED CUresult cuCtxSynchronize(void) {
 
 EXPORTED CUresult cuEventCreate(CUevent *event, unsigned flags) {
     IN_CONTEXT;
-    if (!event || flags) return CUDA_ERROR_INVALID_VALUE;
-    return (*event = calloc(1, sizeof **event)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    if (!event || (flags && flags != CU_EVENT_DISABLE_TIMING)) return CUDA_ERROR_INVALID_VALUE;
+    if (!(*event = calloc(1, sizeof **event))) return CUDA_ERROR_OUT_OF_MEMORY;
+    (*event)->timed = !flags;
+    return CUDA_SUCCESS;
 }
 
 /* Kernels end within their launch, so all the work before an event is done. */
@@ -134,8 +179,13 @@ EXPORTED CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT;
     if (!event) return CUDA_ERROR_INVALID_HANDLE;
     TRY(check_uncaptured(stream));
-    event->recorded = clock_gettime(CLOCK_MONOTONIC, &event->time) == 0;
+    event->recorded = event->timed && clock_gettime(CLOCK_MONOTONIC, &event->time) == 0;
     return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuEventSynchronize(CUevent event) {
+    IN_CONTEXT;
+    return event ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
 EXPORTED CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {

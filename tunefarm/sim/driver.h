@@ -17,6 +17,9 @@ extern simulated_gpu gpu;
 /* After a fault in a kernel, every call in the context gives that error until the process ends. */
 extern CUresult lost_context;
 
+/* The top of this thread's stack, or NULL. Streams and kernels work only in the context that made them. */
+CUcontext current_context(void);
+
 CUresult enter_context(void);
 void leave_context(CUresult *entered);
 

@@ -25,6 +25,7 @@ struct CUlinkState_st {
 
 struct CUfunc_st {
     struct CUfunc_st *next;
+    CUcontext context;
     char name[256];
     sim_thread *kernel;
     unsigned max_threads, shared_bytes, registers, synchronises;
@@ -132,6 +133,7 @@ static CUresult open_kernels(CUmodule module, char *listing) {
         CUfunction function = calloc(1, sizeof *function);
         if (!function) return CUDA_ERROR_OUT_OF_MEMORY;
         function->next = module->functions;
+        function->context = current_context();
         module->functions = function;
         char symbol[256];
         if (sscanf(line, "%255s %255s %u %u %u %u", function->name, symbol, &function->max_threads,
@@ -198,7 +200,7 @@ EXPORTED CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned 
                                  unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                                  CUstream stream, void **arguments, void **extra) {
     IN_CONTEXT;
-    if (!function) return CUDA_ERROR_INVALID_HANDLE;
+    if (!function || function->context != current_context()) return CUDA_ERROR_INVALID_HANDLE;
     if (extra) return CUDA_ERROR_NOT_SUPPORTED;
     kernel_launch launch = {function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, arguments};
     TRY(check_launch(function, launch.grid, launch.block, shared_bytes));

@@ -1,6 +1,7 @@
 /* The stand-in for libcuda.so.1: streams, their capture, and graphs, which here hold nothing but kernels. */
 #include <pthread.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +25,7 @@ struct CUgraphExec_st {
 
 struct CUstream_st {
     struct CUstream_st *next;
+    CUcontext context;
     bool blocking;
     struct {
         CUgraph graph; /* NULL unless the stream is being captured */
@@ -68,10 +70,13 @@ static void free_graph(CUgraph graph) {
     free(graph);
 }
 
+/* In the current context. A real driver does not check a handle, and may crash on one that was destroyed. */
 static bool exists(CUstream stream) {
+    if (!stream) return false;
     for (CUstream each = streams; each; each = each->next)
-        if (each == stream) return true;
-    return false;
+        if (each == stream) return stream->context == current_context();
+    fputs("simulated driver: a stream was used after it had been destroyed\n", stderr);
+    abort();
 }
 
 static CUresult spoil_captures(bool (*forbids)(CUstream), CUresult error) {
@@ -118,7 +123,7 @@ EXPORTED CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     IN_CONTEXT;
     if (!stream || flags > CU_STREAM_NON_BLOCKING) return CUDA_ERROR_INVALID_VALUE;
     if (!(*stream = malloc(sizeof **stream))) return CUDA_ERROR_OUT_OF_MEMORY;
-    **stream = (struct CUstream_st){.next = streams, .blocking = !flags};
+    **stream = (struct CUstream_st){.next = streams, .context = current_context(), .blocking = !flags};
     streams = *stream;
     return CUDA_SUCCESS;
 }

@@ -63,7 +63,10 @@ def _thermal_zones(names: list[str]) -> dict[str, str]:
 
 
 def _power_rail(chip: _Chip, cuda: int) -> dict[str, str]:
-    if cuda < 11:
+    if chip is _THOR:
+        folder = "ina238/2-0044/hwmon/hwmon5"
+        rail = {"label": "VIN", "power1_input": "24000000"}
+    elif cuda < 11:
         folder = "ina3221x/6-0040/iio:device0"
         rail = {"rail_name_0": "POM_5V_IN" if chip is _X1 else "VDD_IN", "in_power0_input": "5200"}
     else:

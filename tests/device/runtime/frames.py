@@ -19,7 +19,7 @@ steps = {}
 
 def note(step, result=None):
     steps[step] = {
-        "calls": [name for name in take_calls().decode().split() if name != "cuCtxSetCurrent"],
+        "calls": [name for name in take_calls().decode().split() if not name.startswith("cuCtxP")],
         "result": result,
     }
 

@@ -59,7 +59,7 @@ def test_the_selftest_finds_a_picture_kernel_that_is_wrong(gpu_bundle, on_nano, 
     assert not said["passed"] and max(said["errors"].values()) < 1e-5
 
 
-def test_a_c_program_brings_its_own_memory_and_stream(gpu_bundle, cpu_bundle, on_nano, wheels, tmp_path):
+def test_a_c_program_brings_its_own_memory_context_and_streams(gpu_bundle, cpu_bundle, on_nano, wheels, tmp_path):
     driver = Path(on_nano["LD_LIBRARY_PATH"].split(os.pathsep)[0], "libcuda.so.1")
     headers = [f"-I{gpu_bundle}", f"-isystem{wheels}/nvidia/cuda_runtime/include"]
     libraries = [gpu_bundle / "libtunefarm.so", driver, f"-Wl,-rpath,{gpu_bundle}"]
@@ -71,7 +71,7 @@ def test_a_c_program_brings_its_own_memory_and_stream(gpu_bundle, cpu_bundle, on
         bundle.run(pixels)
         best = bundle.boxes(0.01)[0]
     assert place == "0 0 16 12"
-    np.testing.assert_allclose(np.loadtxt(boxes), [[best.score, best.x1, best.y2]] * 3, atol=1e-4)
+    np.testing.assert_allclose(np.loadtxt(boxes), [[best.score, best.x1, best.y2]] * 4, atol=1e-4)
 
 
 def test_a_gpu_bundle_with_no_picture_kernel_resizes_on_the_cpu(nano, on_nano, tmp_path):

@@ -107,8 +107,8 @@ def frames(with_scratch, watched_driver, model, tmp_path):
 def test_a_frame_is_one_launch(frames, boxes_on_the_cpu, board, instantiate, pinned):
     calls, results = frames(board)
     assert calls["first image"] == calls["second image"] == calls["other thread"] == frame_of("cuGraphLaunch")
-    timed = ["cuEventRecord", "cuGraphLaunch", "cuEventRecord", WAIT, "cuEventElapsedTime"]
-    assert calls["timed"] == ["cuEventCreate"] * 2 + timed * 3
+    queued = ["cuEventRecord", *["cuGraphLaunch", "cuEventRecord"] * 3, WAIT, *["cuEventElapsedTime"] * 3]
+    assert calls["timed"] == ["cuEventCreate"] * 4 + queued + ["cuEventDestroy_v2"] * 4
     capture = ["cuStreamBeginCapture_v2", *["cuLaunchKernel"] * LAUNCHES, "cuStreamEndCapture", instantiate]
     assert calls["load"][-len(capture) - 1 :] == [*capture, "cuGraphDestroy"]
 

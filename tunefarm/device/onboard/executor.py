@@ -118,11 +118,9 @@ class Bundle(PictureCalls):
     @in_turn
     def benchmark(self, repeat: int = 10) -> List[float]:
         """Runs the last inputs again, and gives each run's milliseconds. Copying tensors is not counted."""
-        elapsed_ms, samples_ms = ctypes.c_double(), []
-        for _ in range(repeat):
-            self.runtime.tunefarm_run(self._loaded(), ctypes.byref(elapsed_ms))
-            samples_ms.append(elapsed_ms.value)
-        return samples_ms
+        samples_ms = (ctypes.c_double * max(repeat, 0))()
+        self.runtime.tf_bundle_time(self._loaded(), len(samples_ms), samples_ms)
+        return list(samples_ms)
 
     @property
     def simulated(self) -> bool:

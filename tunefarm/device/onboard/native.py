@@ -87,6 +87,7 @@ _SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
     "tf_library_close": (None, [c_void_p]),
     "tf_library_kernel": (_STATUS, [c_void_p, c_char_p, POINTER(c_void_p)]),
     "tf_kernel_run": (_STATUS, [c_void_p, POINTER(c_void_p), c_size_t, c_size_t, POINTER(c_double)]),
+    "tf_bundle_time": (_STATUS, [c_void_p, c_size_t, POINTER(c_double)]),
     "tf_bundle_profile": (_STATUS, [c_void_p, c_size_t, c_void_p, POINTER(c_double)]),
     "tf_tensor_new": (_STATUS, [c_char_p, c_int32, POINTER(c_void_p)]),
     "tf_tensor_free": (None, [c_void_p]),

@@ -105,6 +105,7 @@ static tunefarm_status prepare(tunefarm_bundle *bundle, const char *folder, cons
     bundle->on_gpu = tf_graph_wants_gpu(&bundle->graph);
     if (!json_size(json_get(json_get(&bundle->graph, "memory"), "bytes"), &bundle->memory_bytes))
         return tf_bad_graph("it has no memory plan");
+    TF_ON_GPU(bundle->on_gpu);
     if (bundle->on_gpu) TF_TRY(tf_stream_open(&bundle->stream));
     TF_TRY(tf_allocate(bundle->on_gpu, bundle->memory_bytes, &bundle->memory));
     TF_TRY(bind_ports(bundle, "inputs", &bundle->inputs));

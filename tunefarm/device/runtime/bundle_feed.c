@@ -34,7 +34,7 @@ static tunefarm_status upload(tunefarm_bundle *bundle, const void *pixels, size_
     tf_feed *feed = &bundle->feed;
     if (bytes > feed->frame_bytes) {
         /* The last picture's kernel may still be reading the old block. */
-        TF_TRY(tf_gpu_wait(bundle->stream.handle));
+        TF_TRY(tf_stream_wait(&bundle->stream));
         tf_feed_free(feed);
         TF_TRY(tf_allocate(true, bytes, &feed->frame));
         feed->frame_bytes = bytes;
@@ -47,7 +47,7 @@ static ffi_value whole(int64_t value) { return (ffi_value){.type_index = FFI_INT
 static tunefarm_status fill_on_gpu(tunefarm_bundle *bundle, const tunefarm_picture *picture) {
     tf_feed *feed = &bundle->feed;
     int64_t bytes = (int64_t)picture->row_bytes * (picture->height - 1) + picture->width * picture->pixel_bytes;
-    TF_TRY(tf_gpu_enter());
+    TF_ON_GPU(true);
     if (!picture->on_gpu) TF_TRY(upload(bundle, picture->pixels, (size_t)bytes));
     tf_tensor pixels = {.dl = {.data = picture->on_gpu ? (void *)picture->pixels : feed->frame,
                                .device_type = DL_CUDA,
@@ -63,7 +63,8 @@ static tunefarm_status fill_on_gpu(tunefarm_bundle *bundle, const tunefarm_pictu
         whole((int64_t)picture->row_bytes), whole(picture->height), whole(axes[1].first), whole(axes[1].count),
         whole(axes[1].start), whole(axes[1].step),
     };
-    return tf_bundle_call(bundle, &(tf_call){KERNEL, feed->kernel, NULL, arguments, TF_COUNT(arguments)});
+    const tf_call call = {.name = KERNEL, .kernel = feed->kernel, .arguments = arguments, .count = TF_COUNT(arguments)};
+    return tf_stream_note_launch(&bundle->stream, tf_bundle_call(bundle, &call));
 }
 
 static tunefarm_status fill_on_cpu(tunefarm_bundle *bundle, const tunefarm_picture *picture) {
@@ -97,7 +98,7 @@ tunefarm_status tf_bundle_picture_error(tunefarm_bundle *bundle, double *relativ
     for (uint32_t i = 0; i < sizeof pixels; i++) pixels[i] = (uint8_t)(i * i * 2654435761u >> 24);
     const tunefarm_picture picture = {pixels, WIDTH, HEIGHT, ROW_BYTES, 4, false};
     TF_TRY(tunefarm_set_picture(bundle, &picture, NULL));
-    TF_TRY(tf_gpu_wait(bundle->stream.handle));
+    TF_TRY(tf_stream_wait(&bundle->stream));
     const tf_tensor *tensor = &bundle->feed.port->tensor;
     void *wanted = malloc(tensor->bytes);
     tunefarm_status status = wanted ? tf_picture_fill(&bundle->feed.form, &picture, wanted) : tf_no_memory();
@@ -128,11 +129,8 @@ tunefarm_status tunefarm_memory(tunefarm_bundle *bundle, const tunefarm_port *po
 tunefarm_status tunefarm_use_stream(tunefarm_bundle *bundle, void *stream) {
     if (!bundle) return tf_null_argument(__func__);
     if (!bundle->on_gpu) return tf_fail(TUNEFARM_BAD_ARGUMENT, "This bundle runs on the CPU, so it has no stream.");
-    TF_TRY(tf_gpu_enter());
-    TF_TRY(tf_gpu_wait(bundle->stream.handle));
+    TF_TRY(tf_stream_borrow(&bundle->stream, stream));
     /* Its events are recorded on the stream that it was made for. */
     tf_stopwatch_free(&bundle->frame_watch);
-    bundle->frame_watch = (tf_stopwatch){0};
-    bundle->stream.handle = stream ? stream : bundle->stream.own;
     return TUNEFARM_OK;
 }

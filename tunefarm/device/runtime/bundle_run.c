@@ -38,13 +38,13 @@ static tunefarm_status begin_run(tunefarm_bundle *bundle) {
             return tf_fail(TUNEFARM_BAD_ARGUMENT, "The input \"%s\" has not been set.",
                            bundle->inputs.items[i].description.name);
     bundle->has_run = false;
-    return bundle->on_gpu ? tf_gpu_enter() : TUNEFARM_OK;
+    return TUNEFARM_OK;
 }
 
 static tunefarm_status launch_frame(tunefarm_bundle *bundle) {
     const tf_stream *stream = &bundle->stream;
-    if (!stream->graph) return make_calls(bundle);
-    return TF_DRIVER(TUNEFARM_RUN_FAILED, cuGraphLaunch, stream->graph, stream->handle);
+    if (!stream->graph) return tf_stream_note_launch(stream, make_calls(bundle));
+    return tf_stream_note_launch(stream, TF_DRIVER(TUNEFARM_RUN_FAILED, cuGraphLaunch, stream->graph, stream->handle));
 }
 
 static tunefarm_status time_frame(tunefarm_bundle *bundle, double *elapsed_ms) {
@@ -58,6 +58,7 @@ static tunefarm_status time_frame(tunefarm_bundle *bundle, double *elapsed_ms) {
 
 tunefarm_status tunefarm_start(tunefarm_bundle *bundle) {
     if (!bundle) return tf_null_argument(__func__);
+    TF_ON_GPU(bundle->on_gpu);
     TF_TRY(begin_run(bundle));
     TF_TRY(launch_frame(bundle));
     bundle->has_run = true;
@@ -66,6 +67,7 @@ tunefarm_status tunefarm_start(tunefarm_bundle *bundle) {
 
 tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms) {
     if (!bundle) return tf_null_argument(__func__);
+    TF_ON_GPU(bundle->on_gpu);
     TF_TRY(begin_run(bundle));
     if (elapsed_ms) {
         TF_TRY(time_frame(bundle, elapsed_ms));
@@ -73,6 +75,32 @@ tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms) {
         TF_TRY(launch_frame(bundle));
         if (bundle->on_gpu) TF_TRY(tf_gpu_wait(bundle->stream.handle));
     }
+    bundle->has_run = true;
+    return TUNEFARM_OK;
+}
+
+/* Only the first frame starts on an idle stream, where its time includes the wait for its launch. */
+static tunefarm_status time_queued(tunefarm_bundle *bundle, size_t frames, double *samples_ms) {
+    tf_stopwatch watch;
+    TF_TRY(tf_stopwatch_new(&watch, bundle->on_gpu, bundle->stream.handle, frames));
+    tunefarm_status status = tf_stopwatch_start(&watch);
+    for (size_t i = 0; status == TUNEFARM_OK && i < frames; i++) {
+        status = launch_frame(bundle);
+        if (status == TUNEFARM_OK) status = tf_stopwatch_lap(&watch);
+    }
+    if (status == TUNEFARM_OK) status = tf_stopwatch_read(&watch, samples_ms);
+    tf_stopwatch_free(&watch);
+    return status;
+}
+
+tunefarm_status tf_bundle_time(tunefarm_bundle *bundle, size_t frames, double *samples_ms) {
+    enum { MOST_QUEUED = 64 };
+    if (!bundle) return tf_null_argument(__func__);
+    if (!frames) return TUNEFARM_OK;
+    TF_ON_GPU(bundle->on_gpu);
+    TF_TRY(begin_run(bundle));
+    for (size_t done = 0; done < frames; done += MOST_QUEUED)
+        TF_TRY(time_queued(bundle, frames - done < MOST_QUEUED ? frames - done : MOST_QUEUED, samples_ms + done));
     bundle->has_run = true;
     return TUNEFARM_OK;
 }
@@ -107,6 +135,7 @@ static double column_median(const double *column, size_t rows, size_t row_length
 
 tunefarm_status tf_bundle_profile(tunefarm_bundle *bundle, size_t rounds, tf_call_profile *calls, double *whole_ms) {
     if (!rounds) return tf_fail(TUNEFARM_BAD_ARGUMENT, "A profile needs at least one round.");
+    TF_ON_GPU(bundle->on_gpu);
     /* A row is the whole model's time and then each call's. After the rows comes room to sort a column. */
     size_t row_length = 1 + bundle->call_count;
     double *table = calloc(rounds, (row_length + 1) * sizeof *table);

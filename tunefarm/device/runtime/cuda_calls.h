@@ -14,7 +14,8 @@
     X(cuDeviceGetName, (char *, int, CUdevice))                                                                    \
     X(cuDeviceGetAttribute, (int *, CUdevice_attribute, CUdevice))                                                 \
     X(cuDevicePrimaryCtxRetain, (CUcontext *, CUdevice))                                                           \
-    X(cuCtxSetCurrent, (CUcontext))                                                                                \
+    X(cuCtxPushCurrent_v2, (CUcontext))                                                                            \
+    X(cuCtxPopCurrent_v2, (CUcontext *))                                                                           \
     X(cuStreamCreate, (CUstream *, unsigned))                                                                      \
     X(cuStreamSynchronize, (CUstream))                                                                             \
     X(cuStreamDestroy_v2, (CUstream))                                                                              \
@@ -29,6 +30,7 @@
     X(cuMemsetD8_v2, (CUdeviceptr, unsigned char, size_t))                                                         \
     X(cuEventCreate, (CUevent *, unsigned))                                                                        \
     X(cuEventRecord, (CUevent, CUstream))                                                                          \
+    X(cuEventSynchronize, (CUevent))                                                                               \
     X(cuEventElapsedTime, (float *, CUevent, CUevent))                                                             \
     X(cuEventDestroy_v2, (CUevent))                                                                                \
     X(cuModuleLoadDataEx, (CUmodule *, const void *, unsigned, CUjit_option *, void **))                           \

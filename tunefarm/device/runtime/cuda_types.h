@@ -32,6 +32,7 @@ typedef unsigned CUresult, CUdevice_attribute, CUjit_option, CUstreamCaptureMode
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \
     X(CU_JIT_ERROR_LOG_BUFFER, 5)                       \
     X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)            \
+    X(CU_EVENT_DISABLE_TIMING, 2)                       \
     X(CU_STREAM_NON_BLOCKING, 1)                        \
     X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1)           \
     X(NVRTC_SUCCESS, 0)                                 \

@@ -11,8 +11,22 @@
 extern tf_driver_calls tf_driver;
 extern tf_gpu tf_this_gpu;
 
-/* Starts the driver if need be, and makes its context this thread's. */
-tunefarm_status tf_gpu_enter(void);
+typedef struct {
+    tunefarm_status status;
+    bool entered;
+} tf_gpu_scope;
+
+/* If `wanted`, starts the driver if need be, and pushes its context on this thread's stack. Scopes may nest. */
+tf_gpu_scope tf_gpu_enter(bool wanted);
+void tf_gpu_leave(const tf_gpu_scope *scope);
+
+/* Declares a scope that lasts until the enclosing block ends. The application's own context is then current again. */
+#define TF_GPU_SCOPE(name, wanted) __attribute__((cleanup(tf_gpu_leave))) const tf_gpu_scope name = tf_gpu_enter(wanted)
+
+/* The same, in a function that returns a status. */
+#define TF_ON_GPU(wanted)            \
+    TF_GPU_SCOPE(gpu_scope, wanted); \
+    TF_TRY(gpu_scope.status)
 
 /* Waits for one stream; NULL is the default one. A wait for the whole context would spoil another thread's capture. */
 tunefarm_status tf_gpu_wait(CUstream stream);

@@ -11,6 +11,7 @@ tf_gpu tf_this_gpu;
 static CUcontext context;
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
 static bool opened, inherited;
+static _Thread_local unsigned open_scopes;
 
 /* The driver's state does not survive a fork, and a call into it may then hang. */
 static void in_child(void) {
@@ -93,7 +94,7 @@ static tunefarm_status start(void) {
                    tunefarm_error());
 }
 
-tunefarm_status tf_gpu_enter(void) {
+static tunefarm_status push_context(void) {
     if (inherited)
         return tf_fail(TUNEFARM_NO_GPU,
                        "This process was forked from one that had opened the GPU, and CUDA does not survive a fork. "
@@ -102,13 +103,25 @@ tunefarm_status tf_gpu_enter(void) {
     tunefarm_status status = context ? TUNEFARM_OK : start();
     pthread_mutex_unlock(&starting);
     TF_TRY(status);
-    return TF_DRIVER(TUNEFARM_RUN_FAILED, cuCtxSetCurrent, context);
+    return TF_DRIVER(TUNEFARM_RUN_FAILED, cuCtxPushCurrent_v2, context);
+}
+
+tf_gpu_scope tf_gpu_enter(bool wanted) {
+    tunefarm_status status = wanted && !open_scopes ? push_context() : TUNEFARM_OK;
+    bool entered = wanted && status == TUNEFARM_OK;
+    if (entered) open_scopes++;
+    return (tf_gpu_scope){status, entered};
+}
+
+void tf_gpu_leave(const tf_gpu_scope *scope) {
+    CUcontext popped;
+    if (scope->entered && --open_scopes == 0) tf_driver.cuCtxPopCurrent_v2(&popped);
 }
 
 tunefarm_status tf_gpu_wait(CUstream stream) { return TF_DRIVER(TUNEFARM_RUN_FAILED, cuStreamSynchronize, stream); }
 
 tunefarm_status tf_gpu_query(tf_gpu *gpu) {
-    TF_TRY(tf_gpu_enter());
+    TF_ON_GPU(true);
     *gpu = tf_this_gpu;
     return TUNEFARM_OK;
 }

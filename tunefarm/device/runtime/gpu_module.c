@@ -99,7 +99,7 @@ tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, c
     tf_bytes code = tf_read_vector(&reader, 1);
     if (reader.overrun) return damaged();
 
-    TF_TRY(tf_gpu_enter());
+    TF_ON_GPU(true);
     TF_TRY(load_code(module, format, code, compiled_folder));
     for (tf_gpu_function *function = module->functions; function < module->functions + count; function++) {
         tunefarm_status status =
@@ -110,7 +110,8 @@ tunefarm_status tf_gpu_module_load(tf_gpu_module *module, tf_bytes serialised, c
 }
 
 void tf_gpu_module_unload(tf_gpu_module *module) {
-    if (module->handle && tf_gpu_enter() == TUNEFARM_OK) tf_driver.cuModuleUnload(module->handle);
+    TF_GPU_SCOPE(scope, module->handle != NULL);
+    if (scope.entered) tf_driver.cuModuleUnload(module->handle);
     for (size_t i = 0; i < module->function_count; i++) free(module->functions[i].name);
     free(module->functions);
 }

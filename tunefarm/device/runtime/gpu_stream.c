@@ -10,7 +10,7 @@ _Thread_local tf_stream *tf_calling_stream;
 
 tunefarm_status tf_stream_open(tf_stream *stream) {
     *stream = (tf_stream){.planning = true};
-    TF_TRY(tf_gpu_enter());
+    TF_ON_GPU(true);
     /* A blocking stream would wait for the application's work on the default stream, and forbid it during capture. */
     TF_TRY(TF_DRIVER(TUNEFARM_RUN_FAILED, cuStreamCreate, &stream->own, CU_STREAM_NON_BLOCKING));
     stream->handle = stream->own;
@@ -18,12 +18,35 @@ tunefarm_status tf_stream_open(tf_stream *stream) {
 }
 
 void tf_stream_close(tf_stream *stream) {
-    if (!stream->handle || tf_gpu_enter() != TUNEFARM_OK) return;
-    /* A run that failed half way has left kernels under way. */
-    tf_driver.cuStreamSynchronize(stream->handle);
+    TF_GPU_SCOPE(scope, stream->own != NULL);
+    if (!scope.entered) return;
+    /* A run that was only started, or that failed half way, has left kernels under way. */
+    tf_stream_wait(stream);
+    if (stream->launched) tf_driver.cuEventDestroy_v2(stream->launched);
     if (stream->graph) tf_driver.cuGraphExecDestroy(stream->graph);
     tf_driver.cuStreamDestroy_v2(stream->own);
     tf_release(true, stream->scratch.memory);
+}
+
+tunefarm_status tf_stream_borrow(tf_stream *stream, CUstream handle) {
+    TF_ON_GPU(true);
+    TF_TRY(tf_stream_wait(stream));
+    if (!stream->launched)
+        TF_TRY(TF_DRIVER(TUNEFARM_RUN_FAILED, cuEventCreate, &stream->launched, CU_EVENT_DISABLE_TIMING));
+    stream->handle = handle;
+    return TUNEFARM_OK;
+}
+
+tunefarm_status tf_stream_note_launch(const tf_stream *stream, tunefarm_status status) {
+    if (!stream->launched) return status;
+    CUresult recorded = tf_driver.cuEventRecord(stream->launched, stream->handle);
+    return status == TUNEFARM_OK ? tf_driver_status(recorded, TUNEFARM_RUN_FAILED, "cuEventRecord") : status;
+}
+
+tunefarm_status tf_stream_wait(const tf_stream *stream) {
+    TF_ON_GPU(true);
+    if (!stream->launched) return tf_gpu_wait(stream->own);
+    return TF_DRIVER(TUNEFARM_RUN_FAILED, cuEventSynchronize, stream->launched);
 }
 
 tunefarm_status tf_stream_end_planning(tf_stream *stream) {
@@ -81,14 +104,14 @@ void tf_stream_end_capture(tf_stream *stream, bool recorded) {
  */
 tunefarm_status tf_stream_copy_in(const tf_stream *stream, void *memory, const void *source, size_t bytes) {
     if (bytes == 0) return TUNEFARM_OK;
-    TF_TRY(tf_gpu_enter());
+    TF_ON_GPU(true);
     TF_TRY(TF_DRIVER(TUNEFARM_RUN_FAILED, cuMemcpyHtoDAsync_v2, (uintptr_t)memory, source, bytes, stream->handle));
     return tf_gpu_wait(stream->handle);
 }
 
 tunefarm_status tf_stream_copy_out(const tf_stream *stream, void *destination, const void *memory, size_t bytes) {
     if (bytes == 0) return TUNEFARM_OK;
-    TF_TRY(tf_gpu_enter());
+    TF_ON_GPU(true);
     TF_TRY(TF_DRIVER(TUNEFARM_RUN_FAILED, cuMemcpyDtoHAsync_v2, destination, (uintptr_t)memory, bytes, stream->handle));
     return tf_gpu_wait(stream->handle);
 }

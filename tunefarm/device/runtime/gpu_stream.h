@@ -11,8 +11,9 @@ typedef struct {
 } tf_scratch;
 
 typedef struct {
-    CUstream handle; /* its own, or the application's */
+    CUstream handle; /* its own, or the application's, of which NULL is the default one */
     CUstream own;
+    CUevent launched; /* On the application's stream, it follows the bundle's last launch. NULL on its own. */
     CUgraphExec graph; /* NULL where kernels are launched one by one */
     tf_scratch scratch;
     bool planning; /* Calls only measure their scratch, and launch nothing. */
@@ -24,6 +25,15 @@ extern _Thread_local tf_stream *tf_calling_stream;
 /* The stream starts out planning. The caller closes it, also after a failure. */
 tunefarm_status tf_stream_open(tf_stream *stream);
 void tf_stream_close(tf_stream *stream);
+
+/* Waits for the work so far, and puts later work on the application's stream. */
+tunefarm_status tf_stream_borrow(tf_stream *stream, CUstream handle);
+
+/* Follows every launch that is not waited for. Gives that launch's `status`, if it failed. */
+tunefarm_status tf_stream_note_launch(const tf_stream *stream, tunefarm_status status);
+
+/* Waits for the bundle's launches. It does not touch the application's stream, which may be gone by now. */
+tunefarm_status tf_stream_wait(const tf_stream *stream);
 
 /* Allocates as much scratch as the calls so far held at once. */
 tunefarm_status tf_stream_end_planning(tf_stream *stream);

@@ -82,6 +82,7 @@ static tunefarm_status time_calls(tf_kernel *kernel, tf_tensor *const *tensors, 
         has_weights |= tensors[i]->reuse_bytes != 0;
         is_stale |= tensors[i]->reuse_bytes && (!ring.filling || tensors[i]->ring_filling != ring.filling);
     }
+    TF_ON_GPU(on_gpu);
     tf_stopwatch watch;
     TF_TRY(tf_stopwatch_new(&watch, on_gpu, NULL, 1));
     tunefarm_status status = is_stale ? fill_ring(tensors, count, on_gpu) : TUNEFARM_OK;

@@ -9,7 +9,7 @@
 /* tf_library_open, with a folder in which what NVRTC makes of source is kept for the next process. */
 tunefarm_status tf_library_load(tf_bytes image, const char *compiled_folder, tf_library **library);
 
-/* On a GPU this only starts the work, on tf_calling_stream or else the default one. The GPU must have been entered. */
+/* On a GPU this only starts the work, on tf_calling_stream or else the default one. It needs the GPU's scope. */
 tunefarm_status tf_kernel_call(tf_kernel *kernel, const ffi_value *arguments, size_t count);
 
 #endif

@@ -72,6 +72,9 @@ TUNEFARM_API tunefarm_status tf_bundle_fit_as(tunefarm_bundle *bundle, const cha
 /* The error of the bundle's picture kernel on a made-up picture, which becomes the input; -1 with no such kernel. */
 TUNEFARM_API tunefarm_status tf_bundle_picture_error(tunefarm_bundle *bundle, double *relative_error);
 
+/* Runs the model `frames` times, and gives each one's time. On a GPU they are queued ahead, as trtexec's are. */
+TUNEFARM_API tunefarm_status tf_bundle_time(tunefarm_bundle *bundle, size_t frames, double *samples_ms);
+
 typedef struct {
     double ms;
     uint64_t launches;      /* of GPU kernels, or of parallel loops */

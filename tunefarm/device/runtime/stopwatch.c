@@ -5,7 +5,7 @@
 tunefarm_status tf_stopwatch_new(tf_stopwatch *watch, bool on_gpu, CUstream stream, size_t laps) {
     *watch = (tf_stopwatch){on_gpu, stream, calloc(laps + 1, sizeof *watch->marks), laps, 0};
     if (!watch->marks) return tf_no_memory();
-    tunefarm_status status = on_gpu ? tf_gpu_enter() : TUNEFARM_OK;
+    tunefarm_status status = TUNEFARM_OK;
     for (size_t i = 0; on_gpu && status == TUNEFARM_OK && i <= laps; i++)
         status = TF_DRIVER(TUNEFARM_RUN_FAILED, cuEventCreate, &watch->marks[i].event, 0);
     if (status != TUNEFARM_OK) tf_stopwatch_free(watch);
@@ -36,7 +36,8 @@ tunefarm_status tf_stopwatch_read(const tf_stopwatch *watch, double *laps_ms) {
 }
 
 void tf_stopwatch_free(tf_stopwatch *watch) {
-    for (size_t i = 0; watch->marks && i <= watch->laps; i++)
+    TF_GPU_SCOPE(scope, watch->on_gpu && watch->marks);
+    for (size_t i = 0; scope.entered && i <= watch->laps; i++)
         if (watch->marks[i].event) tf_driver.cuEventDestroy_v2(watch->marks[i].event);
     free(watch->marks);
     watch->marks = NULL;

@@ -16,7 +16,7 @@ typedef struct {
     size_t laps, passed;
 } tf_stopwatch;
 
-/* Enters the GPU, if it is for one. The watch may be started any number of times. After a failure it has no marks. */
+/* A GPU's watch is made and used within the GPU's scope. It may be started again. After a failure it has no marks. */
 tunefarm_status tf_stopwatch_new(tf_stopwatch *watch, bool on_gpu, CUstream stream, size_t laps);
 
 tunefarm_status tf_stopwatch_start(tf_stopwatch *watch);

@@ -16,7 +16,7 @@ tunefarm_status tf_allocate(bool on_gpu, size_t bytes, void **memory) {
     if (bytes == 0) bytes = 1;
     if (on_gpu) {
         CUdeviceptr address;
-        TF_TRY(tf_gpu_enter());
+        TF_ON_GPU(true);
         tunefarm_status status = TF_DRIVER(TUNEFARM_RUN_FAILED, cuMemAlloc_v2, &address, bytes);
         if (status != TUNEFARM_OK) return tf_fail(status, "%s for %zu bytes", tunefarm_error(), bytes);
         *memory = (void *)(uintptr_t)address;
@@ -33,16 +33,15 @@ tunefarm_status tf_allocate(bool on_gpu, size_t bytes, void **memory) {
 }
 
 void tf_release(bool on_gpu, void *memory) {
-    if (!on_gpu)
-        free(memory);
-    else if (memory && tf_gpu_enter() == TUNEFARM_OK)
-        tf_driver.cuMemFree_v2(on_device(memory));
+    if (!on_gpu) free(memory);
+    TF_GPU_SCOPE(scope, on_gpu && memory);
+    if (scope.entered) tf_driver.cuMemFree_v2(on_device(memory));
 }
 
 tunefarm_status tf_copy_in(bool on_gpu, void *memory, const void *source, size_t bytes) {
     if (bytes == 0) return TUNEFARM_OK;
     if (on_gpu) {
-        TF_TRY(tf_gpu_enter());
+        TF_ON_GPU(true);
         return TF_DRIVER(TUNEFARM_RUN_FAILED, cuMemcpyHtoD_v2, on_device(memory), source, bytes);
     }
     memcpy(memory, source, bytes);
@@ -52,7 +51,7 @@ tunefarm_status tf_copy_in(bool on_gpu, void *memory, const void *source, size_t
 tunefarm_status tf_copy_out(bool on_gpu, void *destination, const void *memory, size_t bytes) {
     if (bytes == 0) return TUNEFARM_OK;
     if (on_gpu) {
-        TF_TRY(tf_gpu_enter());
+        TF_ON_GPU(true);
         return TF_DRIVER(TUNEFARM_RUN_FAILED, cuMemcpyDtoH_v2, destination, on_device(memory), bytes);
     }
     memcpy(destination, memory, bytes);
@@ -62,7 +61,7 @@ tunefarm_status tf_copy_out(bool on_gpu, void *destination, const void *memory, 
 tunefarm_status tf_poison(bool on_gpu, void *memory, size_t bytes) {
     if (bytes == 0) return TUNEFARM_OK;
     if (on_gpu) {
-        TF_TRY(tf_gpu_enter());
+        TF_ON_GPU(true);
         return TF_DRIVER(TUNEFARM_RUN_FAILED, cuMemsetD8_v2, on_device(memory), POISON, bytes);
     }
     memset(memory, POISON, bytes);
@@ -73,7 +72,7 @@ tunefarm_status tf_poison(bool on_gpu, void *memory, size_t bytes) {
 tunefarm_status tf_readback_reserve(tf_readback *readback, size_t bytes) {
     if (bytes <= readback->bytes) return TUNEFARM_OK;
     tf_readback_free(readback);
-    TF_TRY(tf_gpu_enter());
+    TF_ON_GPU(true);
     void *data;
     bool pinned = tf_this_gpu.arch >= FIRST_COHERENT_ARCH && tf_driver.cuMemAllocHost_v2(&data, bytes) == CUDA_SUCCESS;
     if (!pinned) TF_TRY(tf_allocate(false, bytes, &data));
@@ -82,10 +81,9 @@ tunefarm_status tf_readback_reserve(tf_readback *readback, size_t bytes) {
 }
 
 void tf_readback_free(tf_readback *readback) {
-    if (!readback->pinned)
-        free(readback->data);
-    else if (tf_gpu_enter() == TUNEFARM_OK)
-        tf_driver.cuMemFreeHost(readback->data);
+    if (!readback->pinned) free(readback->data);
+    TF_GPU_SCOPE(scope, readback->pinned);
+    if (scope.entered) tf_driver.cuMemFreeHost(readback->data);
     *readback = (tf_readback){0};
 }
 

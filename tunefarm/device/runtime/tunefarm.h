@@ -1,6 +1,7 @@
 /* tunefarm's C API: load a bundle, set its inputs, run it, and read its outputs or its boxes.
  *
  * Link with the libtunefarm.so in the bundle's folder. One thread at a time may use a bundle.
+ * A GPU bundle works in device 0's primary context. Every call leaves the thread's current context as it found it.
  */
 #ifndef TUNEFARM_H
 #define TUNEFARM_H
@@ -83,7 +84,9 @@ TUNEFARM_API tunefarm_status tunefarm_set_picture(tunefarm_bundle *bundle, const
  */
 TUNEFARM_API tunefarm_status tunefarm_memory(tunefarm_bundle *bundle, const tunefarm_port *port, void **address);
 
-/* Puts the bundle's later work on a cudaStream_t of the caller's, or with NULL back on its own. */
+/* Puts the bundle's later work on a cudaStream_t of the caller's. As everywhere in CUDA, NULL is the default stream.
+ * The stream may be destroyed before the bundle is freed or given another one.
+ */
 TUNEFARM_API tunefarm_status tunefarm_use_stream(tunefarm_bundle *bundle, void *stream);
 
 /* Like tunefarm_run, but on a GPU it does not wait. Reading an output or the boxes then does. */

@@ -13,7 +13,7 @@ from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device
 from tunefarm.core.errors import HostFault, InputError, TunefarmError
 from tunefarm.core.program import ChosenKernel, SelfTest
-from tunefarm.core.records import Job, Standing
+from tunefarm.core.records import Job, Standing, TaskResult
 from tunefarm.core.tuning import KernelCode, Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.tuning import lineups
@@ -73,7 +73,7 @@ class Selection:
         self.warnings: list[str] = []
         with database.reading() as connection:
             stored = task_results(connection, job)
-        results = {task: stored[task.workload] for task in self.tasks}
+        results = {task: stored.get(task.workload, TaskResult(None, None, None)) for task in self.tasks}
         self.results = {task: replace(one, best=self._usable(task, one.best)) for task, one in results.items()}
         self._max_weights = max_weights or job.settings.max_weights
         self._fitting = Fitting(database, job, WeightBound(self.tasks, self.model.device, self._max_weights))
