@@ -1,7 +1,9 @@
 """Saves what a release stores and offers: `PYTHONPATH=RELEASE:. python -P tests/released/save.py FOLDER`.
 
-FOLDER gets `results.tar.xz`, with a finished CPU job, a paused one and a simulated Nano job; `reported.json`, with what
-the release said of them and exported; and `surface.json`.
+| File | Holds |
+| `results.tar.xz` | The results folder; and for each job of `SHARED` its model, its shared history and its bundle |
+| `reported.json`, `params.npz` | What the release said of each job, and the weights that it exported |
+| `surface.json` | Its public names |
 """
 
 import hashlib
@@ -15,19 +17,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from safetensors.numpy import load_file
 
-JOBS = ("cpu", "paused", "nano")
+SHARED = ("half", "merged")
 TUNEFARM = (sys.executable, "-P", "-m", "tunefarm")
 
 
-def network(side):
-    """It has a task for every variant."""
+def network(side, gains=None):
+    """It has a task for every variant. `gains` scale the weights that they name."""
     random = np.random.default_rng(0)
     shapes = {"w0": (8, 3, 3, 3), "w1": (12, 8, 3, 3), "w2": (12, 1, 3, 3), "w3": (5, 20, 1, 1), "w4": (5, 7)}
-    weights = [numpy_helper.from_array(random.normal(0, 0.2, s).astype("float32"), name) for name, s in shapes.items()]
+    arrays = {name: random.normal(0, 0.2, shape) * (gains or {}).get(name, 1) for name, shape in shapes.items()}
+    weights = [numpy_helper.from_array(array.astype("float32"), name) for name, array in arrays.items()]
     nodes = [
         helper.make_node("Conv", ["image", "w0"], ["a"], pads=[1] * 4),
         helper.make_node("Relu", ["a"], ["b"]),
@@ -48,6 +53,18 @@ def network(side):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def _inverted_residual():
+    """Its wide tensors are too large for a cache, so that its merge gains."""
+    from tunefarm.compiler.graph.examples import Graph
+
+    g = Graph()
+    narrow = g.conv(g.input(1, 3, 192, 192), 3, 8)
+    wide = g.op("Relu", g.conv(narrow, 8, 192, (1, 1)))
+    wide = g.op("Relu", g.conv(wide, 192, 192, group=192))
+    joined = g.op("Add", g.conv(wide, 192, 8, (1, 1)), narrow)
+    return g.model(g.conv(joined, 8, 2, strides=[8, 8])).onnx
+
+
 def _run(*words):
     return subprocess.check_output([*TUNEFARM, *map(str, words)], text=True)
 
@@ -60,8 +77,11 @@ def reported(job, results, bundle):
         "status": json.loads(_run("status", job, "--json", *where)),
         "trials_sha256": hashlib.sha256(_run("trials", job, "--all", *where).encode()).hexdigest(),
         "kernels": kernels,
-        "params_sha256": hashlib.sha256((Path(bundle) / "params.safetensors").read_bytes()).hexdigest(),
     }
+
+
+def params(job, bundle):
+    return {f"{job}/{name}": values for name, values in load_file(Path(bundle, "params.safetensors")).items()}
 
 
 def _make_jobs():
@@ -72,9 +92,18 @@ def _make_jobs():
         while sum(job["trials_done"] for job in json.loads(_run("status", "--json"))[1:]) < 8:
             time.sleep(0.1)
         running.send_signal(signal.SIGINT)
+    onnx.save(network(12, {"w1": 1e4, "w2": 1e-3}), "half.onnx")
+    Path("photos").mkdir()
+    cv2.imwrite("photos/noise.png", np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8))
+    half = ("half.onnx", "--precision", "float16", "--head", "classifier", "--trials", 16)
+    _run("submit", *half, "--name", "half", "--samples", "photos")
+    Path("merged.onnx").write_bytes(_inverted_residual())
+    merged = json.loads(_run("submit", "merged.onnx", "--name", "merged", "--trials", 50, "--json"))
+    assert any(task["name"].startswith("fused") for task in merged["tasks"]), "no merge was taken; run this again"
     services = [subprocess.Popen([*TUNEFARM, *words]) for words in (["tracker"], ["sim", "--key", "jetbot"])]
     try:
         _run("submit", "net16.onnx", "--name", "nano", "--key", "jetbot", "--trials", 16)
+        _run("submit", *half, "--name", "half-nano", "--key", "jetbot")
     finally:
         for service in services:
             service.terminate()
@@ -92,11 +121,19 @@ def main(folder):
         os.chdir(scratch)
         _make_jobs()
         with tarfile.open(folder / "results.tar.xz", "w:xz") as archive:
+            for job in SHARED:
+                _run("history", "export", job, "-o", f"{job}.json")
+                _run("export", job, "-o", f"{job}-bundle")
+                for name in (f"{job}.onnx", f"{job}.json", f"{job}-bundle"):
+                    archive.add(name, filter=_anonymous)
             archive.add("results", filter=_anonymous)
+        jobs = [job["name"] for job in json.loads(_run("status", "--json"))]
         found = {
-            "reported": {job: reported(job, "results", job) for job in JOBS},
+            "reported": {job: reported(job, "results", job) for job in jobs},
             "surface": surface(Path("results"), Path("bundle")),
         }
+        exported = {name: values for job in jobs for name, values in params(job, job).items()}
+        np.savez_compressed(folder / "params.npz", **exported)
     for name, value in found.items():
         (folder / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
 

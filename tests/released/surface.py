@@ -1,4 +1,4 @@
-"""Lists what programs can rely on, as flat sets of names. It uses only what every release has."""
+"""Lists what programs can rely on, as flat sets of names."""
 
 import json
 import re
@@ -10,6 +10,7 @@ import typer
 
 import tunefarm
 from tunefarm.cli import main
+from tunefarm.core.config import DaemonConfig
 from tunefarm.daemon.api import application
 from tunefarm.store.database import Database
 
@@ -55,7 +56,7 @@ def _printed(results, bundle):
 
 def _http(results):
     with Database(results) as database:
-        schema = application(database).openapi()
+        schema = application(database, DaemonConfig(), "token").openapi()
     for path, methods in schema["paths"].items():
         for method, route in methods.items():
             yield f"{method.upper()} {path}"

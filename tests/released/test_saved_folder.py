@@ -1,4 +1,4 @@
-"""The release's results folder opens whole, exports the same, and goes on."""
+"""Release 0.1's results folder opens whole, exports the same, and goes on."""
 
 import copy
 import json
@@ -12,8 +12,8 @@ import pytest
 
 from tests.farm.conftest import Lab, tracker_address  # noqa: F401
 from tests.farm.synthetic import SyntheticBoard, SyntheticFarm
-from tests.released.conftest import REPORTED, SAVED
-from tests.released.save import JOBS, reported
+from tests.released.conftest import REPORTED, SAVED, SAVED_0_2, assert_same_params
+from tests.released.save import reported
 from tests.released.surface import surface
 from tunefarm.compiler.variants.registry import VARIANTS
 from tunefarm.core.errors import JobConflict, TunefarmError
@@ -48,7 +48,7 @@ def test_the_migration_changes_no_stored_value(saved):
     assert sql(saved, "PRAGMA foreign_key_check") == []
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", REPORTED)
 def test_each_job_reports_the_same_trials_and_figures_and_exports_the_same_winners(saved, tmp_path, job):
     now, then = reported(job, saved, tmp_path / "bundle"), copy.deepcopy(REPORTED[job])
     assert now["status"]["speedup"] is None, "that release measured none"
@@ -59,15 +59,18 @@ def test_each_job_reports_the_same_trials_and_figures_and_exports_the_same_winne
     then["status"]["baseline_ms"] = sum(task["weight"] * task["baseline_ms"] for task in then["status"]["tasks"])
     assert all(kernel.pop("flops") > 0 and kernel.pop("peak_multiple") == 1 for kernel in now["kernels"])
     assert {**now, "status": {name: now["status"][name] for name in then["status"]}} == then
+    assert_same_params(SAVED, job, tmp_path / "bundle")
 
 
-def test_all_that_the_release_offered_is_still_there(saved, tmp_path, monkeypatch):
+def test_all_that_the_releases_offered_is_still_there(saved_0_2, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["tunefarm"])
-    now, then = surface(saved, tmp_path / "bundle"), json.loads((SAVED / "surface.json").read_text())
-    assert {kind: set(names) - set(now[kind]) for kind, names in then.items()} == {kind: set() for kind in then}
+    now = surface(saved_0_2, tmp_path / "bundle")
+    for release in (SAVED, SAVED_0_2):
+        then = json.loads((release / "surface.json").read_text())
+        assert {kind: set(names) - set(now[kind]) for kind, names in then.items()} == {kind: set() for kind in then}
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", REPORTED)
 def test_each_job_resumes_and_may_try_its_build_errors_again(saved, tracker_address, name):  # noqa: F811
     """The board is synthetic, since this machine need not be of the kind that the folder was made on."""
     errors = "outcome = 'build_error', latency_ms = NULL, standing_ms = NULL, code_hash = NULL"

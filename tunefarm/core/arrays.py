@@ -13,6 +13,7 @@ from tunefarm.core.precision import HALF, SINGLE
 Array = NDArray[Any]
 
 TOLERANCES = {HALF.dtype: HALF.tolerance, SINGLE.dtype: SINGLE.tolerance, "float64": 1e-6}
+_VECTORS_IN_CACHE = 8192
 
 
 def tolerance_of(dtypes: Iterable[str]) -> float:
@@ -31,10 +32,24 @@ def unit_values(seed: int, count: int) -> Array:
     return (bits >> 8).astype(np.float32) * np.float32(2.0**-24)
 
 
+def _mixed(source: Array, mix: Array) -> Array:
+    """`source @ mix.T`, summed in float64 in a fixed order. BLAS's order, and so its last bits, vary by host."""
+    vectors = source.reshape(-1, source.shape[-1])
+    result = np.empty((len(vectors), len(mix)), source.dtype)
+    for start in range(0, len(vectors), _VECTORS_IN_CACHE):
+        block = slice(start, start + _VECTORS_IN_CACHE)
+        columns = vectors[block].T.astype(np.float64, order="C")
+        sums = np.zeros((len(mix), columns.shape[1]))
+        for row, column in zip(*np.nonzero(mix), strict=True):
+            sums[row] += mix[row, column] * columns[column]
+        result[block] = sums.T
+    return result.reshape(*source.shape[:-1], len(mix))
+
+
 def pack(weight: Array, packing: Packing) -> Array:
     source = weight.reshape(packing.source_shape)
     if packing.mix:
-        source = source @ np.array(packing.mix, dtype=source.dtype).T
+        source = _mixed(source, np.array(packing.mix, dtype=source.dtype))
     reach = [1] * source.ndim
     for axis in packing.axes:
         reach[axis.source_axis] += (axis.size - 1) * axis.step
