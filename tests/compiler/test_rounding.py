@@ -15,10 +15,9 @@ from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.reference import selftest_of
 from tunefarm.compiler.rounding.emulation import Emulation, SumNoise
-from tunefarm.compiler.rounding.survey import survey
+from tunefarm.compiler.rounding.survey import SurveyInputs, survey
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make, mean_error
-from tunefarm.core.errors import InputError
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.program import ChosenKernel
 from tunefarm.device.onboard import tensors
@@ -55,17 +54,17 @@ def chain(*gains, shift=0.0):
 def test_what_leaves_the_range_is_named_and_kept(gains, said):
     model = chain(*gains)
     network = Network(model.onnx)
-    found = survey(model, network, [])
-    assert any(said in note for note in found.notes) if said else not found.kept
+    found = survey(model, network, SurveyInputs(PICTURE, []))
+    assert any(said in note for note in found.kept_notes) if said else not found.kept
     halves = stored_in_half(*partition(network, "float16", found.kept))
     assert halves and selftest_of(model, network, halves).caution is None
 
 
 def test_samples_find_the_layer_that_loses_its_digits():
     model = chain(1, 1, 1, 1, shift=500.0)
-    found = survey(model, Network(model.onnx), PICTURE)
+    found = survey(model, Network(model.onnx), SurveyInputs([], [], PICTURE))
     assert "conv0.0" in found.kept and "conv2.0" not in found.kept
-    assert any("conv0: rounding its results" in note for note in found.notes) and "much" not in found.notes[-1]
+    assert any("conv0: rounding its results" in note for note in found.kept_notes) and "much" not in found.verdict
 
 
 @pytest.mark.parametrize(
@@ -98,28 +97,19 @@ def test_a_board_measures_as_the_host_does(got):
     assert on_board == pytest.approx(mean_error(*pair, 2.0))
 
 
-def exporter(folder, precision):
+def exported(folder, precision):
     """For a job on net.onnx in `folder`."""
     spec = ModelSpec("net.onnx")
     tasks, plan = partition(Network(load_model(spec, folder).onnx), precision)
     codes = {task: build_candidate(task, space_for(task, HOST).default(), HOST).code for task in tasks}
     kernels = {task: ChosenKernel(code, task.name, "default", 1, 1.0, 1.0) for task, code in codes.items()}
-
-    def export(weights=None):
-        source = calls.JobModel("job", spec, folder, plan.to_json(), HOST, weights)
-        calls.write_bundle(source, kernels, None, folder / "bundle")
-        return folder / "bundle"
-
-    return export
+    calls.write_bundle(calls.JobModel("job", spec, folder, plan.to_json(), HOST), kernels, None, folder / "bundle")
+    return folder / "bundle"
 
 
-def test_a_bundle_tests_itself_and_takes_no_weights_that_overflow(tmp_path, python36):
+def test_a_bundle_tests_itself(tmp_path, python36):
     (tmp_path / "net.onnx").write_bytes(chain(1, 1).onnx)
-    (tmp_path / "large.onnx").write_bytes(chain(1e3, 1e3).onnx)
-    export = exporter(tmp_path, "float16")
-    with pytest.raises(InputError, match=r"conv1: its sums reach.*Submit"):
-        export("large.onnx")
-    bundle = export()
+    bundle = exported(tmp_path, "float16")
     graph = graph_of(bundle)
     assert graph["precision"] == "float16" and "passed" in run_py(bundle, "--selftest", python=python36).stdout
     graph["selftest"]["caution"] = "It cannot tell."
@@ -145,7 +135,7 @@ def all_half(serialised):
 )
 def test_a_file_in_float16_keeps_the_types_of_its_ports(tmp_path, convert, precision, ports):
     (tmp_path / "net.onnx").write_bytes(convert(chain(1, 1).onnx))
-    bundle = exporter(tmp_path, precision)()
+    bundle = exported(tmp_path, precision)
     graph = graph_of(bundle)
     assert {port["dtype"] for port in graph["inputs"] + graph["outputs"]} == {ports} and len(graph["calls"]) == 2
     assert "passed" in run_py(bundle, "--selftest").stdout

@@ -12,20 +12,19 @@ from tunefarm.store.jobs import list_jobs
 
 PICTURE = cv2.imencode(".png", np.full((8, 8, 3), 255, np.uint8))[1].tobytes()
 LARGE_WEIGHTS = WEIGHTS[:20] + np.full(18 + 18 * 3 * 9, 200, np.float32).tobytes()
-"""Their sums are in range on grey, and not on white."""
 NANO = ("--board", "jetson-nano", "--trials", 0)
 
 
-def test_a_job_file_s_samples_name_the_layer_that_overflows(run, here):
+def test_a_job_file_s_samples_are_read_and_the_layer_that_overflows_is_named(run, here):
     (here / "job" / "pictures").mkdir(parents=True)
     (here / "job" / "pictures" / "white.png").write_bytes(PICTURE)
     (here / "job" / "pictures" / "cut.png").write_bytes(PICTURE[:9])
     (here / "net.weights").write_bytes(LARGE_WEIGHTS)
     (here / "job" / "job.toml").write_text('model = "../net.cfg"\nprecision = "float16"\nsamples = "pictures"\n')
-    assert "Kept" not in run("submit", "net.cfg", "--precision", "float16", "--detach").err
     said = run("submit", "job/job.toml", "--detach", "--json")
     assert "Kept in float32, line 5 [convolutional]: its sums reach" in said.err and "cut.png" in said.err
-    assert said.json["precision"] == "float16" and "float16" in run("status", "net-2").out
+    assert "On 1 sample picture" in said.err
+    assert said.json["precision"] == "float16" and "float16" in run("status", "net").out
 
 
 @pytest.mark.parametrize(
@@ -53,7 +52,7 @@ def test_the_api_takes_samples_as_uploads(database):
     refused = api.post("/jobs", data={"job": json.dumps(job | {"samples": "pictures"})}, files=files)
     assert "takes no path" in refused.json()["detail"]
     assert api.post("/jobs", data={"job": json.dumps(job)}, files=files).status_code == 201
-    assert "its sums reach" in api.get("/events").text
+    assert "On 1 sample picture" in api.get("/events").text
 
 
 def test_a_resume_cannot_change_the_precision(database):

@@ -10,10 +10,11 @@ from tunefarm.cli.farms import Server, open_farm, server_url
 from tunefarm.cli.foreground import accept_ctrl_c, drive_here, follow, last_event
 from tunefarm.cli.jobs import submit_here
 from tunefarm.cli.models import download_progress
-from tunefarm.cli.options import JobName, Key, Results, ServerAddress, Tracker
+from tunefarm.cli.options import JobName, Key, Results, ServerAddress, Tracker, TrustStockServers
 from tunefarm.cli.text import milliseconds, plain, say, write_file
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.folders import METASCHEDULE_RECORDS
+from tunefarm.core.staging import is_stream
 
 if TYPE_CHECKING:
     from tunefarm.core.records import JobStatus
@@ -62,8 +63,9 @@ def export(
 ) -> None:
     """Write a job's verified trials, for a colleague or for MetaSchedule."""
     from tunefarm.device.onboard.members import PARAMS
+    from tunefarm.report.data.quantities import counted
 
-    as_file = output.suffix.lower() == ".json" and not output.is_dir()
+    as_file = is_stream(output) or (output.suffix.lower() == ".json" and not output.is_dir())
     if as_file and weights:
         raise InputError("A shared file holds no weights. Leave --weights out.")
     with open_farm(results, server, "read") as farm:
@@ -77,7 +79,8 @@ def export(
             say(f"warning: The job has no weights, so there is no {PARAMS}. Give them with --weights.")
     if status.simulated:
         say("warning: These timings are simulated, and mean nothing for a real board.")
-    print(plain(f"Wrote {count} records to {output}."))
+    tell = say if is_stream(output) else print
+    tell(plain(f"Wrote {counted(count, 'record')} to {output}."))
 
 
 def _new_job(shared: "SharedHistory", model: str | None, flags: dict[str, Any]) -> "JobFile":
@@ -135,6 +138,7 @@ def import_(
     key: Key = None,
     tracker: Tracker = None,
     server_address: ServerAddress = None,
+    trust_stock_servers: TrustStockServers = None,
     results: Results = None,
     server: Server = None,
 ) -> None:
@@ -144,6 +148,7 @@ def import_(
 
     given = {"weights": weights, "samples": samples, "name": name}
     given |= {"key": key, "tracker": tracker, "server_address": server_address}
+    given |= {"trust_stock_servers": trust_stock_servers}
     flags = {field: value for field, value in given.items() if value is not None}
     if len(words) > 2 or (len(words) == 2 and (flags or model)):
         raise InputError("Give a job and a history; or only a history, with the options of a new job.")

@@ -78,7 +78,7 @@ def test_what_gains_inside_the_model_is_taken_and_counts_towards_the_speed_up(la
     g, retrained = Graph(seed=1), lab.database.folder / "retrained.onnx"
     retrained.write_bytes(g.model(*mobile_blocks(g)).onnx)
     tasks = job_tasks(lab.database, job.id)
-    assert calls._planned(job_model(lab.database, lab.job(job), str(retrained)), tasks)[2].called(tasks) == tasks
+    assert calls.replan(job_model(lab.database, lab.job(job), str(retrained)), tasks).tasks == tasks
 
     shared = submit(lab, history_of(lab.database, lab.job(job)).best(1), trials=0, history=False)
     assert run(lab, shared).model_ms == pytest.approx(status.model_ms)

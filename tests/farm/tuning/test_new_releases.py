@@ -13,7 +13,6 @@ from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.registry import VARIANTS
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.compiler.variants.variant import Knob
-from tunefarm.core.errors import InputError
 from tunefarm.core.tuning import Schedule
 from tunefarm.farm.tuning.restore import restore
 from tunefarm.store import schema
@@ -129,8 +128,8 @@ def test_a_new_rule_for_cutting_graphs_leaves_the_job_its_plan(tuned, monkeypatc
     (tmp_path / "retrained.onnx").write_bytes(model(seed=1).onnx)
     assert exported(lab, job, weights=str(tmp_path / "retrained.onnx")) == before
     (tmp_path / "other.onnx").write_bytes(model(limit=5.0).onnx)
-    with pytest.raises(InputError, match="has no task for"):
-        lab.export(job, weights=str(tmp_path / "other.onnx"))
+    _, _, verified, warnings = exported(lab, job, weights=str(tmp_path / "other.onnx"))
+    assert not verified and "differ from those that the job tuned" in warnings[0]
 
 
 def test_a_winner_whose_code_was_not_kept_is_not_called_verified(tuned):

@@ -1,9 +1,10 @@
 """Weights and tensors that are too large or too small for float16."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.core.arrays import Array
@@ -27,9 +28,8 @@ class Finding:
 
 
 def _peak(values: Array) -> float:
-    """Infinite if there is a NaN."""
-    peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
-    return math.inf if math.isnan(peak) else peak
+    """NaNs are passed over: one that float32 makes, as of 0 / 0 on a black picture, is no matter of range."""
+    return max(float(np.fmax.reduce(values, None, initial=0)), -float(np.fmin.reduce(values, None, initial=0)))
 
 
 class Ranges:

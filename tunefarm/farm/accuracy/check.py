@@ -101,6 +101,9 @@ class AccuracyCheck:
         if measure != "values" and not counts[measure].compared:
             counts["values"] = count_values(got, wanted)
         error = max(relative_error(got[name], values) for name, values in wanted.items())
+        if math.isinf(error):
+            # What is decoded from NaN or infinity agrees only by chance.
+            counts = {name: Count(0, max(1, count.compared)) for name, count in counts.items()}
         boxes = [ranked_boxes(decoder, side, picture.fit) for side in (got, wanted)] if decoder and self._labels else []
         return _Outcome(picture.path, counts, error, tuple(boxes))
 

@@ -32,7 +32,7 @@ def read_labels(folder: Path, pictures: Sequence[Path], classes: int) -> dict[Pa
         except InputError as error:
             faults.append(str(error))
     if faults:
-        more = [f"{len(faults) - _MOST_FAULTS_SHOWN} more are bad."] if len(faults) > _MOST_FAULTS_SHOWN else []
+        more = [f"In all, {len(faults)} are bad."] if len(faults) > _MOST_FAULTS_SHOWN else []
         raise InputError("\n".join([*faults[:_MOST_FAULTS_SHOWN], *more, _FORM]))
     if not any(labels.values()):
         raise InputError(

@@ -3,21 +3,15 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tunefarm.core.device import Device
 from tunefarm.core.errors import CompileError, HostFault, InputError, Rejected
-from tunefarm.core.model import Model, ModelSpec
+from tunefarm.core.model import ModelSpec
 from tunefarm.core.model_timing import ModelTiming
 from tunefarm.core.program import ChosenKernel, SelfTest
 from tunefarm.core.runner import Checks
 from tunefarm.core.tuning import Build, KernelCode, Schedule, Task
-
-if TYPE_CHECKING:
-    from tunefarm.compiler.graph.network import Network
-    from tunefarm.compiler.graph.plan import Plan
 
 
 def load_compiler() -> None:
@@ -72,62 +66,41 @@ class JobModel:
     device: Device
     weights: str | None = None
     """In place of the job's own."""
+    seeded: bool = False
+    """With seeded weights in place of the user's, for a board that is not trusted."""
 
 
-def _planned(source: JobModel, tasks: Sequence[Task]) -> tuple[Model, "Network", "Plan"]:
-    from tunefarm.compiler.graph.halves import precision_of
-    from tunefarm.compiler.graph.merges import with_merges
-    from tunefarm.compiler.graph.network import Network
-    from tunefarm.compiler.graph.partition import partition
-    from tunefarm.compiler.graph.plan import read_plan
-    from tunefarm.models import load_model
+@dataclass(frozen=True)
+class Replanned:
+    """A job's model, cut again for an export. The job may lack some of the tasks."""
 
-    model = load_model(replace(source.spec, weights=source.weights or source.spec.weights), base=source.folder)
-    stored = read_plan(source.plan) if source.plan else None
-    widen, precision = bool(stored and stored.widened), precision_of(tasks)
-    network = Network(model.onnx, widen)
-    workloads = {task.workload for task in tasks}
-    if stored and not source.weights:
-        return model, network, stored.taking(workloads)
-    # A retrained file may name its values differently, or differ in a constant that is compiled in.
-    cut = partial(partition, precision=precision, kept=stored.kept if stored else (), first_rules=not stored)
-    layers, plan = cut(network)
-    needed, merged = with_merges(layers, plan, lambda task: task.workload in workloads)
-    untuned = [task.name for task in needed if task.workload not in workloads]
-    if not untuned:
-        return model, network, merged.taking(workloads)
-    if stored and plan == cut(Network(load_model(source.spec, base=source.folder).onnx, widen))[1]:
-        return model, network, stored.taking(workloads)
-    raise InputError(f"Job {source.job} has no task for {', '.join(untuned)}. Submit this model as a new job.")
+    tasks: Sequence[Task]
+    plan: str
+    notes: Sequence[str]
 
 
-def _checked_halves(
-    source: JobModel, model: Model, network: "Network", plan: "Plan", tasks: Sequence[Task]
-) -> frozenset[str]:
-    """None in a float32 job. Submit has checked the job's own weights."""
-    from tunefarm.compiler.graph.halves import precision_of, stored_in_half
-    from tunefarm.compiler.rounding.samples import kept_samples
-    from tunefarm.compiler.rounding.survey import check_ranges
+def replan(source: JobModel, tasks: Sequence[Task]) -> Replanned | None:
+    """None if the job's own plan serves the model as `source` describes it."""
+    from tunefarm.farm.builders.planning import PlannedModel
 
-    halves = stored_in_half(tasks, plan) if precision_of(tasks) == "float16" else frozenset()
-    if halves and source.weights:
-        check_ranges(
-            model, network, halves - set(map(plan.tensor, network.half_ports)), kept_samples(source.folder, network)
-        )
-    return halves
+    return PlannedModel(source, tasks).replanned()
 
 
 def write_bundle(
     source: JobModel, kernels: Mapping[Task, ChosenKernel], timing: ModelTiming | None, folder: Path
 ) -> SelfTest:
-    from tunefarm.compiler import bundle, reference
+    """If `source` has other weights than the job's, it must have the plan that `replan` gives for them."""
+    from tunefarm.compiler import bundle
     from tunefarm.compiler.bundle.assemble import assemble
+    from tunefarm.farm.builders.planning import PlannedModel
+    from tunefarm.farm.builders.selftests import SelfTestSource
 
-    model, network, plan = _planned(source, list(kernels))
-    selftest = reference.selftest_of(model, network, _checked_halves(source, model, network, plan, list(kernels)))
+    planned = PlannedModel(source, list(kernels))
+    model, network = planned.model, planned.network
+    selftest = SelfTestSource(model, network, planned.precision, planned.kept).selftest(source.folder)
     bundle.write_bundle(
         folder,
-        assemble(model, network, plan, {task: kernel.code.packings for task, kernel in kernels.items()}),
+        assemble(model, network, planned.plan(), {task: kernel.code.packings for task, kernel in kernels.items()}),
         {task.kernel: kernel for task, kernel in kernels.items()},
         source.device,
         job=source.job,
@@ -143,12 +116,22 @@ def write_history(source: JobModel, records: Sequence[tuple[Task, Schedule, floa
     from tunefarm.compiler import interchange
     from tunefarm.compiler.bundle.assemble import assemble
     from tunefarm.compiler.variants.registry import kernel_for
+    from tunefarm.farm.builders.planning import PlannedModel
 
     chosen = {task: schedule for task, schedule, _ in reversed(records)}
-    model, network, plan = _planned(source, list(chosen))
+    if new := replan(source, list(chosen)):
+        tuned = {task.workload for task in chosen}
+        if untuned := [task.name for task in new.tasks if task.workload not in tuned]:
+            raise InputError(
+                f"Job {source.job} has no trials for {', '.join(untuned)}, as these weights need them. "
+                "Submit the model with these weights; the other layers' trials are used again."
+            )
+        source = replace(source, plan=new.plan)
+    planned = PlannedModel(source, list(chosen))
     packings = {task: kernel_for(task, schedule, source.device).packings for task, schedule in chosen.items()}
+    program = assemble(planned.model, planned.network, planned.plan(), packings)
     interchange.write_database(folder, records, source.device)
-    interchange.write_module(folder, assemble(model, network, plan, packings), chosen, source.device, model.has_weights)
+    interchange.write_module(folder, program, chosen, source.device, planned.model.has_weights)
 
 
 def read_history(folder: Path) -> tuple[list[tuple[str, Schedule, float]], int]:

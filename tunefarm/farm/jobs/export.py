@@ -1,7 +1,8 @@
 """A job's bundle, from the kernels that it ended with, or until then from the best verified trials so far."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.records import Job
 from tunefarm.core.settings import JobSettings
+from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
@@ -21,6 +23,11 @@ from tunefarm.models.download import Progress
 from tunefarm.models.options import is_download
 from tunefarm.store.database import Database
 from tunefarm.store.results import later_news
+
+_UNTUNED = (
+    "With these weights and options, some layers differ from those that the job tuned. To tune them too, submit the "
+    "model as it is exported here; the other layers' trials are used again."
+)
 
 
 def checked_weights(job: Job, weights: str | None, progress: Progress | None) -> tuple[str | None, bool]:
@@ -36,6 +43,10 @@ def checked_weights(job: Job, weights: str | None, progress: Progress | None) ->
 
 def _merges_carry_over(measured: Device, target: Device) -> bool:
     return not measured.simulated and (measured.gpu and measured.gpu.arch) == (target.gpu and target.gpu.arch)
+
+
+def _calls(tasks: Iterable[Task]) -> dict[str, int]:
+    return {task.workload: task.calls for task in tasks}
 
 
 def export_job(
@@ -68,14 +79,23 @@ def export_job(
             "or export a bundle that is good for timing only with --random-weights."
         )
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-        selection = Selection(database, job, builders.call_all, most_bytes, fit=not target)
+        select = partial(Selection, database, job, builders.call_all, most_bytes, fit=not target)
+        selection = select()
         if target and not _merges_carry_over(selection.model.device, target):
             selection = selection.unmerged
         source = replace(selection.model, weights=weights, device=target or selection.model.device)
-        kernels = selection.compiled_for(target) if target else selection.best()
         timing = job.timing if selection.as_stored and not target else None
+        notes = []
+        may_differ = weights or job.settings.precision == "float16"
+        if may_differ and (new := builders.submit(calls.replan, source, selection.tasks).result()):
+            source = replace(source, plan=new.plan)
+            if _calls(new.tasks) != _calls(selection.tasks):
+                selection = select(tasks=new.tasks)
+                timing = None
+                notes = [*new.notes, _UNTUNED]
+        kernels = selection.compiled_for(target) if target else selection.best()
         test = builders.submit(calls.write_bundle, source, kernels, timing, folder.absolute()).result()
     with database.reading() as connection:
         news = None if target else later_news(connection, job)
     random = None if has_weights else "The weights are random: the bundle's outputs mean nothing."
-    return [*selection.warnings, *filter(None, (news, random, test.caution))]
+    return [*notes, *selection.warnings, *filter(None, (news, random, test.caution))]

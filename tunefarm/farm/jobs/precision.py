@@ -1,15 +1,17 @@
 """A new job's precision: its sample pictures, what float16 must leave alone, and what the user is told."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from tunefarm.core.ends import Preprocessing
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.model import Model
 from tunefarm.device.onboard import Port
-from tunefarm.device.onboard.ends import takes_no_picture
+from tunefarm.device.onboard.ends import input_size, takes_no_picture
 
 if TYPE_CHECKING:
     from tunefarm.compiler.graph.network import Network
@@ -38,22 +40,31 @@ def sample_files(folder: str) -> list[Path]:
 
 
 def _read(samples: str, model: Model, network: "Network") -> tuple[list["Array"], list[str]]:
-    """The model's input for each picture, and a note on each that was left out."""
+    """Each picture as BGR bytes, fitted to the input's size, and a note on each that was left out."""
     if not model.has_weights:
         raise InputError(f"--samples needs the trained weights of {model.name}. Give them with --weights.")
     inputs = {name: Port(network.port(name).shape, network.port(name).dtype) for name in network.inputs}
     if not (picture := model.ends.picture):
         raise InputError(f"{takes_no_picture(inputs)} Leave out --samples.")
-    folder = _pictures().PictureFolder(Path(samples).expanduser(), picture, inputs[picture.input])
-    tensors = [picture.tensor for picture in islice(folder, MOST_SAMPLES)]
-    return tensors, [f"A sample is left out: {reason}" for reason in folder.skipped[:MOST_SAMPLES]]
+    fit_only = Preprocessing(
+        picture.input, picture.fit, picture.resize, picture.crop, picture.pad, channels="bgr", scale=1.0, layout="nhwc"
+    )
+    port = Port((1, *input_size(picture.layout, inputs[picture.input].shape), 3), "uint8")
+    folder = _pictures().PictureFolder(Path(samples).expanduser(), fit_only, port)
+    pictures = [each.tensor[0] for each in islice(folder, MOST_SAMPLES)]
+    return pictures, [f"A sample is left out: {reason}" for reason in folder.skipped[:MOST_SAMPLES]]
 
 
-def choose_kept(model: Model, network: "Network", samples: str | None) -> HalfChoice:
+def choose_kept(model: Model, network: "Network", samples: str | None, shared: Collection[str] = ()) -> HalfChoice:
+    """`shared` is what the job behind a shared history kept in float32."""
     from tunefarm.compiler.rounding.survey import survey
+    from tunefarm.farm.builders.samples import survey_inputs
 
-    tensors, skipped = _read(samples, model, network) if samples else ([], [])
+    pictures, notes = _read(samples, model, network) if samples else ([], [])
+    if shared:
+        notes.append("What the history's own job kept in float32 is kept here too.")
     if not model.has_weights:
-        return HalfChoice(notes=("With no weights, float16's range is checked only when they are exported.",))
-    found = survey(model, network, [{network.inputs[0]: tensor} for tensor in tensors])
-    return HalfChoice(found.kept, (*skipped, *found.notes), tuple(tensors))
+        notes.append("With no weights, float16's range is checked only when they are exported.")
+        return HalfChoice(frozenset(shared), tuple(notes))
+    found = survey(model, network, survey_inputs(model, network, pictures), shared)
+    return HalfChoice(found.kept, (*notes, *found.kept_notes, found.verdict), tuple(pictures))

@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.core.errors import InputError
 from tunefarm.core.records import Job
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.store import standings
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import job_tasks
+from tunefarm.store.jobs import job_plan, job_tasks
 from tunefarm.store.results import task_results
 
 FORMAT = 1
@@ -38,6 +39,8 @@ class SharedHistory(BaseModel):
     device_key: str = ""
     job: dict[str, Any] = {}
     """A job file's fields."""
+    kept: list[str] = []
+    """The names of the weights and tensors that a float16 job kept in float32."""
     trials: dict[str, list[SharedTrial]]
     """By workload, the best first."""
 
@@ -130,10 +133,12 @@ def history_of(database: Database, job: Job, top: int | None = None) -> SharedHi
             trials[task.workload] = list(ranked.values())[:top]
     if not (job.device and any(trials.values())):
         raise InputError(f"Job {job.name} has no verified trial to share. Let it run, or resume it.")
+    plan = job_plan(database, job.id)
     return SharedHistory(
         model=job.model.source,
         device=job.device.label,
         device_key=job.device.key,
         job=dict(_stated(job)),
+        kept=list(read_plan(plan).kept) if plan else [],
         trials=trials,
     )

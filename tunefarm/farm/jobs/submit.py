@@ -1,12 +1,9 @@
 """Making a job. Everything is checked first, so that bad input leaves nothing behind."""
 
 import itertools
-import secrets
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.cuda.toolchains import routes_for
@@ -15,17 +12,17 @@ from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.rounding.choices import quantisation_note
-from tunefarm.compiler.rounding.samples import keep_samples
 from tunefarm.compiler.variants.registry import revisions
 from tunefarm.core.device import Device
-from tunefarm.core.errors import InputError, StoreUnavailable
-from tunefarm.core.folders import file_stem
+from tunefarm.core.errors import InputError
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
+from tunefarm.farm.builders.samples import keep_samples
+from tunefarm.farm.builders.selftests import SelfTestSource
 from tunefarm.farm.jobs.precision import HalfChoice, choose_kept
 from tunefarm.farm.jobs.shared_history import SharedHistory
 from tunefarm.farm.tuning.selection import unmerged_tasks
@@ -34,8 +31,10 @@ from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
+from tunefarm.store.job_folders import new_job_folder
 from tunefarm.store.model_files import share_model
 from tunefarm.store.ownership import is_owned
+from tunefarm.store.receipts import Receipt
 
 _LONGEST_NAME = 100
 
@@ -114,32 +113,33 @@ def create_job(
     foreground: bool = False,
     samples: str | None = None,
     shared: SharedHistory | None = None,
+    receipt: Receipt | None = None,
 ) -> Job:
     """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
     device = offline_device(settings)
     model = load_model(spec, progress=progress)
     name = checked_name(database, name, model.name)
     network = Network(model.onnx)
-    choice = choose_kept(model, network, samples) if settings.precision == "float16" else HalfChoice()
+    choice = HalfChoice()
+    if settings.precision == "float16":
+        choice = choose_kept(model, network, samples, shared.kept if shared else ())
     layers, plan = partition(network, settings.precision, choice.kept)
     tasks, plan = with_merges(layers, plan, lambda task: task.workload in shared.trials) if shared else (layers, plan)
     called = {task.workload for task in tasks}
     check_bound(tasks, device, settings.max_weights)
     suggested = shared.suggestions(tasks) if shared else ()
     _check_generic_tasks(tasks)
-    relative = Path("jobs", f"{file_stem(name)[:40]}-{secrets.token_hex(4)}")
-    folder = database.folder / relative
-    try:
-        folder.mkdir(parents=True)
+    with new_job_folder(database, name, spec.source) as folder:
         kept = keep_model(spec, folder, progress=progress)
         share_model(database, folder, kept)
         keep_samples(folder, choice.samples)
+        SelfTestSource(model, network, settings.precision, choice.kept).keep(folder)
         state = JobState.DONE if device else JobState.QUEUED
         heartbeat_at = time.time() if foreground else None
         return jobs.add_job(
             database,
             name,
-            str(relative),
+            str(folder.relative_to(database.folder)),
             kept,
             settings,
             [*tasks, *(replace(task, calls=0) for task in layers if task.workload not in called)],
@@ -150,6 +150,7 @@ def create_job(
             revisions=revisions(),
             suggested=suggested,
             shared_winners=shared.winners(tasks) if shared else None,
+            receipt=receipt,
             notes=[
                 *filter(None, [_unfinished_twin(database, settings, layers)]),
                 *model.notes,
@@ -157,8 +158,3 @@ def create_job(
                 *filter(None, [quantisation_note(network), settings.precision_advice(device)]),
             ],
         )
-    except BaseException as error:
-        shutil.rmtree(folder, ignore_errors=True)
-        if isinstance(error, OSError):
-            raise StoreUnavailable(f"The model cannot be copied to {folder}: {error.strerror}.") from error
-        raise
