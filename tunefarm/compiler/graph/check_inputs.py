@@ -1,7 +1,7 @@
 """Inputs to check kernels and models on: varied for every number type, and valid for the operators that read them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from onnx import helper
@@ -150,8 +150,13 @@ def task_inputs(definition: Definition, flat: bool = False) -> dict[str, Operand
 
 
 def model_inputs(network: Network, floats: tuple[float, float] = _PICTURE) -> dict[str, Operand]:
-    valid, types = _valid_ranges(network.nodes, network.types.get), network.types
+    return seeded_values(network, network.inputs, floats)
+
+
+def seeded_values(network: Network, names: Iterable[str], floats: tuple[float, float]) -> dict[str, Operand]:
+    """Values for inputs or constants, each valid for the operators that read it."""
+    valid = _valid_ranges(network.nodes, network.types.get)
     return {
-        name: _operand(network.port(name), seed, valid.get(name) or _varied(types[name], _Range(*floats)))
-        for seed, name in enumerate(network.inputs, 1)
+        name: _operand(network.port(name), seed, valid.get(name) or _varied(network.types[name], _Range(*floats)))
+        for seed, name in enumerate(names, 1)
     }
