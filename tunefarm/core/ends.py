@@ -41,7 +41,11 @@ class WholeHead:
     keypoint_values: int = 3
     """x, y and a confidence; or 2, with no confidence."""
     softmax: bool = False
-    """A classifier's output is logits."""
+    """A classifier's output is logits. A single one gets a sigmoid."""
+    transposed: bool = False
+    """A detector's last two axes are the other way round than is usual for its kind."""
+    corners: bool = False
+    """A box is x1, y1, x2, y2, and not its centre and size."""
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,5 @@ class Ends:
     head: WholeHead | None = None
     names: tuple[str, ...] = ()
     sources: tuple[SourceFile, ...] = ()
+    no_head: str | None = None
+    """Why a model that takes a picture has no head, and what can be done."""

@@ -1,29 +1,29 @@
-"""A model's ends, from what its file says and what the user says over that."""
+"""A model's ends, from what its file says, what the user says over that, and what the model shows."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import onnx
-
-from tunefarm.core.ends import Ends, HeadKind, Preprocessing, WholeHead
+from tunefarm.core.ends import Ends, HeadKind, Preprocessing
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model, ModelSpec
 from tunefarm.device.onboard import Port
-from tunefarm.device.onboard.ends import input_size, plain_picture, takes_no_picture
-from tunefarm.models.heads import fit_head
+from tunefarm.device.onboard.ends import plain_picture, takes_no_picture
+from tunefarm.models.evidence import Evidence
+from tunefarm.models.evidence import ports_of as ports_of
+from tunefarm.models.heads import HeadChoice, NoHead
 from tunefarm.models.metadata import Description, describe
 
-_RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def ports_of(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
-    def port(kind: onnx.TypeProto.Tensor) -> Port:
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
-        return Port(tuple(dim.dim_value for dim in kind.shape.dim), dtype)
+def check_head(model: Model, spec: ModelSpec) -> None:
+    """Refuses a --head or --names that the model does not bear out.
 
-    return {value.name: port(value.type.tensor_type) for value in values}
+    Loading only leaves such a head out, so that a job that was stored with it can still be tuned and run raw.
+    """
+    if model.ends.no_head and (spec.head or (spec.names and describe(model.metadata).kinds)):
+        raise InputError(f"{model.name}: {model.ends.no_head}")
 
 
 def check_darknet_options(spec: ModelSpec) -> None:
@@ -34,47 +34,80 @@ def check_darknet_options(spec: ModelSpec) -> None:
 
 
 def with_darknet_ends(model: Model, spec: ModelSpec) -> Model:
-    graph = onnx.load_model_from_string(model.onnx).graph
-    inputs = ports_of(graph.input)
+    evidence = Evidence(model.onnx)
     if model.heads:
         check_darknet_options(spec)
-    picture = _picture(inputs, spec)
-    picture = picture and replace(picture, fit="centre" if model.letterbox else "stretch", resize="corners", pad=127.5)
-    head = _head(spec.head, graph, picture, inputs, Description(names=spec.names)) if spec.head else None
     classes = max((each.classes for each in model.heads), default=0)
     if classes and len(spec.names) not in (0, classes):
         raise InputError(f"--names has {len(spec.names)} names, but {model.name} has {classes} classes.")
-    return replace(model, ends=Ends(picture and scaled(picture, inputs, spec), head, tuple(map(as_text, spec.names))))
+    names = tuple(map(as_text, spec.names))
+    plain = _picture(evidence.inputs, spec)
+    if plain is None:
+        return replace(model, ends=Ends(names=names))
+    fitted = replace(plain, fit="centre" if model.letterbox else "stretch", resize="corners", pad=127.5)
+    picture = scaled(fitted, evidence.inputs, spec)
+    if model.heads:
+        return replace(model, ends=Ends(picture, names=names))
+    stated = Description((spec.head,) if spec.head else (), names)
+    return replace(model, ends=_with_head(Ends(picture, names=names), evidence, stated, lambda _: picture))
 
 
-def with_onnx_ends(model: Model, metadata: Mapping[str, str], spec: ModelSpec) -> Model:
-    graph = onnx.load_model_from_string(model.onnx).graph
-    inputs, stated = ports_of(graph.input), describe(metadata)
-    picture, head = _picture(inputs, spec), None
-    notes = () if spec.names and stated.kind else stated.notes
-    stated = replace(stated, names=spec.names or stated.names)
-    if kind := spec.head or stated.kind:
-        try:
-            head = _head(kind, graph, picture, inputs, stated)
-        except InputError as misfit:
-            if spec.head or spec.names:
-                raise InputError(f"{model.name}: {misfit}") from None
-            # A graph that was cut or edited keeps its metadata, and is still worth tuning.
-            notes = (f"The head that the model's metadata names is left out. {misfit}",)
-    if picture and kind == "yolox":
-        # YOLOX took normalised RGB in its first release, and has taken plain BGR since.
-        is_plain = not (spec.mean or spec.std) and picture.channels == "rgb"
-        picture = (
-            replace(picture, fit="corner", channels="bgr", scale=1.0) if is_plain else replace(picture, fit="corner")
-        )
-    elif picture and kind == "classifier":
-        picture = replace(picture, fit="crop" if stated.kind else "stretch")
-    elif picture and kind:
-        picture = replace(picture, fit="centre")
-    names = tuple(map(as_text, stated.names if head else spec.names))
-    ends = Ends(picture and scaled(picture, inputs, spec), head, names)
-    letterbox = picture is not None and picture.fit in ("centre", "corner")
-    return replace(model, ends=ends, letterbox=letterbox, notes=(*model.notes, *notes))
+def with_onnx_ends(model: Model, metadata: Mapping[str, str], _: ModelSpec) -> Model:
+    return replace(model, metadata=metadata)
+
+
+def with_graph_ends(model: Model, spec: ModelSpec) -> Model:
+    evidence = Evidence(model.onnx)
+    names = tuple(map(as_text, spec.names))
+    plain = _picture(evidence.inputs, spec)
+    if plain is None:
+        return replace(model, ends=Ends(names=names))
+    own = describe(model.metadata)
+    stated = replace(own, kinds=(spec.head,) if spec.head else own.kinds, names=spec.names or own.names)
+    height, width = evidence.input_size(plain)
+    # Ultralytics crops for a square classifier, and stretches for any other.
+    crops = bool(own.kinds) and height == width
+
+    def picture_for(kind: HeadKind) -> Preprocessing:
+        return scaled(_as_trained(plain, kind, spec, crops), evidence.inputs, spec)
+
+    picture = picture_for(stated.kinds[0]) if stated.kinds else scaled(plain, evidence.inputs, spec)
+    ends = _with_head(Ends(picture, names=names), evidence, stated, picture_for)
+    if ends.head and ends.head.kind == "end2end" and own.names and len(stated.names) != len(own.names):
+        # Its output holds classes' numbers, so its shape cannot show this.
+        reason = f"--names has {len(stated.names)} names, but the model has {len(own.names)} classes."
+        ends = Ends(picture, no_head=reason)
+    letterbox = picture.fit in ("centre", "corner")
+    return replace(model, ends=ends, letterbox=letterbox, notes=(*model.notes, *_notes(ends, stated, own)))
+
+
+def _with_head(
+    ends: Ends, evidence: Evidence, stated: Description, picture_for: Callable[[HeadKind], Preprocessing]
+) -> Ends:
+    try:
+        head = HeadChoice(evidence, picture_for).head(stated)
+    except NoHead as reason:
+        return replace(ends, no_head=as_text(str(reason)))
+    return replace(ends, head=head, names=tuple(map(as_text, stated.names)))
+
+
+def _as_trained(plain: Preprocessing, kind: HeadKind, spec: ModelSpec, crops: bool) -> Preprocessing:
+    if kind == "classifier":
+        return replace(plain, fit="crop" if crops else "stretch")
+    if kind != "yolox":
+        return replace(plain, fit="centre")
+    # YOLOX took normalised RGB in its first release, and has taken plain BGR since.
+    if spec.mean or spec.std or plain.channels != "rgb":
+        return replace(plain, fit="corner")
+    return replace(plain, fit="corner", channels="bgr", scale=1.0)
+
+
+def _notes(ends: Ends, stated: Description, own: Description) -> list[str]:
+    if ends.no_head:
+        return [f"The model gets no head. {ends.no_head}"] if stated.kinds or stated.no_decoder else []
+    if own.kinds and not stated.names:
+        return ["The class names in the model's metadata cannot be read. Give them with --names."]
+    return []
 
 
 def _picture(inputs: Mapping[str, Port], spec: ModelSpec) -> Preprocessing | None:
@@ -101,30 +134,6 @@ def scaled(picture: Preprocessing, inputs: Mapping[str, Port], spec: ModelSpec) 
     mean, std = mean[::order] * 3, std[::order] * 3
     scale = 1.0 if max(*mean, *std) > 1 else 1 / 255
     return replace(picture, scale=scale, mean=(mean[0], mean[1], mean[2]), std=(std[0], std[1], std[2]))
-
-
-def _head(
-    kind: HeadKind,
-    graph: onnx.GraphProto,
-    picture: Preprocessing | None,
-    inputs: Mapping[str, Port],
-    stated: Description,
-) -> WholeHead:
-    if picture is None:
-        raise InputError(takes_no_picture(inputs))
-    size = input_size(picture.layout, inputs[picture.input].shape)
-    head = fit_head(kind, ports_of(graph.output), size, len(stated.names), stated.keypoint_shape)
-    return replace(head, softmax=kind == "classifier" and _gives_logits(graph, head))
-
-
-def _gives_logits(graph: onnx.GraphProto, head: WholeHead) -> bool:
-    name = head.output
-    for node in reversed(graph.node):
-        if name in node.output:
-            if node.op_type not in _RESHAPES:
-                return node.op_type not in ("Sigmoid", "Softmax")
-            name = node.input[0]
-    return True
 
 
 def as_text(name: str) -> str:

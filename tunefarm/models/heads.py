@@ -1,78 +1,123 @@
-"""Fits a kind of head to an ONNX model's outputs, or says which shape it would need."""
+"""Chooses a model's head on evidence. A head stands only if exactly one reading of the outputs bears it out."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
-from tunefarm.core.ends import HeadKind, WholeHead
-from tunefarm.core.errors import InputError
-from tunefarm.device.onboard import Port
-from tunefarm.models.limits import shape_text
+from tunefarm.core.ends import HeadKind, Preprocessing, WholeHead
+from tunefarm.models.box_forms import grid_of
+from tunefarm.models.box_heads import BoxCheck, box_readings, wanted_shape
+from tunefarm.models.class_heads import checked_classifier, class_readings, holds_features
+from tunefarm.models.evidence import Evidence, Misfit
+from tunefarm.models.metadata import Description
 
-_STRIDES = (4, 8, 16, 32, 64, 128)
-_BOX_VALUES = {"yolov5": 5, "yolov8": 4, "yolox": 5, "end2end": 6}
-
-
-def _cells(size: tuple[int, int], strides: tuple[int, ...]) -> int:
-    return sum(math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in strides)
+_DETECTORS: tuple[HeadKind, ...] = ("yolov5", "yolov8", "end2end", "yolox")
 
 
-def _is_pyramid(count: int, size: tuple[int, int]) -> bool:
-    """Whether it is one for each cell of three or more successive strides."""
-    return any(count == _cells(size, _STRIDES[first:end]) for first in (0, 1) for end in range(first + 3, 7))
+class NoHead(Exception):
+    """Why a model has no head, and what can be done."""
 
 
-def fit_head(
-    kind: HeadKind, outputs: Mapping[str, Port], size: tuple[int, int], classes: int, keypoint_shape: tuple[int, int]
-) -> WholeHead:
-    """`size` is the input's height and width. With `classes` 0, the output's shape decides how many there are."""
-    floats = {name: port.shape for name, port in outputs.items() if port.dtype in ("float16", "float32")}
-    if kind == "classifier":
-        for name, shape in floats.items():
-            if len(shape) > 1 and (count := math.prod(shape[1:])) in shape[1:] and classes in (0, count):
-                return WholeHead(name, kind, count)
-        raise _misfit(kind, f"1x{classes or 'CLASSES'}", outputs, classes)
-    prototypes = next((name for name, shape in floats.items() if len(shape) == 4 and kind != "yolox"), None)
-    extras = math.prod(keypoint_shape) + (floats[prototypes][1] if prototypes else 0)
-    # Exports of one model have either form, and older ones do not say which.
-    for form in (kind, "end2end") if kind == "yolov8" else (kind,):
-        for name, shape in floats.items():
-            head = WholeHead(name, form, classes, prototypes, *keypoint_shape)
-            if len(shape) == 3 and (fitted := _fitted(head, shape, size, extras)):
-                return fitted
-    raise _misfit(kind, _wanted(kind, size, classes, extras), outputs, classes)
+class HeadChoice:
+    """`picture_for` gives the preprocessing that goes with a kind of head."""
 
+    def __init__(self, evidence: Evidence, picture_for: Callable[[HeadKind], Preprocessing]) -> None:
+        self._evidence = evidence
+        self._picture_for = picture_for
 
-def _fitted(head: WholeHead, shape: tuple[int, ...], size: tuple[int, int], extras: int) -> WholeHead | None:
-    values, boxes = shape[1:] if head.kind == "yolov8" else shape[:0:-1]
-    classes = values - _BOX_VALUES[head.kind] - extras
-    if head.kind == "end2end":
-        return head if classes == 0 else None
-    if classes < 1 or head.classes not in (0, classes):
+    def head(self, stated: Description) -> WholeHead:
+        """Raises NoHead, which names the heads that do fit."""
+        if stated.no_decoder:
+            raise NoHead(f"There is no decoder for {stated.no_decoder!r}, which the model's metadata says it is.")
+        if not stated.kinds:
+            raise NoHead(f"The model does not say what its outputs mean. {self._advice(stated)}")
+        fitting, reasons = self._fitting(_with_other_form(stated), stated)
+        if stated.end2end:
+            fitting = [head for head in fitting if head.kind == "end2end"] or fitting
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            choices = "; or ".join(map(_reading_text, fitting))
+            raise NoHead(
+                f"The model can be read in {len(fitting)} ways: {choices}. "
+                "Settle it with --names, or choose the outputs with --output-names."
+            )
+        reason = reasons[0] if reasons else self._shape_misfit(stated)
+        raise NoHead(f"{reason} {self._advice(stated)}")
+
+    def _fitting(
+        self, kinds: Sequence[HeadKind], stated: Description, is_stated: bool = True
+    ) -> tuple[list[WholeHead], list[str]]:
+        """The heads that fit, and for each other reading why it does not."""
+        fitting, reasons = [], []
+        for kind in kinds:
+            picture = self._picture_for(kind)
+            if kind == "classifier":
+                readings = class_readings(self._evidence, picture, len(stated.names))
+            else:
+                readings = list(box_readings(kind, stated, self._evidence, picture))
+            for reading in readings:
+                try:
+                    if kind == "classifier":
+                        fitting.append(checked_classifier(reading, self._evidence, picture))
+                    else:
+                        fitting.append(BoxCheck(reading, stated, self._evidence, picture, is_stated).checked())
+                except Misfit as misfit:
+                    masks = f", with {reading.prototypes} as its masks' prototypes" if reading.prototypes else ""
+                    output = self._evidence.described(reading.output)
+                    reasons.append(f"The head {kind} does not fit {output}{masks}: {misfit}.")
+        return fitting, reasons
+
+    def _shape_misfit(self, stated: Description) -> str:
+        kind = stated.kinds[0]
+        classes = len(stated.names)
+        size = self._evidence.input_size(self._picture_for(kind))
+        wanted = f"1x{classes or 'CLASSES'}" if kind == "classifier" else wanted_shape(kind, stated, size)
+        given = ", ".join(map(self._evidence.described, self._evidence.outputs))
+        with_names = f" with {classes} class names" if classes else ""
+        return f"The head {kind}{with_names} needs a float output such as {wanted}, but the model gives {given}."
+
+    def _advice(self, stated: Description) -> str:
+        """Names only options that have been tried, and that something speaks for."""
+        others = [kind for kind in _DETECTORS if kind not in stated.kinds]
+        kinds = [kind for kind in others if len(self._fitting([kind], stated, is_stated=False)[0]) == 1]
+        if kinds:
+            flags = " or ".join(f"--head {kind}" for kind in kinds)
+            which = ", whichever takes pictures as the model was trained" if len(kinds) > 1 else ""
+            return f"Submit or export it with {flags}{which}."
+        if stated.nms and (tensor := self._tensor_before_nms(stated)):
+            return f"Submit it with --output-names {tensor}, which its NMS takes."
+        # A detector's further values could be anything, so they are not offered as classes.
+        picture = self._picture_for("classifier")
+        for head in class_readings(self._evidence, picture, 0):
+            if not holds_features(self._evidence, head.output):
+                if stated.names and len(stated.names) != head.classes:
+                    return f"If it is a classifier, it needs --names with {head.classes}."
+                if "classifier" not in stated.kinds:
+                    return "If it is a classifier, submit or export it with --head classifier."
+        return "No other head fits it." if stated.kinds else "No head fits it."
+
+    def _tensor_before_nms(self, stated: Description) -> str | None:
+        size = self._evidence.input_size(self._picture_for("yolov8"))
+        values = 4 + len(stated.names) + math.prod(stated.keypoint_shape)
+        maps = {name: port.shape[1] for name, port in self._evidence.outputs.items() if len(port.shape) == 4}
+        values += sum(maps.values())
+        for name, (shape, _) in reversed(self._evidence.inner_tensors().items()):
+            if len(shape) == 3 and shape[1] == values and grid_of(shape[2], size):
+                return ",".join([name, *maps])
         return None
-    if head.kind == "yolox":
-        fits = boxes in (_cells(size, _STRIDES[1:4]), _cells(size, _STRIDES[1:5]))
-    elif _is_pyramid(boxes, size):
-        # YOLOv5 has several anchors a cell, so in its layout this is YOLOX, whose boxes are not yet in pixels.
-        fits = head.kind == "yolov8"
-    else:
-        # With no names to count, only this tells the two layouts apart.
-        fits = bool(head.classes) or boxes > values
-    return replace(head, classes=classes) if fits else None
 
 
-def _wanted(kind: HeadKind, size: tuple[int, int], classes: int, extras: int) -> str:
-    fixed, cells = _BOX_VALUES[kind] + extras, _cells(size, _STRIDES[1:4])
-    if kind == "end2end":
-        return f"1x300x{fixed}"
-    values = fixed + classes if classes else f"({fixed}+CLASSES)"
-    return f"1x{values}x{cells}" if kind == "yolov8" else f"1x{cells * (3 if kind == 'yolov5' else 1)}x{values}"
+def _with_other_form(stated: Description) -> list[HeadKind]:
+    """Exports of one model come with and without its last selection of boxes, and older ones do not say which."""
+    kinds = list(stated.kinds)
+    if "yolov8" in kinds and (stated.end2end is not False or stated.nms):
+        kinds.append("end2end")
+    elif "end2end" in kinds and stated.end2end:
+        kinds.append("yolov8")
+    return kinds
 
 
-def _misfit(kind: HeadKind, wanted: str, outputs: Mapping[str, Port], classes: int) -> InputError:
-    given = ", ".join(f"{name} ({shape_text(port.shape)} {port.dtype})" for name, port in outputs.items())
-    return InputError(
-        f"A {kind} head{f' with {classes} class names' if classes else ''} needs a float output such as {wanted}, "
-        f"but the model gives {given}. Give another --head{' or --names' if classes else ''}, "
-        "or choose the output with --output-names."
-    )
+def _reading_text(head: WholeHead) -> str:
+    classes = f" with {head.classes} classes" if head.classes else ""
+    masks = f" and masks from {head.prototypes}" if head.prototypes else ""
+    return f"{head.output} as {head.kind}{classes}{masks}"

@@ -14,8 +14,8 @@ from tunefarm.models.darknet.network import Network
 from tunefarm.models.darknet.reader import build_network
 from tunefarm.models.darknet.weights import read_weights
 from tunefarm.models.download import Progress, download
-from tunefarm.models.ends import as_text, with_darknet_ends
-from tunefarm.models.onnx_files.reader import check_same_network, load_onnx, whole_file
+from tunefarm.models.ends import as_text, with_darknet_ends, with_graph_ends
+from tunefarm.models.onnx_files.reader import check_same_network, load_onnx, read_whole, whole_file
 from tunefarm.models.options import PUBLISHED, is_download, is_url
 
 
@@ -23,11 +23,11 @@ def load_model(spec: ModelSpec, base: Path = Path(), *, progress: Progress | Non
     """Relative paths start at `base`. Without weights, a Darknet model gets seeded stand-ins."""
     if _is_onnx(spec):
         model = load_onnx(_path(spec.source, base), spec)
-        if spec.weights is None:
-            return _from_files(model, _path(spec.source, base))
-        retrained = load_onnx(_path(spec.weights, base), spec)
-        check_same_network(model, retrained, spec.weights)
-        return _from_files(replace(retrained, name=model.name), _path(spec.weights, base))
+        if spec.weights is not None:
+            retrained = load_onnx(_path(spec.weights, base), spec)
+            check_same_network(model, retrained, spec.weights)
+            model = replace(retrained, name=model.name, metadata={**model.metadata, **retrained.metadata})
+        return _from_files(with_graph_ends(model, spec), _path(spec.weights or spec.source, base))
     network = _network(spec, base)
     path = _weights_file(spec, base, network, progress)
     model = network.model(read_weights(path, network.layout) if path else None, spec.output_names)
@@ -55,7 +55,7 @@ def keep_model(spec: ModelSpec, folder: Path, *, progress: Progress | None = Non
     source = _path(spec.source, Path())
     try:
         if _is_onnx(spec):
-            data = whole_file(_path(spec.weights or spec.source, Path()))
+            data = _retrained_file(source, _path(spec.weights, Path())) if spec.weights else whole_file(source)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / source.name).write_bytes(data)
             return replace(spec, source=source.name, weights=None)
@@ -70,6 +70,18 @@ def keep_model(spec: ModelSpec, folder: Path, *, progress: Progress | None = Non
     except OSError as error:
         raise TunefarmError(f"The model cannot be copied into {folder}: {error.strerror}.") from error
     return kept
+
+
+def _retrained_file(source: Path, weights: Path) -> bytes:
+    """The file of the weights, with whatever of the source's metadata it has lost."""
+    retrained = read_whole(weights)
+    kept = {entry.key for entry in retrained.metadata_props}
+    lost = [entry for entry in read_whole(source).metadata_props if entry.key not in kept]
+    if not lost:
+        return whole_file(weights)
+    retrained.metadata_props.extend(lost)
+    data: bytes = retrained.SerializeToString()
+    return data
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -10,32 +10,51 @@ _MOST_CHARS = 1 << 22
 _ENTRY = re.compile(r"""\s*(?:["']?([0-9]{1,7})["']?\s*:\s*)?(?:'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)")\s*(?:,|$)""")
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)")
 _KEYPOINTS = re.compile(r"[\[(]\s*([1-9][0-9]{0,3})\s*,\s*([23])\s*[\])]")
-_KINDS: dict[str, HeadKind] = {"detect": "yolov8", "segment": "yolov8", "pose": "yolov8", "classify": "classifier"}
+_WITH_NMS = re.compile(r"""["']nms["']\s*:\s*[Tt]rue""")
+_BOX_TASKS = ("detect", "segment", "pose")
 
 
 @dataclass(frozen=True)
 class Description:
-    kind: HeadKind | None = None
+    """What is said of a model's head. None of it is trusted until the model has shown the same."""
+
+    kinds: tuple[HeadKind, ...] = ()
+    """Those that it may be, the usual one first."""
     names: tuple[str, ...] = ()
     keypoint_shape: tuple[int, int] = (0, 3)
-    notes: tuple[str, ...] = ()
+    masks: bool | None = None
+    """None where it is not said, as for `end2end`."""
+    end2end: bool | None = None
+    nms: bool = False
+    """It was exported with its own NMS, which takes boxes as corners."""
+    no_decoder: str = ""
+    """What it is, if that is none of our heads."""
 
 
 def describe(metadata: Mapping[str, str]) -> Description:
-    if "names" not in metadata or not metadata.keys() & {"stride", "task"}:
+    task = metadata.get("task")
+    if "names" not in metadata or (task is None and "stride" not in metadata):
         return Description()
-    # YOLOv5's own repository writes no task.
-    kind = _KINDS.get(metadata["task"]) if "task" in metadata else "yolov5"
-    # RT-DETR's output has the shape of an end-to-end head, but other units.
-    if kind is None or metadata.get("head", "").startswith("RTDETR"):
-        stated = metadata.get("head") or metadata["task"]
-        return Description(notes=(f"There is no decoder for {stated[:40]!r}, so only `run` takes this model.",))
-    if kind == "yolov8" and metadata.get("end2end") == "True":
-        kind = "end2end"
+    if metadata.get("head", "").startswith("RTDETR"):
+        return Description(no_decoder="RT-DETR")
     names = _names(metadata["names"])
+    if task is None:
+        # So write the repositories of YOLOv5, and of YOLOv9, which has YOLOv8's output.
+        return Description(("yolov5", "yolov8"), names)
+    if task == "classify":
+        return Description(("classifier",), names)
+    if task not in _BOX_TASKS:
+        return Description(no_decoder=task[:40] or "?")
     shape = _KEYPOINTS.fullmatch(metadata.get("kpt_shape", ""))
-    notes = () if names else ("The class names in the model's metadata cannot be read. Give them with --names.",)
-    return Description(kind, names, (int(shape[1]), int(shape[2])) if shape else (0, 3), notes)
+    end2end = {"True": True, "False": False}.get(metadata.get("end2end", ""))
+    return Description(
+        ("end2end",) if end2end else ("yolov8",),
+        names,
+        keypoint_shape=(int(shape[1]), int(shape[2])) if shape else (0, 3),
+        masks=task == "segment",
+        end2end=end2end,
+        nms=bool(_WITH_NMS.search(metadata.get("args", ""))),
+    )
 
 
 def _names(text: str) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Each kind of head, with answers planted in its outputs. The input is 64×64, and the picture 128 wide and 64 high."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 
 import cv2
@@ -10,8 +11,11 @@ import pytest
 from tests.device.onboard.answers import assert_finds
 from tests.device.onboard.reference import ReferenceBundle
 from tests.models.networks import load
+from tests.models.planted import SIZE, planted
 from tunefarm.bundle import host_runtime
 from tunefarm.core.ends import Ends, Preprocessing, WholeHead
+from tunefarm.device.onboard import BundleError
+from tunefarm.device.onboard.boxes import Decoder
 from tunefarm.device.onboard.detect_options import DetectError
 from tunefarm.device.onboard.drawing import draw
 from tunefarm.device.onboard.interpreter import Interpreter
@@ -30,22 +34,24 @@ def interpreter(head):
 def detections(head, rows, dtype="float32", **others):
     output = np.zeros((84, len(next(iter(rows.values())))), dtype)
     output[list(rows)] = list(rows.values())
-    reader, outputs = interpreter(head), {"out": (output.T if head.kind == "yolov8" else output)[None], **others}
+    has_planes = (head.kind == "yolov8") != head.transposed
+    reader, outputs = interpreter(head), {"out": (output.T if has_planes else output)[None], **others}
     return reader.detections(outputs, reader.fit(PICTURE), 0.25, 0.45, 100)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(
     ("kind", "rows"),
     [
-        ("yolov8", {3: [24, 28, 24, 16, 0.4, 0.72], 9: [25, 28, 24, 16, 0, 0.6], 11: [np.nan, 9, 9, 9, 0.9, 0]}),
+        ("yolov8", {3: [24, 28, 24, 16, 0.4, 0.72], 9: [25, 28, 24, 16, 0, 0.6]}),
         ("yolov5", {3: [24, 28, 24, 16, 0.9, 0.5, 0.8], 9: [25, 28, 24, 16, 1, 0, 0.6], 11: [9, 9, 9, 9, 0.4, 0.5, 0]}),
         ("yolox", {64 + 4 + 1: [0.5, 0.75, np.log(1.5), 0, 0.9, 0.5, 0.8]}),
         ("end2end", {0: [12, 20, 36, 36, 0.72, 1], 1: [1, 1, 9, 9, 0.2, 0]}),
     ],
 )
-def test_a_box_has_its_best_class_and_the_pictures_pixels(kind, rows, dtype):
-    (found,) = detections(WholeHead("out", kind, 2), rows, dtype)
+def test_a_box_has_its_best_class_and_the_pictures_pixels(kind, rows, dtype, transposed):
+    (found,) = detections(WholeHead("out", kind, 2, transposed=transposed), rows, dtype)
     assert (found.label, found.class_id, found.keypoints, found.mask) == ("dog", 1, None, None)
     assert found.score == pytest.approx(0.72, abs=1e-3) and found.box == pytest.approx(BOX, abs=0.02)
 
@@ -57,8 +63,9 @@ def test_an_end_to_end_head_has_no_nms():
 @pytest.mark.parametrize(
     ("kind", "start"), [("yolov8", [24, 28, 24, 16, 0, 0.7]), ("end2end", [12, 20, 36, 36, 0.7, 1])]
 )
-def test_keypoints_are_placed_and_drawn(kind, start):
-    head = WholeHead("out", kind, 2, keypoints=2)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_keypoints_are_placed_and_drawn(kind, start, transposed):
+    head = WholeHead("out", kind, 2, keypoints=2, transposed=transposed)
     (found,) = detections(head, {5: [*start, 20, 30, 0.9, 50, 70, 0.1]})
     np.testing.assert_allclose(found.keypoints, [[40, 28, 0.9], [100, 64, 0.1]], atol=1e-5)
     (bare,) = detections(replace(head, keypoint_values=2), {5: [*start, 20, 30, 50, 40]})
@@ -88,6 +95,49 @@ def test_a_classifier(softmax, scores):
     assert [one.label for one in ranked] == ["dog", "cat"] and [one.score for one in ranked] == pytest.approx(scores)
     with pytest.raises(DetectError, match="Use `classify`"):
         reader.expect("detect")
+
+
+@pytest.mark.parametrize(("logit", "score"), [(np.log(3), 0.75), (-200, 0), (200, 1)])
+def test_one_logit_gets_a_sigmoid(logit, score):
+    (only,) = interpreter(WholeHead("out", "classifier", 1, softmax=True)).classes({"out": np.float32([[logit]])}, 5)
+    assert only.score == pytest.approx(score)
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "message"),
+    [
+        ("yolov8", [np.nan, 9, 9, 9, 0.9, 0], "NaN"),
+        ("yolov8", [np.nan] * 6, "NaN"),
+        ("yolov5", [np.nan] * 7, "NaN"),
+        ("yolov8", [24, 28, 24, 16, 0, 2.4], "a score above 1"),
+        ("end2end", [24, 28, 24, 16, 0.9, 0.8], "a class's number"),
+    ],
+)
+def test_what_cannot_be_a_box_is_an_error(kind, row, message):
+    with pytest.raises(BundleError, match=message):
+        detections(WholeHead("out", kind, 2), {3: row})
+
+
+def test_a_classifier_that_gives_nan_has_no_answer():
+    with pytest.raises(BundleError, match="NaN"):
+        interpreter(WholeHead("out", "classifier", 2)).classes({"out": np.float32([[0.5, np.nan]])}, 5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "message"),
+    [
+        ("yolov8", planted(), None),
+        ("yolox", planted(objectness=True, form="offsets"), None),
+        ("yolov8", planted(form="corners"), "corners"),
+        ("yolov8", planted(form="fractions"), "not in pixels"),
+        ("yolox", planted(objectness=True), "are in pixels"),
+    ],
+)
+def test_a_head_that_was_chosen_by_shape_alone_is_held_against_the_values(kind, rows, message):
+    decoder = Decoder(host_runtime(), [{"output": "out", "kind": kind, "classes": 2}], *SIZE[::-1])
+    with pytest.raises(BundleError, match=message) if message else nullcontext():
+        found = decoder.boxes({"out": (rows.T if kind == "yolov8" else rows)[None]}, 0.25, 0.45, 100)
+        assert found.classes.tolist() == [0, 1]
 
 
 def test_trained_yolox_finds_what_its_own_decoding_finds(real_models, capsys):

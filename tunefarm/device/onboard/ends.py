@@ -2,6 +2,7 @@
 
 from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
 
+from .detect_options import DetectError
 from .tensors import Port
 
 _CHANNELS = {1: "grey", 3: "rgb"}
@@ -51,6 +52,16 @@ def picture_of(graph: Mapping[str, Any]) -> Optional[Dict[str, Any]]:
 
 def heads_of(graph: Mapping[str, Any]) -> List[Mapping[str, Any]]:
     return [graph["head"]] if graph.get("head") else list(graph["heads"])
+
+
+def check_one_picture(graph: Mapping[str, Any]) -> None:
+    """Refuses a batch, of which the decoder would read the first picture alone."""
+    if heads_of(graph) and graph["inputs"][0]["shape"][0] != 1:
+        shape = "x".join(map(str, graph["inputs"][0]["shape"]))
+        raise DetectError(
+            f"This bundle takes {shape}, but boxes and classes are those of one picture, not of a batch. "
+            "Submit the model with a batch of 1, or read the raw outputs."
+        )
 
 
 def input_size(layout: str, shape: Sequence[int]) -> Tuple[int, int]:

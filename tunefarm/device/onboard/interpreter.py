@@ -10,7 +10,7 @@ import numpy as np
 from .answers import Classification, Detection
 from .boxes import Decoder
 from .detect_options import DetectError, check_count, check_limits, missing
-from .ends import heads_of, input_ports, picture_of, takes_no_picture
+from .ends import check_one_picture, heads_of, input_ports, picture_of, takes_no_picture
 from .labels import read_labels
 from .pictures import Fit
 
@@ -47,6 +47,7 @@ class Interpreter:
             raise DetectError(f"{takes_no_picture(ports)} Give `run` its inputs as arrays.")
         if letterbox is not None and letterbox != (record["fit"] in ("centre", "corner")):
             record["fit"] = "centre" if letterbox else "stretch"
+        self._graph = graph
         self._runtime, self._record, self._port = runtime, record, ports[record["input"]]
         self._heads, self._decoder = heads_of(graph), Decoder.of_graph(runtime, graph)
         classes = max((head["classes"] for head in self._heads), default=0)
@@ -56,17 +57,12 @@ class Interpreter:
     def expect(self, command: str) -> None:
         """Refuses a model that `command`, which is `detect` or `classify`, cannot use."""
         if not self._heads:
-            kinds = "classifier" if command == "classify" else "yolov5, yolov8, end2end or yolox"
-            raise DetectError(
-                f"This bundle has no head, so {command} cannot tell what its outputs mean. "
-                f"Export it with --head {kinds}. Use `run` to get them as they are."
-            )
+            reason = self._graph.get("no_head") or "Export it again to learn which head fits it, if any."
+            raise DetectError(f"This bundle has no head. {reason} Use `run` to get its outputs as they are.")
         fitting = "classify" if self._heads[0]["kind"] == "classifier" else "detect"
         if command != fitting:
             raise DetectError(f"This bundle has a {self._heads[0]['kind']} head. Use `{fitting}`, not `{command}`.")
-        if self._port.shape[0] != 1:
-            shape = "x".join(map(str, self._port.shape))
-            raise DetectError(f"This bundle takes {shape}, but {command} gives one picture at a time.")
+        check_one_picture(self._graph)
 
     def fit(self, picture: "Array") -> Fit:
         if self._fit is None or self._fit.picture_shape != picture.shape:

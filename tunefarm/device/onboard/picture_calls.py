@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, 
 
 from .answers import Classification, Detection
 from .detect_options import MAX_BOXES, MAX_OVERLAP, MIN_SCORE, TOP, missing
+from .ends import check_one_picture
 from .tensors import BundleError, Port
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ class PictureCalls:
         self._unread_by = thread
 
     def _claim_last_run(self) -> None:
-        """Refuses a thread whose own run was overwritten before anyone had read its boxes."""
+        """Refuses where the boxes would not be those of this thread's whole run."""
+        check_one_picture(self.graph)
         if threading.get_ident() in self._overrun:
             raise BundleError(
                 "Another thread has run this bundle since this one did, so the boxes would be that thread's. "

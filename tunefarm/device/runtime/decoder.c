@@ -129,8 +129,8 @@ static size_t suppress(tf_candidate *found, size_t count, float max_overlap, flo
 
 static tunefarm_status find_candidates(tf_decoder *decoder, const tf_output *outputs) {
     if (!decoder->head_count || json_text_is(last_field(decoder, "kind"), "classifier"))
-        return tf_fail(TUNEFARM_BAD_ARGUMENT, "The model has no detector's head, so it gives no boxes. Export it with "
-                                              "--head, or read its outputs instead.");
+        return tf_fail(TUNEFARM_BAD_ARGUMENT, "The model has no detector's head, so it gives no boxes. Read its "
+                                              "outputs instead. `run.py detect` says which head fits it, if any.");
     decoder->prototypes = json_text(last_field(decoder, "prototypes")) ? outputs[decoder->head_count] : (tf_output){0};
     size_t *count = &decoder->keypoint_count, *values = &decoder->keypoint_values;
     if (!json_size(last_field(decoder, "keypoints"), count)) *count = 0;
@@ -272,24 +272,32 @@ static int likeliest_first(const void *one, const void *other) {
     return a->score != b->score ? (a->score < b->score) - (a->score > b->score) : a->class_id - b->class_id;
 }
 
+/* A softmax, for logits that are sorted. A single one is set against a logit of 0, which makes that a sigmoid. */
+static void score_logits(tunefarm_class *ranked, size_t count) {
+    const float largest = ranked[0].score;
+    float total = count == 1 ? expf(-largest) : 0;
+    for (size_t i = 0; i < count; i++) total += ranked[i].score = expf(ranked[i].score - largest);
+    for (size_t i = 0; i < count; i++) ranked[i].score /= total;
+}
+
 tunefarm_status tf_decode_classes(tf_decoder *decoder, const tf_output *output, size_t most,
                                   const tunefarm_class **classes, size_t *count) {
     if (!json_text_is(last_field(decoder, "kind"), "classifier"))
-        return tf_fail(TUNEFARM_BAD_ARGUMENT, "The model has no classifier's head. Export it with --head classifier.");
+        return tf_fail(TUNEFARM_BAD_ARGUMENT, "The model has no classifier's head, so it gives no classes. Read its "
+                                              "outputs instead. `run.py classify` says which head fits it, if any.");
     tf_output wide = *output;
     TF_TRY(as_float32(&wide, &decoder->widened));
     TF_TRY(tf_buffer_reserve(&decoder->classes, (tf_output_size(&wide) + 1) * sizeof **classes));
     tunefarm_class *ranked = decoder->classes.data;
     const float *values = wide.values;
-    size_t found = 0;
-    for (size_t c = 0; c < tf_output_size(&wide); c++)
-        if (isfinite(values[c])) ranked[found++] = (tunefarm_class){values[c], (int32_t)c};
-    qsort(ranked, found, sizeof *ranked, likeliest_first);
-    if (found && json_is(last_field(decoder, "softmax"), JSON_TRUE)) {
-        float largest = ranked[0].score, total = 0;
-        for (size_t i = 0; i < found; i++) total += ranked[i].score = expf(ranked[i].score - largest);
-        for (size_t i = 0; i < found; i++) ranked[i].score /= total;
+    const size_t found = tf_output_size(&wide);
+    for (size_t c = 0; c < found; c++) {
+        if (isnan(values[c])) return tf_not_a_number();
+        ranked[c] = (tunefarm_class){values[c], (int32_t)c};
     }
+    qsort(ranked, found, sizeof *ranked, likeliest_first);
+    if (!found || !isfinite(ranked[0].score)) return tf_not_a_number();
+    if (json_is(last_field(decoder, "softmax"), JSON_TRUE)) score_logits(ranked, found);
     *classes = ranked;
     *count = found < most ? found : most;
     return TUNEFARM_OK;

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "bundle.h"
 
@@ -25,12 +26,6 @@ static tunefarm_status add_box(tf_search *search, tunefarm_box box, const float 
 
 static tunefarm_box around(float x, float y, float width, float height, float score, size_t class_id) {
     return (tunefarm_box){x - width / 2, y - height / 2, x + width / 2, y + height / 2, score, (int32_t)class_id};
-}
-
-static tunefarm_status add_box_in_pixels(tf_search *search, tunefarm_box box, const float *extras) {
-    const float width = (float)search->input_width, height = (float)search->input_height;
-    box.x1 /= width, box.y1 /= height, box.x2 /= width, box.y2 /= height;
-    return add_box(search, box, extras);
 }
 
 /* Darknet's [yolo] and [region] layers. A box counts for each class that scores enough. */
@@ -113,6 +108,57 @@ static tunefarm_status add_darknet(tf_search *search, const json *given, const t
 
 /* The others give a box its best class only. */
 
+/* Rounding, as in a quantised model, may take a score a little above 1. */
+#define LARGEST_SCORE 1.05f
+
+/* An output as a list of boxes, whichever of its axes they lie along. */
+typedef struct {
+    const float *values;
+    size_t count, width; /* of boxes, and of each one's values */
+    size_t box_step, step;
+    bool corners;
+} table;
+
+static table table_of(const json *head, const tf_output *output) {
+    const bool corners = json_is(json_get(head, "corners"), JSON_TRUE);
+    const size_t *shape = output->shape;
+    if (json_text_is(json_get(head, "kind"), "yolov8") != json_is(json_get(head, "transposed"), JSON_TRUE))
+        return (table){output->values, shape[1], shape[0], 1, shape[1], corners};
+    return (table){output->values, shape[0], shape[1], shape[1], 1, corners};
+}
+
+static const float *place(const table *t, size_t box, size_t value) {
+    return t->values + box * t->box_step + value * t->step;
+}
+
+static float value_at(const table *t, size_t box, size_t value) { return *place(t, box, value); }
+
+static tunefarm_status wrong_head(const char *found) {
+    return tf_fail(TUNEFARM_BAD_BUNDLE,
+                   "The model gave %s, so the bundle's head does not fit it. Export it again, which checks the head.",
+                   found);
+}
+
+tunefarm_status tf_not_a_number(void) {
+    return tf_fail(TUNEFARM_RUN_FAILED, "The model gave NaN or infinity for this input, so there is no answer. Check "
+                                        "its weights, and the --mean and --std that it was exported with.");
+}
+
+static tunefarm_box box_at(const table *t, size_t box, float score, size_t class_id) {
+    const float x = value_at(t, box, X), y = value_at(t, box, Y);
+    const float third = value_at(t, box, WIDTH), fourth = value_at(t, box, HEIGHT);
+    if (t->corners) return (tunefarm_box){x, y, third, fourth, score, (int32_t)class_id};
+    return around(x, y, third, fourth, score, class_id);
+}
+
+static tunefarm_status add_box_in_pixels(tf_search *search, tunefarm_box box, const float *extras) {
+    if (!isfinite(box.x1 + box.y1 + box.x2 + box.y2 + box.score)) return tf_not_a_number();
+    if (box.score > LARGEST_SCORE) return wrong_head("a score above 1");
+    const float width = (float)search->input_width, height = (float)search->input_height;
+    box.x1 /= width, box.y1 /= height, box.x2 /= width, box.y2 /= height;
+    return add_box(search, box, extras);
+}
+
 static size_t best_class(const float *scores, size_t classes, size_t step) {
     size_t best = 0;
     for (size_t c = 1; c < classes; c++)
@@ -124,66 +170,89 @@ static void keep_larger(float *restrict best, const float *restrict scores, size
     for (size_t i = 0; i < count; i++) best[i] = scores[i] > best[i] ? scores[i] : best[i];
 }
 
-/* A plane for each of x, y, width and height in pixels, for each class, and for each extra. */
-static tunefarm_status add_yolov8(tf_search *search, size_t classes, const tf_output *output) {
-    const size_t cells = output->shape[1];
-    if (!classes || output->shape[0] != 4 + classes + search->extra_count) return tf_head_misfit();
-    const float *planes = output->values, *scores = planes + 4 * cells;
-    /* There is no objectness to rule cells out, so every score is read, in the order in which they lie. */
-    TF_TRY(tf_buffer_reserve(&search->best_scores, cells * sizeof(float)));
+/* There is no objectness to rule boxes out, so every score is read, in the order in which they lie. */
+static void find_best_scores(const table *t, size_t classes, float *best) {
+    if (t->box_step == 1) {
+        memcpy(best, place(t, 0, 4), t->count * sizeof *best);
+        for (size_t c = 1; c < classes; c++) keep_larger(best, place(t, 0, 4 + c), t->count);
+        return;
+    }
+    for (size_t i = 0; i < t->count; i++) best[i] = value_at(t, i, 4 + best_class(place(t, i, 4), classes, t->step));
+}
+
+/* A box in pixels, its classes' scores and its extras. */
+static tunefarm_status add_yolov8(tf_search *search, size_t classes, const table *t) {
+    if (!classes || t->width != 4 + classes + search->extra_count) return tf_head_misfit();
+    TF_TRY(tf_buffer_reserve(&search->best_scores, t->count * sizeof(float)));
     float *best = search->best_scores.data;
-    for (size_t cell = 0; cell < cells; cell++) best[cell] = 0;
-    for (size_t c = 0; c < classes; c++) keep_larger(best, scores + c * cells, cells);
-    search->extra_step = cells;
-    for (size_t cell = 0; cell < cells; cell++) {
-        if (!(best[cell] > search->min_score)) continue;
-        const float *at = planes + cell;
-        const size_t c = best_class(scores + cell, classes, cells);
-        const tunefarm_box box = around(at[X], at[Y * cells], at[WIDTH * cells], at[HEIGHT * cells], best[cell], c);
-        TF_TRY(add_box_in_pixels(search, box, scores + classes * cells + cell));
+    find_best_scores(t, classes, best);
+    for (size_t i = 0; i < t->count; i++) {
+        if (best[i] <= search->min_score) continue;
+        const tunefarm_box box = box_at(t, i, best[i], best_class(place(t, i, 4), classes, t->step));
+        TF_TRY(add_box_in_pixels(search, box, place(t, i, 4 + classes)));
     }
     return TUNEFARM_OK;
 }
 
-/* YOLOX's rows are the cells of strides 8, 16, 32 and perhaps 64 in turn, and are relative to their cell. */
-static tunefarm_box yolox_box(const tf_search *search, const float *row, size_t cell, float score, size_t class_id) {
-    size_t stride = 8, columns;
+/* YOLOX's boxes are the cells of strides 8, 16, 32 and perhaps 64 in turn, and are relative to their cell. */
+static tunefarm_box yolox_box(const tf_search *search, const table *t, size_t box, float score, size_t class_id) {
+    size_t stride = 8, cell = box, columns;
     for (;; stride *= 2) {
         columns = (search->input_width + stride - 1) / stride;
         const size_t cells = columns * ((search->input_height + stride - 1) / stride);
         if (cell < cells || stride == 64) break;
         cell -= cells;
     }
-    const float size = (float)stride, x = row[X] + (float)(cell % columns), y = row[Y] + (float)(cell / columns);
-    return around(x * size, y * size, expf(row[WIDTH]) * size, expf(row[HEIGHT]) * size, score, class_id);
+    const float size = (float)stride;
+    const float x = value_at(t, box, X) + (float)(cell % columns), y = value_at(t, box, Y) + (float)(cell / columns);
+    const float width = expf(value_at(t, box, WIDTH)), height = expf(value_at(t, box, HEIGHT));
+    return around(x * size, y * size, width * size, height * size, score, class_id);
 }
 
-/* A row a box: x, y, width, height, objectness, the classes and the extras. YOLOv5's are in pixels. */
-static tunefarm_status add_rows(tf_search *search, size_t classes, const tf_output *output, bool is_yolox) {
-    if (!classes || output->shape[1] != FIRST_CLASS + classes + search->extra_count) return tf_head_misfit();
-    const float *row = output->values;
-    for (size_t i = 0; i < output->shape[0]; i++, row += output->shape[1]) {
-        if (!(row[OBJECTNESS] > search->min_score)) continue;
-        const size_t c = best_class(row + FIRST_CLASS, classes, 1);
-        const float score = row[OBJECTNESS] * row[FIRST_CLASS + c];
-        if (!(score > search->min_score)) continue;
-        const tunefarm_box box =
-            is_yolox ? yolox_box(search, row, i, score, c) : around(row[X], row[Y], row[WIDTH], row[HEIGHT], score, c);
-        TF_TRY(add_box_in_pixels(search, box, row + FIRST_CLASS + classes));
+/* A box, its objectness, its classes' scores and its extras. YOLOv5's boxes are in pixels. */
+static tunefarm_status add_yolov5(tf_search *search, size_t classes, const table *t, bool is_yolox) {
+    if (!classes || t->width != FIRST_CLASS + classes + search->extra_count) return tf_head_misfit();
+    for (size_t i = 0; i < t->count; i++) {
+        const float objectness = value_at(t, i, OBJECTNESS);
+        if (objectness <= search->min_score) continue;
+        const size_t c = best_class(place(t, i, FIRST_CLASS), classes, t->step);
+        const float score = objectness * value_at(t, i, FIRST_CLASS + c);
+        if (score <= search->min_score) continue;
+        const tunefarm_box box = is_yolox ? yolox_box(search, t, i, score, c) : box_at(t, i, score, c);
+        TF_TRY(add_box_in_pixels(search, box, place(t, i, FIRST_CLASS + classes)));
     }
     return TUNEFARM_OK;
 }
 
-/* A row a box: two corners in pixels, the score, the class's number and the extras. */
-static tunefarm_status add_end2end(tf_search *search, const tf_output *output) {
+/* Two corners in pixels, the score, the class's number and the extras. */
+static tunefarm_status add_end2end(tf_search *search, table t) {
     enum { SCORE = 4, CLASS, EXTRAS };
-    if (output->shape[1] != EXTRAS + search->extra_count) return tf_head_misfit();
-    const float *row = output->values;
-    for (size_t i = 0; i < output->shape[0]; i++, row += output->shape[1]) {
-        if (!(row[SCORE] > search->min_score && row[CLASS] >= 0 && row[CLASS] < 0x1p24f)) continue;
-        const tunefarm_box box = {row[0], row[1], row[2], row[3], row[SCORE], (int32_t)row[CLASS]};
-        TF_TRY(add_box_in_pixels(search, box, row + EXTRAS));
+    if (t.width != EXTRAS + search->extra_count) return tf_head_misfit();
+    t.corners = true;
+    for (size_t i = 0; i < t.count; i++) {
+        const float score = value_at(&t, i, SCORE), number = value_at(&t, i, CLASS), whole = roundf(number);
+        if (!(fabsf(number - whole) < 0.01f && whole < 0x1p24f)) return wrong_head("a class's number that is none");
+        if (score <= search->min_score || whole < 0) continue;
+        TF_TRY(add_box_in_pixels(search, box_at(&t, i, score, (size_t)whole), place(&t, i, EXTRAS)));
     }
+    return TUNEFARM_OK;
+}
+
+/* A head with no `corners` field was chosen by its output's shape alone, so here it is held against the values. */
+static tunefarm_status check_unproven(const tf_search *search, const json *kind, const table *t) {
+    if (t->width < 4) return tf_head_misfit();
+    float reach = 0;
+    size_t ordered = 0, large = 0;
+    const float largest_log = logf((float)(search->input_width + search->input_height));
+    for (size_t i = 0; i < t->count; i++) {
+        const float third = value_at(t, i, WIDTH), fourth = value_at(t, i, HEIGHT);
+        reach = fmaxf(reach, fmaxf(third, fourth));
+        ordered += third > value_at(t, i, X) && fourth > value_at(t, i, Y);
+        large += third > largest_log;
+    }
+    if (json_text_is(kind, "yolox")) return 2 * large > t->count ? wrong_head("boxes that are in pixels") : TUNEFARM_OK;
+    if (reach > 0 && reach <= 2) return wrong_head("boxes that are not in pixels");
+    if (ordered == t->count && !json_text_is(kind, "end2end")) return wrong_head("boxes that look like corners");
     return TUNEFARM_OK;
 }
 
@@ -191,10 +260,12 @@ tunefarm_status tf_add_candidates(tf_search *search, const json *head, const tf_
     const json *kind = json_get(head, "kind");
     size_t classes;
     if (!json_size(json_get(head, "classes"), &classes)) return tf_head_misfit();
-    search->extra_step = 1;
-    if (json_text_is(kind, "yolov8")) return add_yolov8(search, classes, output);
-    if (json_text_is(kind, "yolov5")) return add_rows(search, classes, output, false);
-    if (json_text_is(kind, "yolox")) return add_rows(search, classes, output, true);
-    if (json_text_is(kind, "end2end")) return add_end2end(search, output);
-    return search->extra_count ? tf_head_misfit() : add_darknet(search, head, output);
+    if (json_get(head, "anchors")) return search->extra_count ? tf_head_misfit() : add_darknet(search, head, output);
+    const table t = table_of(head, output);
+    search->extra_step = t.step;
+    if (!json_get(head, "corners")) TF_TRY(check_unproven(search, kind, &t));
+    if (json_text_is(kind, "yolov8")) return add_yolov8(search, classes, &t);
+    if (json_text_is(kind, "yolov5")) return add_yolov5(search, classes, &t, false);
+    if (json_text_is(kind, "yolox")) return add_yolov5(search, classes, &t, true);
+    return json_text_is(kind, "end2end") ? add_end2end(search, t) : tf_head_misfit();
 }

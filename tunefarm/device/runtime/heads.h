@@ -45,5 +45,6 @@ typedef struct {
 tunefarm_status tf_add_candidates(tf_search *search, const json *head, const tf_output *output);
 
 tunefarm_status tf_head_misfit(void);
+tunefarm_status tf_not_a_number(void);
 
 #endif

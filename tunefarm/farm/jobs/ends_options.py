@@ -1,5 +1,7 @@
 """--head, --mean, --std and --names, which `submit`, `export`, job files and the daemon all take."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,15 +10,19 @@ from pydantic import BeforeValidator, Field
 from tunefarm.core.config import Strict, check
 from tunefarm.core.ends import HeadKind
 from tunefarm.core.errors import InputError
+from tunefarm.core.model import Model
+from tunefarm.core.records import Job
 from tunefarm.device.onboard.detect_options import DetectError
 from tunefarm.device.onboard.labels import read_labels
+from tunefarm.models.download import Progress
+from tunefarm.models.metadata import describe
 from tunefarm.models.options import parse_channel_values
 
-_LIKE_YOLOV8 = ("yolo11", "yolov11", "yolo26")
+_SAME_HEAD = {"yolo11": "yolov8", "yolov11": "yolov8", "yolo26": "yolov8", "yolov6": "yolov5"}
 
 
 def _kind(value: Any) -> Any:
-    return "yolov8" if value in _LIKE_YOLOV8 else value
+    return _SAME_HEAD.get(value, value) if isinstance(value, str) else value
 
 
 def _numbers(value: Any) -> Any:
@@ -54,3 +60,29 @@ class EndsOptions(Strict):
 
 def stated_ends(**options: Any) -> dict[str, Any]:
     return check(EndsOptions, options, "The options cannot be used").ends()
+
+
+def model_to_export(
+    job: Job, weights: str | None, ends: Mapping[str, Any], progress: Progress | None = None
+) -> tuple[Model, list[str]]:
+    """The job's model with an export's own weights and ends, and warnings. It refuses those that spoil the head."""
+    # Deferred, because every command reads these options, and onnx is slow to import.
+    from tunefarm.models import load_model
+    from tunefarm.models.ends import check_head
+
+    spec = replace(job.model, weights=weights or job.model.weights, **ends)
+    model = load_model(spec, base=job.folder, progress=progress)
+    if ends.keys() & {"head", "names"}:
+        check_head(model, spec)
+    has_old_names = weights and model.metadata and job.model.names and "names" not in ends
+    if has_old_names or (model.ends.no_head and (weights or ends)):
+        own = load_model(job.model, base=job.folder)
+        if own.ends.head and model.ends.no_head:
+            raise InputError(f"Job {job.name} would lose its head. {model.ends.no_head}")
+        if has_old_names and describe(model.metadata).names not in (describe(own.metadata).names, job.model.names):
+            raise InputError(
+                f"{Path(str(weights)).name} names other classes than job {job.name} was given. "
+                "Say which are right with --names."
+            )
+    is_left_out = model.ends.no_head and (spec.head or describe(model.metadata).kinds)
+    return model, [f"The bundle has no head. {model.ends.no_head}"] if is_left_out else []

@@ -1,0 +1,203 @@
+"""A detector's head: the ways in which its outputs' shapes can be read, and the check of each against the evidence."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tunefarm.core.arrays import Array
+from tunefarm.core.ends import HeadKind, Preprocessing, WholeHead
+from tunefarm.device.onboard.detect_options import MIN_SCORE
+from tunefarm.models.box_forms import USUAL_STRIDES, Boxes, Grid, grid_of
+from tunefarm.models.evidence import LAYERS, Evidence, Misfit, are_scores
+from tunefarm.models.metadata import Description
+
+_FIXED_VALUES = {"yolov5": 5, "yolov8": 4, "yolox": 5, "end2end": 6}
+"""Of a box, before its classes' scores."""
+_YOLOX_STRIDES = (USUAL_STRIDES, (*USUAL_STRIDES, 64))
+_WHOLE_SLACK = 1e-3
+
+
+def box_readings(
+    kind: HeadKind, stated: Description, evidence: Evidence, picture: Preprocessing
+) -> Iterator[WholeHead]:
+    """The heads that the outputs' shapes allow. With no names, a shape decides how many classes there are."""
+    size = evidence.input_size(picture)
+    shapes = evidence.float_outputs(picture)
+    tables = [name for name, shape in shapes.items() if len(shape) == 2]
+    maps = [] if stated.masks is False or kind == "yolox" else _prototypes(shapes, size)
+    for name, prototypes, transposed in itertools.product(tables, [*maps, None], (False, True)):
+        head = WholeHead(name, kind, len(stated.names), prototypes, *stated.keypoint_shape, transposed=transposed)
+        count, values = shapes[name][::-1] if _has_planes(head) else shapes[name]
+        classes = values - _FIXED_VALUES[kind] - _extras(head, evidence)
+        if kind == "end2end":
+            if classes == 0:
+                yield replace(head, corners=True)
+        elif classes > 0 and head.classes in (0, classes):
+            grid = grid_of(count, size)
+            # Without the cells or the names to count, nothing but this tells the two axes apart.
+            is_usual = not transposed and (head.classes > 0 or count > values)
+            if grid or is_usual:
+                yield replace(head, classes=classes)
+
+
+def wanted_shape(kind: HeadKind, stated: Description, size: tuple[int, int]) -> str:
+    fixed = _FIXED_VALUES[kind] + math.prod(stated.keypoint_shape)
+    masks = "+MASKS" if stated.masks else ""
+    if kind == "end2end":
+        return f"1x300x({fixed}{masks})" if masks else f"1x300x{fixed}"
+    values = f"{fixed + len(stated.names)}{masks}" if stated.names else f"{fixed}+CLASSES{masks}"
+    values = f"({values})" if "+" in values else values
+    count = Grid(size, USUAL_STRIDES, 3 if kind == "yolov5" else 1).count
+    return f"1x{values}x{count}" if kind == "yolov8" else f"1x{count}x{values}"
+
+
+def _prototypes(shapes: Mapping[str, tuple[int, ...]], size: tuple[int, int]) -> list[str]:
+    """Maps that cover the input. Raw maps do too, but those come as a series, with one depth at several scales."""
+    maps = {name: shape for name, shape in shapes.items() if len(shape) == 3}
+    depths = Counter(depth for depth, _, _ in maps.values())
+    return [
+        name
+        for name, (depth, height, width) in maps.items()
+        if depths[depth] == 1 and abs(width - height * size[1] / size[0]) <= max(1, size[1] / size[0])
+    ]
+
+
+def _has_planes(head: WholeHead) -> bool:
+    """Whether the output has a plane for each value, and not a row for each box."""
+    return (head.kind == "yolov8") != head.transposed
+
+
+def _extras(head: WholeHead, evidence: Evidence) -> int:
+    mask_weights = evidence.outputs[head.prototypes].shape[1] if head.prototypes else 0
+    return mask_weights + head.keypoints * head.keypoint_values
+
+
+class BoxCheck:
+    """One reading of an output, held against what the model shows. `is_stated` lets a head stand where nothing
+    speaks against it; without it, something must speak for it."""
+
+    def __init__(
+        self, head: WholeHead, stated: Description, evidence: Evidence, picture: Preprocessing, is_stated: bool
+    ) -> None:
+        self._head = head
+        self._stated = stated
+        self._evidence = evidence
+        self._is_stated = is_stated
+        self._decoding = evidence.decoding(head.output)
+        size = evidence.input_size(picture)
+        count = evidence.outputs[head.output].shape[2 if _has_planes(head) else 1]
+        self._grid = None if "TopK" in self._decoding else grid_of(count, size)
+        if not (is_stated or self._grid or head.kind == "end2end"):
+            raise Misfit("its boxes are not those of a grid of cells")
+        rows = self._as_rows(evidence.values(head.output, picture))
+        if np.isnan(rows).any():
+            raise Misfit("it holds NaN for a picture, as when --mean or --std is wrong")
+        self._scores: Array = rows[:, 4 : rows.shape[1] - _extras(head, evidence)]
+        self._boxes = self._decoded_boxes(size) or Boxes(rows[:, :4], size, self._grid)
+
+    def _as_rows(self, values: Array) -> Array:
+        return values.T if _has_planes(self._head) else values
+
+    def _decoded_boxes(self, size: tuple[int, int]) -> Boxes | None:
+        """Those of the graph's decoding alone, where that shows their form whatever the weights are."""
+        values = self._evidence.decoded_ones(self._head.output)
+        if values is None:
+            return None
+        boxes = Boxes(self._as_rows(values)[:, :4], size, self._grid)
+        return boxes if boxes.follow_cells() or self._decoding >= {"Sub", "TopK"} else None
+
+    def checked(self) -> WholeHead:
+        """Raises Misfit, or gives the head as the decoder needs it."""
+        if self._decoding & {"Cos", "Sin"}:
+            raise Misfit("its boxes are rotated, and there is no decoder for those")
+        if self._head.kind == "end2end":
+            self._check_end2end()
+            return self._head
+        _check_scores(self._scores)
+        if self._head.kind == "yolox" and self._is_relative_to_cells():
+            return self._head
+        self._boxes.check_pixels()
+        self._check_family()
+        corners = self._boxes.are_corners(are_expected=self._stated.nms or bool(self._stated.end2end))
+        # Once its boxes are in pixels, YOLOX's output is read as YOLOv5's is.
+        return replace(self._head, kind="yolov8" if self._head.kind == "yolov8" else "yolov5", corners=corners)
+
+    def _check_end2end(self) -> None:
+        scores, numbers = self._scores.T
+        if not _are_whole(numbers) or (self._boxes.follow_cells() and "TopK" not in self._decoding):
+            raise Misfit("its sixth value is not a class's number")
+        # Some exporters fill the rows that they do not need with -1.
+        used = numbers > -0.5
+        if used.any():
+            _check_scores(scores[used])
+        if self._head.classes and numbers.max() > self._head.classes - 0.5:
+            raise Misfit(f"it gives class {numbers.max():.0f}, but there are only {self._head.classes} names")
+        self._boxes.check_pixels()
+        if not self._boxes.are_ordered():
+            raise Misfit("its boxes are not corners, since many have x2 < x1 or y2 < y1")
+
+    def _is_relative_to_cells(self) -> bool:
+        if not (self._grid and self._grid.anchors == 1 and self._grid.strides in _YOLOX_STRIDES):
+            raise Misfit("it has not one box for each cell of the strides 8, 16, 32 and perhaps 64")
+        if self._boxes.follow_cells():
+            return False
+        is_undecoded = self._decoding == {"Sigmoid"} and self._evidence.last_operators(self._head.output) & LAYERS
+        if is_undecoded and self._is_stated and not self._head.transposed:
+            return True
+        return self._boxes.could_be_offsets() and bool(
+            self._is_stated or is_undecoded or not self._boxes.could_be_fractions()
+        )
+
+    def _check_family(self) -> None:
+        """Tells apart the families whose boxes are in pixels, since their scores and their pictures differ."""
+        kind = self._head.kind
+        if self._grid is None:
+            if kind == "yolov5" and self._head.classes == 1 and _are_whole(self._scores[:, 1]):
+                raise Misfit("its sixth value is a class's number, and not a score")
+            return
+        if self._grid.anchors > 1:
+            if kind == "yolov8":
+                raise Misfit("it has several boxes for each cell")
+            return
+        family = self._family()
+        if family and family != kind:
+            raise Misfit(f"it is {_FAMILIES[family]}")
+        if family is None and not self._stated.names and self._has_objectness() == (kind == "yolov8"):
+            raise Misfit(f"its fifth value is {'an objectness' if kind == 'yolov8' else 'not an objectness'}")
+
+    def _family(self) -> HeadKind | None:
+        """Of a model with one box for each cell, by how its graph makes the boxes."""
+        if self._evidence.joins_ones(self._head.output):
+            return "yolov5"
+        if "Sub" in self._decoding:
+            return "yolov8"
+        return "yolox" if "Exp" in self._decoding else None
+
+    def _has_objectness(self) -> bool:
+        if self._scores.shape[1] == 1:
+            return False
+        objectness = self._scores[:, 0]
+        return bool(objectness.min() > 1 - _WHOLE_SLACK or (objectness * self._scores[:, 1:].max(1)).max() > MIN_SCORE)
+
+
+_FAMILIES = {
+    "yolov5": "YOLOv6's, with an objectness of 1",
+    "yolov8": "YOLOv8's, with no objectness",
+    "yolox": "YOLOX's, which takes its pictures in another way",
+}
+
+
+def _check_scores(scores: Array) -> None:
+    if not are_scores(scores):
+        raise Misfit(
+            f"its scores would run from {scores.min():.3g} to {scores.max():.3g}, not from 0 to 1. "
+            "They may be logits, or hold keypoints, mask weights or an angle that no metadata describes"
+        )
+
+
+def _are_whole(values: Array) -> bool:
+    return bool(np.abs(values - np.rint(values)).max() < _WHOLE_SLACK)
