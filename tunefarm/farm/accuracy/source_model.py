@@ -14,7 +14,7 @@ from tunefarm.core.onnx_runtime import plain_session
 from tunefarm.device.onboard import Port
 from tunefarm.models import load_model
 from tunefarm.models.darknet.catalog import BUILT_INS
-from tunefarm.models.ends import ports_of
+from tunefarm.models.evidence import ports_of
 from tunefarm.models.limits import shape_text
 
 _Ports = tuple[dict[str, Port], dict[str, Port]]

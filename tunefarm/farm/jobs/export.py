@@ -16,6 +16,7 @@ from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
+from tunefarm.farm.jobs.ends_options import model_to_export
 from tunefarm.farm.jobs.submit import profile_device
 from tunefarm.farm.tuning.selection import Selection
 from tunefarm.models import load_model
@@ -30,13 +31,16 @@ _UNTUNED = (
 )
 
 
+def _for_builders(weights: str | None) -> str | None:
+    return str(Path(weights).absolute()) if weights and not is_download(weights) else weights
+
+
 def checked_weights(job: Job, weights: str | None, progress: Progress | None) -> tuple[str | None, bool]:
     """Where builders find the given weights, and whether the model has any.
 
     Bad weights are refused before the compiler is started, and a download is made where its progress can be shown.
     """
-    if weights and not is_download(weights):
-        weights = str(Path(weights).absolute())
+    weights = _for_builders(weights)
     model = load_model(replace(job.model, weights=weights or job.model.weights), base=job.folder, progress=progress)
     return weights, model.has_weights
 
@@ -68,11 +72,12 @@ def export_job(
     if job.wrong_output:
         raise JobConflict(f"Job {job.name} cannot be exported until it is resumed and passes. {job.wrong_output}")
     check_destination(folder)
-    job = replace(job, model=replace(job.model, **(ends or {})))
     target = profile_device(board) if board else None
     most_bytes = check(JobSettings, {"max_weights": max_weights}, "The options cannot be used").max_weights
-    weights, has_weights = checked_weights(job, weights, progress)
-    if not (has_weights or random_weights):
+    weights = _for_builders(weights)
+    model, notes = model_to_export(job, weights, ends or {}, progress)
+    job = replace(job, model=replace(job.model, **(ends or {})))
+    if not (model.has_weights or random_weights):
         published = "" if Path(job.model.source).suffix else "fetch the model's own with --weights published, "
         raise InputError(
             f"Job {job.name} was tuned without weights. Give them with --weights FILE, {published}"
@@ -85,17 +90,16 @@ def export_job(
             selection = selection.unmerged
         source = replace(selection.model, weights=weights, device=target or selection.model.device)
         timing = job.timing if selection.as_stored and not target else None
-        notes = []
         may_differ = weights or job.settings.precision == "float16"
         if may_differ and (new := builders.submit(calls.replan, source, selection.tasks).result()):
             source = replace(source, plan=new.plan)
             if _calls(new.tasks) != _calls(selection.tasks):
                 selection = select(tasks=new.tasks)
                 timing = None
-                notes = [*new.notes, _UNTUNED]
+                notes += [*new.notes, _UNTUNED]
         kernels = selection.compiled_for(target) if target else selection.best()
         test = builders.submit(calls.write_bundle, source, kernels, timing, folder.absolute()).result()
     with database.reading() as connection:
         news = None if target else later_news(connection, job)
-    random = None if has_weights else "The weights are random: the bundle's outputs mean nothing."
+    random = None if model.has_weights else "The weights are random: the bundle's outputs mean nothing."
     return [*notes, *selection.warnings, *filter(None, (news, random, test.caution))]

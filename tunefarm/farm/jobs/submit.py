@@ -29,6 +29,7 @@ from tunefarm.farm.tuning.selection import unmerged_tasks
 from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
+from tunefarm.models.ends import check_head
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
 from tunefarm.store.job_folders import new_job_folder
@@ -118,6 +119,7 @@ def create_job(
     """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
     device = offline_device(settings)
     model = load_model(spec, progress=progress)
+    check_head(model, spec)
     name = checked_name(database, name, model.name)
     network = Network(model.onnx)
     choice = HalfChoice()
