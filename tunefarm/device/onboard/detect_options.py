@@ -9,12 +9,12 @@ MAX_OVERLAP = 0.45
 MAX_BOXES = 500
 TOP = 5
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-OTHER_IMAGE_SUFFIXES = (".avif", ".dng", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pbm", ".pnm")
+OTHER_IMAGE_SUFFIXES = (".avif", ".dng", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jxl", ".pam", ".pbm", ".pnm")
 """Read if this OpenCV can, and never written."""
 
 HELP = {
     "source": "An image, a folder, a video, a camera's number or device, a stream's URL or a GStreamer pipeline.",
-    "names": "A file with a class name a line, or `coco`. Default: the bundle's own.",
+    "names": "A file of class names (a name a line, YAML, JSON or Darknet's .data), or `coco`. Default: the bundle's.",
     "output": "Where to write the annotated image, folder or video (.mp4, .avi, .mkv).",
     "min_score": "Keep boxes whose score is above this.",
     "max_overlap": "Drop a box whose IoU with a better one of its class is above this.",
