@@ -1,18 +1,22 @@
 """Where frames come from: an image, a folder, a video, or something live."""
 
+import mmap
 import os
 import re
-from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional
+import struct
+from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Sequence
+from urllib.parse import unquote
 
 import numpy as np
 
 from .detect_options import IMAGE_SUFFIXES, DetectError, is_image
-from .opencv import MAX_PIXELS, MAX_SIDE, cv2
+from .images import read_image
+from .opencv import cv2
+from .orientation import Orientation, video_orientation
 
 if TYPE_CHECKING:
     from .boxes import Array
 
-_MAX_IMAGE_BYTES = 1 << 29
 _USUAL_FPS = 30.0
 _LEAST_SHARE_READ = 0.95
 """Some containers only estimate their frame count."""
@@ -29,6 +33,8 @@ class Source:
     fps = _USUAL_FPS
     is_live = False
     """It goes on whether or not its frames are read."""
+    paths: Sequence[str] = ()
+    """The files that it reads, if its name is not one."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -89,6 +95,10 @@ class Video(Source):
         self._stated_frames = stated_frames if is_file else 0
         # A URL or a pipeline that plays a recording knows its length.
         self.is_live = is_camera or not (is_file or stated_frames > 0)
+        # A phone stores frames as its sensor gives them. Only some OpenCVs turn them, and none mirrors them.
+        self._orientation = _stated_orientation(name) if is_file else None
+        if hasattr(cv2, "CAP_PROP_ORIENTATION_AUTO") and capture.getBackendName() == "FFMPEG":
+            capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, int(self._orientation is None))
 
     def frames(self) -> Iterator[Frame]:
         count, reached_s = 0, 0.0
@@ -112,7 +122,7 @@ class Video(Source):
 
     def _checked(self, picture: "Array") -> "Array":
         if picture.dtype == np.uint8 and picture.shape[2:] in ((3,), (4,)):
-            return picture
+            return self._orientation.apply(picture) if self._orientation else picture
         # One plane could be grey or YUV, and nothing says which.
         raise DetectError(
             f"{self.name} does not give BGR frames. "
@@ -124,6 +134,12 @@ class Video(Source):
 
 
 def open_source(name: str) -> Source:
+    source = _open(name)
+    source.paths = source.paths or _files_named_in(name)
+    return source
+
+
+def _open(name: str) -> Source:
     if os.path.isdir(name):
         return Folder(name)
     if os.path.isfile(name):
@@ -151,35 +167,16 @@ def open_source(name: str) -> Source:
     raise DetectError(f"{name} is not a file or a folder, nor a camera, a stream's URL or a GStreamer pipeline.")
 
 
-def read_image(path: str) -> "Array":
-    try:
-        size = os.path.getsize(path)
-        if size > _MAX_IMAGE_BYTES:
-            raise DetectError(f"{path} has {size:,} bytes; the limit for an image is {_MAX_IMAGE_BYTES:,}.")
-        with open(path, "rb") as file:
-            data = file.read(size)
-    except OSError as error:
-        raise DetectError(f"{path} cannot be read: {error.strerror}.") from error
-    if not data or _is_cut_jpeg(data):
-        raise DetectError(f"{path} is cut short, after {size:,} bytes. Copy it again.")
-    try:
-        picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
-    except cv2.error as error:
-        raise DetectError(f"{path} is damaged, or has more than the limit of {MAX_PIXELS:,} pixels.") from error
-    if picture is None:
-        raise DetectError(f"{path} is not an image that OpenCV reads, or is cut short or damaged.")
-    rows, columns = picture.shape[:2]
-    if max(rows, columns) > MAX_SIDE or rows * columns > MAX_PIXELS:
-        raise DetectError(f"{path} is {columns}x{rows}; the limits are {MAX_SIDE:,} a side and {MAX_PIXELS:,} pixels.")
-    return picture
+def _files_named_in(text: str) -> List[str]:
+    """Those that a `file://` URL or a pipeline's `location=` may read."""
+    found = re.findall(r"""(?:file://|location\s*=\s*)(?:"([^"]*)|'([^']*)|([^\s!"']+))""", text)
+    paths = ["".join(forms) for forms in found]
+    return [*paths, *map(unquote, paths), text[len("file://") :]]
 
 
-def _is_cut_jpeg(data: bytes) -> bool:
-    """JetPack's OpenCV fills in the missing part of a JPEG without a word."""
-    if not data.startswith(b"\xff\xd8"):
-        return False
-    # The segments before the pixels are stepped over, since a thumbnail among them has an end marker of its own.
-    at = 2
-    while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] not in (b"\xda", b"\xff"):
-        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-    return data.find(b"\xff\xd9", at) < 0
+def _stated_orientation(path: str) -> Optional[Orientation]:
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return video_orientation(data)
+    except (OSError, struct.error, IndexError, ValueError):
+        return None
