@@ -16,7 +16,7 @@ from tunefarm.device.agent.wire import Fields
 from tunefarm.device.kit.examination import Examination, Failed
 from tunefarm.device.kit.own_agent import OwnAgent
 from tunefarm.device.kit.summary import figure_lines
-from tunefarm.device.onboard.run import allow_any_text
+from tunefarm.device.onboard.terminal import run_command
 
 
 class Unusable(Exception):
@@ -77,13 +77,14 @@ def _examine(folder: Path, quick: bool, output: Path) -> int:
     return 1 if failed else 0
 
 
-def main(folder: str, argv: Sequence[str]) -> int:
-    allow_any_text()
+def _command(folder: str, argv: Sequence[str]) -> int:
     options = _parse(argv)
     try:
         return _examine(Path(folder), options.quick, Path(options.output))
     except (Unusable, Failed, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
+
+
+def main(folder: str, argv: Sequence[str]) -> int:
+    return run_command(lambda: _command(folder, argv))

@@ -1,7 +1,6 @@
 """`run.py detect` and `classify`: answers from a bundle on the board itself."""
 
 import argparse
-import os
 import sys
 from typing import TYPE_CHECKING, Callable, Sequence
 
@@ -49,8 +48,4 @@ def main(command: str, argv: Sequence[str], load_bundle: Callable[[], "Bundle"])
     except DetectError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except BrokenPipeError:
-        # Whoever read the output has left. Python's flush at exit would complain of that once more.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     return 0

@@ -3,12 +3,12 @@
 import ast
 import itertools
 import lzma
-import os
 import struct
 import zipfile
 import zlib
 from typing import IO, Dict, Mapping, Tuple
 
+from .outputs import replacing
 from .tensors import STRUCT_CODES, BundleError, Port, Tensor, check_ports
 
 _MAGIC = b"\x93NUMPY"
@@ -95,14 +95,9 @@ def _member(tensor: Tensor) -> bytes:
 
 
 def write_npz(path: str, tensors: Mapping[str, Tensor]) -> None:
-    partial = f"{path}.{os.getpid()}.partial"
     try:
-        with zipfile.ZipFile(partial, "w") as archive:
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
             for name, tensor in tensors.items():
                 archive.writestr(name + ".npy", _member(tensor))
-        os.replace(partial, path)
     except OSError as error:
         raise BundleError(f"{path} cannot be written: {error.strerror}.") from None
-    finally:
-        if os.path.exists(partial):
-            os.remove(partial)

@@ -3,6 +3,8 @@
 import math
 from typing import Any, Dict, List, Mapping, Optional
 
+from .terminal import plain_name
+
 _MOST_PRINTED = 1000
 
 
@@ -22,4 +24,4 @@ def output_lines(printable: Mapping[str, Optional[List[Any]]]) -> List[str]:
             return f"more than {_MOST_PRINTED:,} values; --outputs saves them"
         return " ".join("nan" if value is None else f"{value:.6g}" for value in values)
 
-    return [f"{name}: {text(values)}" for name, values in printable.items()]
+    return [f"{plain_name(name)}: {text(values)}" for name, values in printable.items()]

@@ -12,6 +12,7 @@ import numpy as np
 from .answers import Answer, Classification
 from .detect_options import Options
 from .sources import Frame, Image, Source
+from .terminal import plain_name
 
 if TYPE_CHECKING:
     from typing import Deque
@@ -34,7 +35,7 @@ def _row(found: Answer) -> Dict[str, Any]:
 
 def _line(found: Answer) -> str:
     box = "" if isinstance(found, Classification) else " " + "".join(f"{value:6.0f}" for value in found.box)
-    return f"  {found.label:16} {found.score:.2f}{box}"
+    return f"  {plain_name(found.label):16} {found.score:.2f}{box}"
 
 
 class Report:
@@ -48,11 +49,11 @@ class Report:
         if self._as_json:
             text = self._json(number, frame, answers, times_ms)
         else:
-            heading = f"{frame.path or f'frame {number}'}:{'' if self._classifies else f' {len(answers)} found'}"
+            heading = (
+                f"{plain_name(frame.path or f'frame {number}')}:{'' if self._classifies else f' {len(answers)} found'}"
+            )
             text = "\n".join([heading, *map(_line, answers)]) + "\n"
-        # Python 3.6 under systemd writes ASCII only, and a name must not stop the detector.
-        encoding = sys.stdout.encoding or "ascii"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+        print(text, end="", flush=True)
         self._last_s = time.perf_counter()
         if not self._count:
             self._first_s = self._last_s

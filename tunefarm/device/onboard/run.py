@@ -1,7 +1,6 @@
 """The command line of a bundle's run.py."""
 
 import argparse
-import io
 import json
 import math
 import statistics
@@ -12,9 +11,11 @@ from . import detect
 from .detect_options import is_image
 from .executor import PICTURE_LIMIT, Bundle, cautions
 from .npz import read_inputs, write_npz
+from .outputs import check_outputs_file
 from .picture_run import output_lines, printable_outputs
 from .profile import energy_line, profile_lines
 from .tensors import BundleError, Tensor
+from .terminal import run_command
 
 
 def timing_summary(
@@ -114,23 +115,21 @@ def _command(folder: str, argv: Sequence[str]) -> int:
     if argv and argv[0] == "profile":
         return _profile(folder, argv[1:])
     options = _parse(argv)
+    if options.outputs:
+        check_outputs_file(options.outputs, folder, options.inputs or "")
     with Bundle(folder) as bundle:
         for caution in cautions(bundle.graph):
             print("note:", caution, file=sys.stderr)
         return _selftest(bundle, options.json) if options.selftest else _benchmark(bundle, options)
 
 
-def allow_any_text() -> None:
-    """With no locale, as under systemd, Python 3.6 writes ASCII only."""
-    sys.stdout = io.TextIOWrapper(sys.stdout.buffer, sys.stdout.encoding, "backslashreplace", line_buffering=True)
-
-
-def main(folder: str, argv: Sequence[str]) -> int:
-    allow_any_text()
+def _explained(folder: str, argv: Sequence[str]) -> int:
     try:
         return _command(folder, argv)
     except BundleError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if error.bad_input else 1
-    except KeyboardInterrupt:
-        return 130
+
+
+def main(folder: str, argv: Sequence[str]) -> int:
+    return run_command(lambda: _explained(folder, argv))

@@ -1,0 +1,59 @@
+"""How a command on a board prints: names never steer the terminal, and a reader may leave at any time."""
+
+import io
+import os
+import re
+import sys
+from typing import Callable, Optional, TextIO
+
+# C0 and C1 controls but for the tab and the newline, the overrides of writing direction, and lone surrogates.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """The text with its control characters written as escapes."""
+    return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
+def plain_name(name: str) -> str:
+    """The same, and on one line."""
+    return plain(name).replace("\n", "\\n")
+
+
+class _PlainStream(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        return super().write(plain(text))
+
+
+def _plain_stream(stream: Optional[TextIO]) -> TextIO:
+    if stream is None:
+        return open(os.devnull, "w", errors="replace")
+    # With no locale, as under systemd, Python 3.6 writes ASCII only.
+    return _PlainStream(stream.buffer, stream.encoding, "backslashreplace", line_buffering=True)
+
+
+def discard_output() -> None:
+    """For when the reader has left. What is still to be printed, also by Python's flush at exit, goes nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """Gives the command's exit status. All that it prints is made plain."""
+    sys.stdout = _plain_stream(sys.stdout)
+    sys.stderr = _plain_stream(sys.stderr)
+    try:
+        try:
+            return command()
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        discard_output()
+        # With `2>&1`, it may be standard error that found the pipe closed.
+        os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        discard_output()
+        print(f"error: {error}", file=sys.stderr)
+        return 1
