@@ -1,6 +1,8 @@
 import dataclasses
 import hashlib
+import os
 import threading
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -79,6 +81,18 @@ def test_download_reports_progress_and_is_cached(site, tmp_path):
     site.stop()
     assert site.gives_the_model()
     assert load_model(kept, base=tmp_path / "job") == site.model
+
+
+def test_a_cached_copy_whose_server_is_away_is_used_with_its_date(site, tmp_path, caplog):
+    assert site.gives_the_model("?signature=secret") and site.gives_the_model("?signature=secret")
+    assert not caplog.messages
+    (cached,) = tmp_path.glob("cache/**/*.weights")
+    assert cached.parent.stat().st_mode & 0o077 == 0
+    os.utime(cached, (0, datetime(2024, 3, 9, 12, 30).timestamp()))
+    site.stop()
+    assert site.gives_the_model("?signature=secret")
+    (warning,) = caplog.messages
+    assert warning.startswith(f"warning: {site.url} cannot be reached") and "on 2024-03-09 at 12:30" in warning
 
 
 def test_progress_bar_shows_only_for_a_download(site, capsys):

@@ -1,9 +1,11 @@
 """Weights by URL: cached, resumed after a break, and checked before they count."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -40,7 +42,7 @@ def download(link: str, check_size: SizeCheck, limit_bytes: int, progress: Progr
     path = folder / f"{hashlib.sha256(url.encode()).hexdigest()[:24]}.weights"
     transfer = _Transfer(url, shown, path, check_size, limit_bytes, progress)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with holding([path.with_suffix(".lock")]):
             transfer.complete(fragment.removeprefix("sha256=").lower())
     except OSError as error:
@@ -81,6 +83,7 @@ class _Transfer:
                 raise InputError(f"{self.shown} is not a valid URL, or redirects to one that is not.") from error
             except requests.RequestException as error:
                 if cached and not self.part.exists():
+                    self._warn_of_cached_copy(error)
                     return
                 have = self.part.stat().st_size if self.part.exists() else 0
                 furthest, stalls = max(furthest, have), 0 if have > furthest else stalls + 1
@@ -92,6 +95,15 @@ class _Transfer:
             except InputError:
                 self.part.unlink(missing_ok=True)
                 raise
+
+    def _warn_of_cached_copy(self, error: requests.RequestException) -> None:
+        """With no handler set, logging prints it on standard error, from any command or program."""
+        downloaded = datetime.fromtimestamp(self.path.stat().st_mtime)
+        logging.getLogger("tunefarm").warning(
+            f"warning: {self.shown} cannot be reached ({type(error).__name__}), so the copy downloaded on "
+            f"{downloaded:%Y-%m-%d at %H:%M} is used, which may be out of date. "
+            "End the URL with #sha256=DIGEST to name the very file."
+        )
 
     def _fetch(self, cached: bool) -> bool:
         """Fills the partial file. False if the cached copy is still current."""
