@@ -2,8 +2,10 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from operator import mul
 from pathlib import Path
-from typing import Callable, Dict, List, Optional
+from typing import Callable, Dict, List, NamedTuple, Optional
 
 from .system_files import read_number, read_system_file
 
@@ -15,17 +17,30 @@ BETWEEN_READINGS_S = 0.05
 NO_ENERGY: Dict[str, Optional[float]] = {"energy_mj": None, "idle_mw": None, "busy_mw": None}
 
 
-def input_rail(root: Path) -> List[Path]:
-    """The file with the whole board's milliwatts, or the two with its millivolts and milliamps."""
+class RailFiles(NamedTuple):
+    """The product of the files' numbers, over `units_per_mw`, is the draw."""
+
+    paths: List[Path]
+    units_per_mw: int = 1
+
+
+def input_rail(root: Path) -> RailFiles:
+    """The files that give the whole board's draw; none if it has no such sensor."""
     drivers = root / "sys/bus/i2c/drivers"
     for label in sorted(drivers.glob("ina3221x/*/iio:device*/rail_name_*")):
         if read_system_file(label) in INPUT_RAILS:
-            return [label.with_name(f"in_power{label.name[len('rail_name_') :]}_input")]
+            return RailFiles([label.with_name(f"in_power{label.name[len('rail_name_') :]}_input")])
     for label in sorted(drivers.glob("ina3221/*/hwmon/hwmon*/in*_label")):
         if read_system_file(label) in INPUT_RAILS:
             channel = label.name[len("in") : -len("_label")]
-            return [label.with_name(f"in{channel}_input"), label.with_name(f"curr{channel}_input")]
-    return []
+            return RailFiles([label.with_name(f"in{channel}_input"), label.with_name(f"curr{channel}_input")], 1000)
+    # Thor's developer kit has VIN on an INA238. On another board, one with no label may watch anything.
+    is_thor = "nvidia,tegra264" in read_system_file(root / "proc/device-tree/compatible")
+    for monitor in sorted(drivers.glob("ina238/*/hwmon/hwmon*")):
+        name = read_system_file(monitor / "label") or read_system_file(monitor / "in1_label")
+        if name == "VIN" or (is_thor and not name):
+            return RailFiles([monitor / "power1_input"], 1000)
+    return RailFiles([])
 
 
 class PowerRail:
@@ -35,10 +50,10 @@ class PowerRail:
         self._files = input_rail(root)
 
     def read_mw(self) -> Optional[float]:
-        values = [value for value in map(read_number, self._files) if value is not None]
-        if not values or len(values) < len(self._files):
+        values = [value for value in map(read_number, self._files.paths) if value is not None]
+        if not values or len(values) < len(self._files.paths):
             return None
-        return values[0] * values[1] / 1000 if len(values) == 2 else values[0]
+        return reduce(mul, values, 1.0) / self._files.units_per_mw
 
     def steady_mw(self, readings: int, sleep: Callable[[float], object] = time.sleep) -> Optional[float]:
         """The mean draw of what the board is doing now, and goes on doing."""
