@@ -17,6 +17,9 @@ from tunefarm.core.errors import HostFault
 from tunefarm.core.tuning import Resources
 from tunefarm.target.gpu_code import with_source
 
+_FIRST_WITH_CACHE = (12, 9)
+"""From here on NVRTC starts the host's driver to reach its cache, even with CUDA_CACHE_DISABLE set."""
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -57,6 +60,8 @@ def _compiled(compiler: Tool, source: str, arch: str) -> bytes:
     option = f"--gpu-architecture={compiler.virtual_arch(arch)}"
     if compiler.kind == "nvrtc":
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("nvrtc.py")), str(compiler.path), option]
+        if compiler.version >= _FIRST_WITH_CACHE:
+            command.append("--no-cache")
         search = os.pathsep.join(filter(None, [str(compiler.path.parent), os.environ.get("LD_LIBRARY_PATH")]))
         return _run(compiler, command, stdin=source.encode(), env={"LD_LIBRARY_PATH": search}).stdout
     with tempfile.TemporaryDirectory(prefix="tunefarm-") as folder:
