@@ -28,7 +28,7 @@ def fail(text):
 print(f"&&&& RUNNING TensorRT.trtexec [TensorRT v{settings['release']}] # trtexec", flush=True)
 known = {"--help", "--onnx", "--saveEngine", "--loadEngine", "--warmUp", "--duration"}
 known |= {"--workspace"} if settings["release"] < 100000 else set()
-known |= {"--fp16", "--useCudaGraph"} if settings["release"] < 110000 else set()
+known |= {"--fp16", "--useCudaGraph", "--noDataTransfers"} if settings["release"] < 110000 else set()
 if unknown := set(flags) - known:
     fail(f"Unknown option: {unknown}")
 if "--onnx" in flags:

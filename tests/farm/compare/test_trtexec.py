@@ -51,4 +51,9 @@ def test_flags_follow_the_release():
     assert trtexec.build_arguments((8, 2), "float16")[2:] == ["--workspace=1024", "--fp16"]
     assert trtexec.build_arguments((10, 3), "float16")[2:] == ["--fp16"]
     assert trtexec.build_arguments((10, 3), "float32")[2:] == trtexec.build_arguments((11, 0), "float16")[2:] == []
-    assert ["--useCudaGraph" in trtexec.run_arguments(one, 0.5, 2) for one in ((8, 0), (10, 3), (11, 0))] == [1, 1, 0]
+
+
+def test_every_release_is_timed_with_a_graph_and_without_copies():
+    for release in ((8, 0), (10, 16)):
+        assert trtexec.run_arguments(release, 0.5, 2)[3:] == ["--useCudaGraph", "--noDataTransfers"]
+    assert trtexec.run_arguments((11, 0), 0.5, 2)[3:] == []

@@ -16,6 +16,5 @@ def time_calls(
     calls, whole_ms = (CallProfile * runtime.tf_bundle_call_count(bundle))(), ctypes.c_double()
     check(runtime.tf_bundle_profile(bundle, ctypes.c_size_t(rounds), calls, ctypes.byref(whole_ms)))
     listed = [{"ms": call.ms, "launches": call.launches, "scratch_bytes": call.scratch_bytes} for call in calls]
-    # Runtimes from before there were graphs lack the function.
-    graph_launch = hasattr(runtime, "tf_bundle_has_graph") and bool(runtime.tf_bundle_has_graph(bundle))
+    graph_launch = bool(runtime.tf_bundle_has_graph(bundle))
     return {"median_ms": whole_ms.value, "graph_launch": graph_launch, "calls": listed}

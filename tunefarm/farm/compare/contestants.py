@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from tunefarm.boards.session.profiling import NEW_AGENT
 from tunefarm.bundle import read_graph, read_inputs
 from tunefarm.core.comparison import Engine
 from tunefarm.core.errors import TunefarmError
@@ -79,8 +78,6 @@ NO_FILES = ProgramFiles({})
 
 def ask_with_files(runner: Runner, request: Mapping[str, Any], files: ProgramFiles) -> dict[str, Any]:
     """For the requests about other engines."""
-    if "programs" not in runner.board.features:
-        raise DidNotRun(f"The agent on {runner.board.name} is too old to run other engines. {NEW_AGENT}")
     return runner.ask({**request, "files": files.digests}, (), files.readers).fields
 
 

@@ -8,7 +8,7 @@ Release = tuple[int, int]
 
 MODEL, ENGINE = "model.onnx", "model.engine"
 STRONGLY_TYPED = (11, 0)
-"""From here on the model's own types decide, and CUDA graphs are on by default."""
+"""From here on the model's own types decide, and by default CUDA graphs are on and copies are off."""
 _WHOLE_WORKSPACE = (8, 4)
 """Before this, the builder gets 16 MiB unless told, which rules out its faster kernels."""
 _WORKSPACE_MIB = 1024
@@ -33,12 +33,13 @@ def build_arguments(release: Release, precision: str) -> list[str]:
 
 
 def run_arguments(release: Release, warm_s: float, timed_s: int) -> list[str]:
-    graph = ["--useCudaGraph"] if release < STRONGLY_TYPED else []
-    return [f"--loadEngine={ENGINE}", f"--warmUp={round(1000 * warm_s)}", f"--duration={timed_s}", *graph]
+    """As tunefarm's frames are timed: one launch of a CUDA graph each, with no copies beside them."""
+    alike = ["--useCudaGraph", "--noDataTransfers"] if release < STRONGLY_TYPED else []
+    return [f"--loadEngine={ENGINE}", f"--warmUp={round(1000 * warm_s)}", f"--duration={timed_s}", *alike]
 
 
 def median_ms(output: str) -> float | None:
-    """Of the GPU's own time, which leaves out copies."""
+    """Of the GPU's own time."""
     found = re.search(r"GPU Compute Time: min = .*?\bmedian = (\d+(?:\.\d+)?(?:e[+-]\d+)?) ms", output)
     return float(found[1]) or None if found else None
 

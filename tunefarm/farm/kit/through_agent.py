@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
-from tunefarm.boards.session.profiling import NEW_AGENT
 from tunefarm.core.runner import Runner
 from tunefarm.device.agent.asking import Files
 from tunefarm.device.agent.wire import Fields, Message
-from tunefarm.device.kit.examination import Examination, Failed
+from tunefarm.device.kit.examination import Examination
 from tunefarm.farm.kit.contents import Kit, make_kit
 from tunefarm.farm.kit.scope import Scope, scope_for
 from tunefarm.target.gpu_code import release
@@ -29,8 +28,6 @@ class Examiner:
             self._kits[scope] = make_kit(scope, self._builders, self._progress)
 
         def ask(fields: Fields, blobs: Sequence[bytes], files: Files) -> Message:
-            if fields["request"] == "run_program" and "programs" not in board.features:
-                raise Failed(f"the agent is too old for that. {NEW_AGENT.rstrip('.')}")
             answer = runner.ask(fields, blobs, files)
             return Message(answer.fields, list(answer.blobs))
 
