@@ -97,7 +97,7 @@ def _load(path: Path, spec: ModelSpec, widen: bool) -> Model:
         nodes = graph.needed_nodes(folded.nodes, outputs)
         constants = folded.used_constants(nodes)
         data = graph.serialize(path.stem, nodes, folded.tensors, constants, list(inputs), outputs, folded.opset)
-    return with_onnx_ends(Model(path.stem, data, has_weights=True), metadata, spec)
+    return with_onnx_ends(Model(path.stem, data, has_weights=True, metadata=metadata), metadata, spec)
 
 
 def check_same_network(model: Model, retrained: Model, origin: str) -> None:
