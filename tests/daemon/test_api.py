@@ -1,22 +1,26 @@
+import itertools
 import json
 
 import numpy as np
 import onnx
 import pytest
 from fastapi.testclient import TestClient
+from sqlalchemy.exc import IntegrityError
 
 from benchmarks.synthetic_history import fill
 from tests.cli.harness import NETWORK, queue_job
 from tunefarm.core.config import DaemonConfig
+from tunefarm.core.model import ModelSpec
+from tunefarm.core.settings import JobSettings
 from tunefarm.daemon.api import application
+from tunefarm.farm.jobs import control
+from tunefarm.farm.jobs.submit import create_job
 from tunefarm.store.jobs import list_jobs
-
-TOKEN = "a-token-for-tests"
+from tunefarm.store.receipts import Receipt
 
 
 def client(database, **config):
-    app = application(database, DaemonConfig(**config), TOKEN)
-    return TestClient(app, base_url="http://127.0.0.1:8190/api/v1", headers={"Authorization": f"Bearer {TOKEN}"})
+    return TestClient(application(database, DaemonConfig(**config)), base_url="http://127.0.0.1:8190/api/v1")
 
 
 def files_in(folder):
@@ -59,6 +63,11 @@ def test_the_schema_describes_every_route(database):
         ("POST", "/jobs", {"data": {"job": "{"}}, 422, "job"),
         ("POST", "/jobs", {"data": {"job": "[]"}}, 422, "job"),
         ("POST", "/jobs", {}, 422, "model"),
+        ("POST", "/prune", {"json": {"dry_run": True}}, 422, "dry_run in the query"),
+        ("POST", "/prune?dry_run=true&dry_run=false", {}, 422, "dry_run"),
+        ("POST", "/jobs/job/bundle", {"data": {"board": "jetson-nano"}}, 422, "board"),
+        ("POST", "/jobs/job/bundle?random_weights=true", {"files": {"weights": b"w"}}, 422, "random_weights"),
+        ("POST", "/jobs?top=3", {"data": {"job": '{"model": "yolov3-tiny"}'}}, 422, "top"),
     ],
 )
 def test_an_invalid_request_is_told_which_field(database, method, path, options, status, named):
@@ -125,16 +134,48 @@ def test_a_repeated_request_acts_once_even_on_a_new_daemon(database):
     first, again = (post("/jobs", "request-1", files={"model": ("net.cfg", NETWORK)}) for _ in range(2))
     assert first["id"] == again["id"]
     assert len(list_jobs(database)) == 1
-    assert post("/jobs/net/pause", "request-2")["state"] == "paused"
+    assert post("/jobs/net/pause", "request-2", json={})["state"] == "paused"
     assert post("/jobs/net/resume", "request-3")["state"] == "queued"
     assert post("/jobs/net/pause", "request-2")["state"] == "queued"
 
 
-def test_an_upload_over_the_limit_is_refused_whether_or_not_it_states_its_length(database):
-    api = client(database, max_upload_mb=1)
-    assert api.get("/health").json()["max_upload_mb"] == 1
-    stated = api.build_request("POST", "/jobs", files={"model": ("net.cfg", bytes(2 << 20))})
-    headers = {"Content-Type": stated.headers["Content-Type"]}
-    for response in (api.send(stated), api.post("/jobs", content=iter([stated.read()]), headers=headers)):
-        assert response.status_code == 413
-        assert "1 MB" in response.json()["detail"]
+@pytest.mark.parametrize("verb", ["pause", "cancel", "resume"])
+def test_an_action_whose_receipt_is_not_stored_does_not_happen(database, verb):
+    job = queue_job(database)
+    if verb == "resume":
+        control.pause(database, job)
+    before = list_jobs(database)
+    refuse_receipts(database)
+    body = {"settings": {"trials": 7}} if verb == "resume" else None
+    with pytest.raises(IntegrityError):
+        client(database).post(f"/jobs/job/{verb}", json=body, headers={"Idempotency-Key": "request-1"})
+    assert list_jobs(database) == before
+
+
+def test_a_job_whose_receipt_is_not_stored_is_not_made(database):
+    refuse_receipts(database)
+    with pytest.raises(IntegrityError):
+        create_job(database, ModelSpec("net.cfg"), JobSettings(key="k"), None, receipt=Receipt("submit", "request-1"))
+    assert not list_jobs(database) and not any((database.folder / "jobs").iterdir())
+
+
+def refuse_receipts(database):
+    """This stands in for a daemon that is killed just then."""
+    with database.writing() as connection:
+        connection.exec_driver_sql("CREATE TRIGGER cut BEFORE INSERT ON receipts BEGIN SELECT RAISE(ABORT, 'cut'); END")
+
+
+def test_no_route_passes_over_a_field(database):
+    queue_job(database)
+    before = list_jobs(database)
+    api = client(database)
+    for path, methods in api.app.openapi()["paths"].items():
+        url = path.removeprefix("/api/v1").format(job="job")
+        for method, part in itertools.product(methods, ("params", "json", "data", "files")):
+            response = api.request(method, url, **{part: {"dry_rum": "true"}})
+            assert response.status_code == 422, (method, path, part)
+    assert list_jobs(database) == before
+
+
+def test_health_states_the_upload_limit(database):
+    assert client(database, max_upload_mb=1).get("/health").json()["max_upload_mb"] == 1

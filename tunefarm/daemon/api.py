@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated, Any, get_args
 
-from fastapi import APIRouter, FastAPI, File, Form, Header, Query, Request, Response, UploadFile
+from fastapi import APIRouter, Depends, FastAPI, File, Form, Header, Query, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
 from pydantic import Field
@@ -18,12 +18,12 @@ from tunefarm.core.config import DaemonConfig, Strict
 from tunefarm.core.ends import HeadKind
 from tunefarm.core.errors import InputError, JobConflict, StoreUnavailable, TunefarmError, UnknownJob
 from tunefarm.core.precision import Precision
-from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, JobStatus
+from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, Job, JobStatus
 from tunefarm.core.settings import JobSettings
 from tunefarm.daemon import dashboard
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, Problem, TrialPage
 from tunefarm.daemon.farms import LocalFarm, trial_kinds
-from tunefarm.daemon.guard import Guard
+from tunefarm.daemon.fields import refuse_unread_fields
 from tunefarm.daemon.once import Once
 from tunefarm.daemon.transfers import Transfers, Upload, check_builders
 from tunefarm.farm.jobs import control
@@ -31,6 +31,7 @@ from tunefarm.farm.jobs.shared_history import decode_history
 from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job, job_tasks, list_jobs
+from tunefarm.store.receipts import Receipt
 from tunefarm.store.tidying import Pruning, Removal
 from tunefarm.store.trials import trial_page
 
@@ -132,8 +133,8 @@ def _views(database: Database) -> APIRouter:
 def _steering(database: Database, transfers: Transfers) -> APIRouter:
     routes, farm, once = APIRouter(), LocalFarm(database), Once(database)
 
-    def act(key: str | None, verb: str, action: Callable[[], JobStatus]) -> JobStatus:
-        return farm.status(once.do(key, verb, lambda: action().id))
+    def act(key: str | None, verb: str, action: Callable[[Receipt | None], JobStatus | Job]) -> JobStatus:
+        return farm.status(once.do(key, verb, lambda receipt: action(receipt).id))
 
     @routes.post("/jobs", status_code=201)
     def submit(
@@ -145,17 +146,19 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
         top: Top = 1,
         key: RequestKey = None,
     ) -> JobStatus:
+        if top != 1 and not history:
+            raise InputError("top: it says how much of a history to take, and there is no part named history.")
         shared = decode_history(history.file.read(), "history").best(top) if history else None
         uploads = _upload(model), _upload(weights), [Upload(one.filename or "", one.file) for one in samples or ()]
-        return farm.status(once.do(key, "submit", lambda: transfers.submit(job, *uploads, shared)))
+        return farm.status(once.do(key, "submit", lambda receipt: transfers.submit(job, *uploads, shared, receipt)))
 
     @routes.post("/jobs/{job}/pause")
     def pause(job: str, key: RequestKey = None) -> JobStatus:
-        return act(key, "pause", lambda: farm.pause(job))
+        return act(key, "pause", lambda receipt: farm.pause(job, receipt))
 
     @routes.post("/jobs/{job}/cancel")
     def cancel(job: str, key: RequestKey = None) -> JobStatus:
-        return act(key, "cancel", lambda: farm.cancel(job))
+        return act(key, "cancel", lambda receipt: farm.cancel(job, receipt))
 
     @routes.post("/jobs/{job}/resume")
     def resume(job: str, body: Resumption | None = None, key: RequestKey = None) -> JobStatus:
@@ -163,15 +166,15 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
         asked = body or Resumption()
         check_builders(asked.settings.builders)
         changes = asked.settings.model_dump(exclude_unset=True)
-        return act(key, "resume", lambda: farm.resume(job, changes, asked.retarget))
+        return act(key, "resume", lambda receipt: farm.resume(job, changes, asked.retarget, receipt))
 
     @routes.post("/jobs/{job}/history")
     def import_history(job: str, history: UploadFile, top: Top = 1, key: RequestKey = None) -> JobStatus:
         """Queues the job to measure a shared history's best trials, outside its budget."""
         shared, found = decode_history(history.file.read(), "history"), find_job(database, job)
         suggestions = shared.best(top).suggestions(job_tasks(database, found.id))
-        return farm.status(
-            once.do(key, "import", lambda: control.resume(database, found, {}, suggestions=suggestions).id)
+        return act(
+            key, "import", lambda receipt: control.resume(database, found, {}, suggestions=suggestions, receipt=receipt)
         )
 
     @routes.delete("/jobs/{job}")
@@ -196,6 +199,8 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
         max_weights: str | None,
         ends: str = "{}",
     ) -> FileResponse:
+        if weights and random_weights:
+            raise InputError("random_weights: the part named weights says otherwise. Give one of them.")
         path, warnings = transfers.export(find_job(database, job), weights, random_weights, board, ends, max_weights)
         if len(warnings) > _WARNINGS_SENT + 1:
             warnings[_WARNINGS_SENT:] = [f"There are {len(warnings) - _WARNINGS_SENT} more warnings."]
@@ -247,15 +252,20 @@ def _refuse(_: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": detail.encode(errors="backslashreplace").decode()}, status)
 
 
-def application(database: Database, config: DaemonConfig | None = None, token: str | None = None) -> FastAPI:
-    config, transfers = config or DaemonConfig(), Transfers(database.folder)
+def application(database: Database, config: DaemonConfig | None = None) -> FastAPI:
+    config = config or DaemonConfig()
+    transfers = Transfers(database.folder)
     # FastAPI's own pages for the schema load their scripts from another host.
     app = FastAPI(title="tunefarm", version=metadata.version("tunefarm"), docs_url=None, redoc_url=None)
     parts = _reading(database, config), _views(database), _steering(database, transfers), _bundles(database, transfers)
     for routes in parts:
-        app.include_router(routes, prefix="/api/v1", responses={"4XX": {"model": Problem}})
+        app.include_router(
+            routes,
+            prefix="/api/v1",
+            dependencies=[Depends(refuse_unread_fields)],
+            responses={"4XX": {"model": Problem}},
+        )
     app.include_router(dashboard.router(database.folder))
     app.add_exception_handler(TunefarmError, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
-    app.add_middleware(Guard, token=token, max_upload_mb=config.max_upload_mb)
     return app

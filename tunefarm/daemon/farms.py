@@ -9,6 +9,7 @@ from tunefarm.store.database import Database
 from tunefarm.store.devices import list_boards
 from tunefarm.store.events import list_events
 from tunefarm.store.jobs import find_job, list_jobs
+from tunefarm.store.receipts import Receipt
 from tunefarm.store.status import job_status
 from tunefarm.store.trials import all_trials
 
@@ -85,24 +86,26 @@ class LocalFarm:
 
         return report_page(Results(self.database.folder).job(job)).encode()
 
-    def pause(self, job: str) -> JobStatus:
+    def pause(self, job: str, receipt: Receipt | None = None) -> JobStatus:
         from tunefarm.farm.jobs import control
 
-        control.pause(self.database, find_job(self.database, job))
+        control.pause(self.database, find_job(self.database, job), receipt)
         return self.status(job)
 
-    def cancel(self, job: str) -> JobStatus:
+    def cancel(self, job: str, receipt: Receipt | None = None) -> JobStatus:
         from tunefarm.farm.jobs import control
 
-        control.cancel(self.database, find_job(self.database, job))
+        control.cancel(self.database, find_job(self.database, job), receipt)
         return self.status(job)
 
-    def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
+    def resume(
+        self, job: str, changes: Mapping[str, Any], retarget: bool = False, receipt: Receipt | None = None
+    ) -> JobStatus:
         from tunefarm.farm.jobs import control
         from tunefarm.farm.jobs.job_file import settle_changes
 
         found = find_job(self.database, job)
-        control.resume(self.database, found, settle_changes(found.settings, changes), retarget)
+        control.resume(self.database, found, settle_changes(found.settings, changes), retarget, receipt=receipt)
         return self.status(job)
 
     def remove(self, job: str) -> "Removal":

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
-from tunefarm.store.receipts import add_receipt, receipted_job
+from tunefarm.store.receipts import Receipt, receipted_job
 from tunefarm.store.tidying import Removal, earlier_removal, remove_job
 
 
@@ -18,15 +18,12 @@ class Once:
         self._lock = threading.Lock()
         self._in_flight: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
-    def do(self, key: str | None, verb: str, action: Callable[[], int]) -> str:
-        """`action` gives the id of the job that it worked on. The result is that job's name."""
+    def do(self, key: str | None, verb: str, action: Callable[[Receipt | None], int]) -> str:
+        """Gives the name of the job whose id `action` gives. The action stores the receipt with its own changes."""
         if key is None:
-            return find_job(self._database, action()).name
+            return find_job(self._database, action(None)).name
         with self._turn(key):
-            job_id = receipted_job(self._database, verb, key)
-            if job_id is None:
-                job_id = action()
-                add_receipt(self._database, verb, key, job_id, f"The {verb} came through the API, as request {key}.")
+            job_id = receipted_job(self._database, verb, key) or action(Receipt(verb, key))
             return find_job(self._database, job_id).name
 
     def remove(self, key: str | None, job: str) -> Removal:

@@ -24,6 +24,7 @@ from tunefarm.farm.jobs.shared_history import SharedHistory
 from tunefarm.models.darknet.catalog import BUILT_INS
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
+from tunefarm.store.receipts import Receipt
 
 T = TypeVar("T")
 
@@ -104,7 +105,7 @@ def _job_file(
     return check(JobFile, {**values, **saved}, "job")
 
 
-def _create(results: Path, submission: Submission, shared: SharedHistory | None) -> int:
+def _create(results: Path, submission: Submission, shared: SharedHistory | None, receipt: Receipt | None) -> int:
     from tunefarm.farm.jobs.submit import create_job
 
     with Database(results) as database:
@@ -115,6 +116,7 @@ def _create(results: Path, submission: Submission, shared: SharedHistory | None)
             submission.name,
             samples=submission.samples,
             shared=shared,
+            receipt=receipt,
         ).id
 
 
@@ -167,10 +169,11 @@ class Transfers:
         weights: Upload | None,
         samples: Sequence[Upload] = (),
         shared: SharedHistory | None = None,
+        receipt: Receipt | None = None,
     ) -> int:
         with self._scratch() as folder:
             stated = _job_file(job, model, weights, samples, folder)
-            job_id = self._apart(_create, settle(stated, stated.tracker), shared)
+            job_id = self._apart(_create, settle(stated, stated.tracker), shared, receipt)
         shutil.rmtree(folder)
         return job_id
 

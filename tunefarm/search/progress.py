@@ -10,6 +10,8 @@ from tunefarm.core.tuning import Schedule, Space, Task
 
 FAILURE_LIMIT = 16
 LEADERS = 4
+NO_GAIN = "trials brought no gain"
+EXHAUSTED = "every schedule in its space has been measured"
 _GAIN = 0.99
 _WINDOW = 16
 _MOST_MEASURED = 200
@@ -84,8 +86,8 @@ class TaskProgress:
             grouped = "; ".join(f"{count} × {cause}" for cause, count in self._failures.most_common(4))
             return f"all of its {self._failures.total()} candidates failed: {grouped}"
         if limits.early_stopping and self._since_gain >= limits.early_stopping:
-            return f"its last {self._since_gain} trials brought no gain"
-        return "every schedule in its space has been measured" if self.exhausted else None
+            return f"its last {self._since_gain} {NO_GAIN}"
+        return EXHAUSTED if self.exhausted else None
 
     def allowance(self, limits: Limits) -> int:
         """How many more trials may start now, if none of those under way turns out well."""

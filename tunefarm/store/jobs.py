@@ -220,22 +220,27 @@ def _update(database: Database, job_id: int, **values: Any) -> None:
         connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
 
 
-def set_device(database: Database, job_id: int, device: Device | None) -> None:
+def set_device(database: Database, job_id: int, device: Device) -> None:
     with database.writing() as connection:
-        if device:
-            add_device(connection, device)
-        values = {"device": device and device.key, "target": device and asdict(device)}
+        add_device(connection, device)
+        values = {"device": device.key, "target": asdict(device)}
         connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
 
 
 def reopen(database: Database, job_id: int, settings: JobSettings, trials_budget: int) -> None:
-    """Readies a job for more work under these settings. Its state is the caller's to change."""
-    values: dict[str, Any] = {"settings": settings.model_dump(mode="json"), "trials_budget": trials_budget}
-    values |= {"model_ms": None, "timing": None, "crashes": 0}
+    """Readies a job for more work under these settings. Its result stands, and its state is the caller's to change."""
+    values = {"settings": settings.model_dump(mode="json"), "trials_budget": trials_budget, "crashes": 0}
     with database.writing() as connection:
         connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
-        connection.execute(delete(results).where(results.c.job_id == job_id))
         connection.execute(update(tasks).where(tasks.c.job_id == job_id).values(stopped=None))
+
+
+def leave_device(database: Database, job_id: int) -> None:
+    """The job's next board decides its device. Its result, which holds for no other, goes."""
+    with database.writing() as connection:
+        values = dict.fromkeys(("device", "target", "model_ms", "timing"))
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+        connection.execute(delete(results).where(results.c.job_id == job_id))
 
 
 def heartbeat(database: Database, job_id: int, elapsed_s: float, rank_correlation: float | None) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from tunefarm.core.model_timing import ModelTiming
-from tunefarm.core.records import Job, Standing, TaskResult, TrialKind
+from tunefarm.core.records import ACTIVE_STATES, Job, JobState, Standing, TaskResult, TrialKind
 from tunefarm.store import standings
 from tunefarm.store.database import Database
-from tunefarm.store.schema import jobs, results, tasks, trials
+from tunefarm.store.schema import events, jobs, results, tasks, trials
 
 NOTABLE_GAIN = 0.02
 """Smaller gains are about the size of the noise in a timing."""
@@ -32,7 +32,24 @@ def _live(connection: Connection, job: Job, workload: str, recent_id: int | None
     return TaskResult(best, default, standings.gain_since(connection, job, workload, recent_id) if recent_id else None)
 
 
+def result_stands(connection: Connection, job: Job) -> bool:
+    """Whether the job's kernels are those that its last finished run timed.
+
+    They are again when a later run stops short, unless that run has merged the layers in another way.
+    """
+    if job.state == JobState.DONE:
+        return True
+    if job.state in ACTIVE_STATES:
+        return False
+    timed = select(results.c.workload).where(results.c.job_id == job.id)
+    called = select(tasks.c.workload).where(tasks.c.job_id == job.id, tasks.c.weight > 0)
+    return set(connection.execute(timed).scalars()) == set(connection.execute(called).scalars())
+
+
 def _final(connection: Connection, job: Job) -> dict[str, TaskResult]:
+    if not result_stands(connection, job):
+        return {}
+
     def as_it_stood(trial_id: int, latency_ms: float) -> Standing:
         row = connection.execute(select(*standings.STANDING_COLUMNS).where(trials.c.id == trial_id)).one()
         return standings.standing_of(row, latency_ms)
@@ -55,17 +72,21 @@ def task_results(connection: Connection, job: Job) -> dict[str, TaskResult]:
 
 
 def later_news(connection: Connection, job: Job) -> str | None:
-    """What other jobs have found since this one ended, if that is a reason to resume it."""
+    """What has been found since the job last finished, if that is a reason to resume it."""
     calls = dict(connection.execute(select(tasks.c.workload, tasks.c.weight).where(tasks.c.job_id == job.id)).all())
+    ended_at = job.heartbeat_at
+    if job.state != JobState.DONE:
+        endings = (events.c.job_id == job.id, events.c.kind == JobState.DONE)
+        ended_at = connection.execute(select(func.max(events.c.at)).where(*endings)).scalar()
     own_ms = best_ms = 0.0
     for workload, result in _final(connection, job).items():
         own = result.best and standings.standing(connection, result.best.trial_id)
         if own is None:
             return "One of its kernels has since given a wrong result. Resume it, to choose another."
-        (best,) = standings.leaders(connection, job, workload, 1)
+        best = next(iter(standings.leaders(connection, job, workload, 1)), own)
         # The job knew of an earlier leader, and passed it over for how it did in the whole model.
         measured_at = connection.execute(select(trials.c.measured_at).where(trials.c.id == best.trial_id)).scalar_one()
-        is_news = best.code_hash != own.code_hash and measured_at > (job.heartbeat_at or 0)
+        is_news = best.code_hash != own.code_hash and measured_at > (ended_at or 0)
         # Another variant's weights may well be too large.
         is_news &= not job.settings.max_weights or best.schedule.variant == own.schedule.variant
         own_ms += calls[workload] * own.latency_ms
@@ -76,7 +97,7 @@ def later_news(connection: Connection, job: Job) -> str | None:
 
 
 def finish(database: Database, job_id: int, timed: Mapping[str, TaskResult], timing: ModelTiming) -> None:
-    """Fixes the job's figures, and the kernels that it exports, until it is resumed."""
+    """Fixes the job's figures, and the kernels that it exports, until it finishes again."""
     details = asdict(timing)
     values = {"model_ms": details.pop("model_ms"), "timing": details, "wrong_output": None}
     with database.writing() as connection:

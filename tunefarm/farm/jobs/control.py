@@ -1,34 +1,94 @@
 """Pausing, cancelling and resuming. These only change the store; the job's process follows it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, JobConflict
-from tunefarm.core.records import ACTIVE_STATES, Job, JobState
+from tunefarm.core.records import ACTIVE_STATES, Job, JobState, JobStatus
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule
+from tunefarm.farm.jobs.limits import binding_limit
 from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.store import history, jobs, standings
 from tunefarm.store.database import Database
+from tunefarm.store.events import append_event
 from tunefarm.store.ownership import owning
+from tunefarm.store.receipts import Receipt, append_receipt
 from tunefarm.store.results import later_news
+from tunefarm.store.status import job_status
+
+Suggestions = Sequence[tuple[str, Schedule]]
 
 _CARRIED_OVER = 4
+_BUDGET_SETTINGS = {"trials", "trials_per_task", "early_stopping", "until_converged", "time_limit"}
 
 
-def pause(database: Database, job: Job) -> None:
-    if (
-        not jobs.set_state(database, job.id, JobState.PAUSED)
-        and (state := jobs.job_state(database, job.id)) != "paused"
-    ):
-        raise JobConflict(f"Job {job.name} is {state}, so there is nothing to pause.")
+def pause(database: Database, job: Job, receipt: Receipt | None = None) -> None:
+    with database.atomically() as connection:
+        jobs.set_state(database, job.id, JobState.PAUSED)
+        if (state := jobs.job_state(database, job.id)) != JobState.PAUSED:
+            raise JobConflict(f"Job {job.name} is {state}, so there is nothing to pause.")
+        append_receipt(connection, receipt, job.id)
 
 
-def cancel(database: Database, job: Job) -> None:
+def cancel(database: Database, job: Job, receipt: Receipt | None = None) -> None:
     unfinished = (*ACTIVE_STATES, JobState.PAUSED, JobState.FAILED, JobState.CANCELLED)
-    if not jobs.set_state(database, job.id, JobState.CANCELLED, only_from=unfinished):
-        raise JobConflict(f"Job {job.name} is done, so there is nothing to cancel.")
+    with database.atomically() as connection:
+        if not jobs.set_state(database, job.id, JobState.CANCELLED, only_from=unfinished):
+            raise JobConflict(f"Job {job.name} is done, so there is nothing to cancel.")
+        append_receipt(connection, receipt, job.id)
+
+
+def _changed_settings(job: Job, changes: Mapping[str, Any]) -> JobSettings:
+    if changes.get("precision", job.settings.precision) != job.settings.precision:
+        raise InputError(
+            f"Job {job.name} is in {job.settings.precision}, and its trials hold for no other precision. "
+            f"Submit a new job with --precision {changes['precision']}."
+        )
+    moved = {"key": None, "server_address": None} if changes.keys() & {"key", "server_address"} else {}
+    return check(JobSettings, {**job.settings.model_dump(), **moved, **changes}, f"Job {job.name}")
+
+
+def _check_settings(job: Job, settings: JobSettings, budget: int, done: int) -> None:
+    if budget < done:
+        trials = f"{done} trial{'s' * (done != 1)}"
+        raise InputError(f"Job {job.name} already has {trials}, and --trials is the total. Give {done} or more.")
+    if settings.board and not (settings.key or settings.server_address):
+        raise InputError(f"Job {job.name} is for a {settings.board}. Name one with --key or --server-address.")
+
+
+def _check_limits(job: Job, status: JobStatus, settings: JobSettings, budget: int, only_adds: bool) -> str | None:
+    """A note if another limit keeps the job from its budget; an error if a resume that `only_adds` can add none."""
+    wanted = budget - status.trials_done
+    limit = binding_limit(status, job.settings, settings, wanted) if wanted > 0 else None
+    if limit is None:
+        return None
+    if limit.room == 0 and only_adds:
+        raise JobConflict(
+            f"No trial can be added to job {job.name}, which has reached its {limit.settings}. "
+            f"Raise that too, or lift it with {limit.flags}."
+        )
+    last = status.trials_done + limit.room
+    return f"With {limit.settings}, it ends by trial {last} of {budget}. {limit.flags} lifts that."
+
+
+def _queue(
+    database: Database, job: Job, settings: JobSettings, budget: int, retarget: bool, suggestions: Suggestions
+) -> None:
+    tasks = jobs.job_tasks(database, job.id)
+    with database.reading() as connection:
+        best = [
+            (task.workload, one.schedule)
+            for task in tasks
+            for one in standings.leaders(connection, job, task.workload, _CARRIED_OVER)
+        ]
+    history.suggest(database, job.id, [*best, *suggestions] if retarget else suggestions)
+    # A job that has measured nothing has at most a profile for its device; a real board describes itself.
+    if retarget or not best:
+        jobs.leave_device(database, job.id)
+    jobs.reopen(database, job.id, settings, budget)
+    jobs.set_state(database, job.id, JobState.QUEUED, only_from=tuple(JobState))
 
 
 def resume(
@@ -37,7 +97,8 @@ def resume(
     changes: dict[str, Any],
     retarget: bool = False,
     foreground: bool = False,
-    suggestions: Sequence[tuple[str, Schedule]] = (),
+    suggestions: Suggestions = (),
+    receipt: Receipt | None = None,
 ) -> Job:
     """Queues the job, whatever its state. A finished job stays done unless there is something new for it.
 
@@ -47,36 +108,25 @@ def resume(
         raise InputError(lost)
     with owning(job):
         job = jobs.find_job(database, job.id)
-        if changes.get("precision", job.settings.precision) != job.settings.precision:
-            raise InputError(
-                f"Job {job.name} is in {job.settings.precision}, and its trials hold for no other precision. "
-                f"Submit a new job with --precision {changes['precision']}."
-            )
-        moved = {"key": None, "server_address": None} if changes.keys() & {"key", "server_address"} else {}
-        settings = check(JobSettings, {**job.settings.model_dump(), **moved, **changes}, f"Job {job.name}")
-        tasks = jobs.job_tasks(database, job.id)
+        settings = _changed_settings(job, changes)
+        changed = {name for name, value in settings if value != getattr(job.settings, name)}
+        status = job_status(database, job)
         with database.reading() as connection:
-            asked = settings.model_dump() != job.settings.model_dump() or retarget or suggestions
-            if job.state == JobState.DONE and not (asked or later_news(connection, job)):
-                return job
-            done = sum(standings.trials_by_task(connection, job.id).values())
-            best = [(task, standings.leaders(connection, job, task.workload, _CARRIED_OVER)) for task in tasks]
+            has_work = job.state != JobState.DONE or retarget or suggestions or later_news(connection, job)
             budget = jobs.budget_for(connection, job.id, settings)
-        if budget < done:
-            raise InputError(
-                f"Job {job.name} already has {done} trials, and --trials is the total. Give {done} or more."
-            )
-        if settings.board and not (settings.key or settings.server_address):
-            raise InputError(f"Job {job.name} is for a {settings.board}. Name one with --key or --server-address.")
+        if has_work or changed:
+            _check_settings(job, settings, budget, status.trials_done)
         if "max_weights" in changes:
-            check_bound(tasks, None if retarget else job.device, settings.max_weights)
-        carried = [(task.workload, one.schedule) for task, leaders in best for one in leaders] if retarget else []
-        history.suggest(database, job.id, [*carried, *suggestions])
-        # A job that has measured nothing has at most a profile for its device; a real board describes itself.
-        if retarget or not any(leaders for _, leaders in best):
-            jobs.set_device(database, job.id, None)
-        jobs.reopen(database, job.id, settings, budget)
-        if foreground:
-            jobs.heartbeat(database, job.id, job.elapsed_s, None)
-        jobs.set_state(database, job.id, JobState.QUEUED, only_from=tuple(JobState))
+            check_bound(jobs.job_tasks(database, job.id), None if retarget else job.device, settings.max_weights)
+        only_adds = bool(changed) and changed <= _BUDGET_SETTINGS and not has_work
+        adds = changes.get("trials") or changes.get("trials_per_task")
+        note = _check_limits(job, status, settings, budget, only_adds) if adds else None
+        with database.atomically() as connection:
+            if has_work or changed:
+                _queue(database, job, settings, budget, retarget, suggestions)
+                if foreground:
+                    jobs.heartbeat(database, job.id, job.elapsed_s, None)
+            if note:
+                append_event(connection, job.id, "note", note)
+            append_receipt(connection, receipt, job.id)
         return jobs.find_job(database, job.id)

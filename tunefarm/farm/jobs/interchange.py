@@ -1,12 +1,15 @@
 """A job's history as MetaSchedule's database, and such a database as suggestions for a job."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
 from tunefarm.core.records import Job
-from tunefarm.core.staging import staging_in
+from tunefarm.core.staging import copy_access, staging_in
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
@@ -38,6 +41,22 @@ def check_empty(folder: Path) -> None:
         raise InputError(f"{folder} already holds something. Choose a new or an empty folder.")
 
 
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A draft that becomes `folder`, which must be new or empty, if the block ends well."""
+    target = Path(os.path.realpath(folder))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with staging_in(target.parent) as staging:
+            draft = staging / "new"
+            draft.mkdir()
+            yield draft
+            copy_access(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}.") from error
+
+
 def export_history(
     database: Database, job: Job, folder: Path, top: int, weights: str | None = None, progress: Progress | None = None
 ) -> int:
@@ -46,15 +65,8 @@ def export_history(
     weights, _ = checked_weights(job, weights, progress)
     source = job_model(database, job, weights)
     records = [one for task in job_tasks(database, job.id) for one in _records(database, job, source.device, task, top)]
-    with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
-        try:
-            folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-            with staging_in(folder.absolute().parent) as staging:
-                (written := staging / "new").mkdir()
-                builders.submit(calls.write_history, source, records, written).result()
-                written.replace(folder)
-        except OSError as error:
-            raise InputError(f"{folder} cannot be written: {error.strerror}.") from error
+    with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders, new_folder(folder) as draft:
+        builders.submit(calls.write_history, source, records, draft).result()
     return len(records)
 
 
