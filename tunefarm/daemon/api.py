@@ -252,8 +252,7 @@ def _refuse(_: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": detail.encode(errors="backslashreplace").decode()}, status)
 
 
-def application(database: Database, config: DaemonConfig | None = None) -> FastAPI:
-    config = config or DaemonConfig()
+def application(database: Database, config: DaemonConfig) -> FastAPI:
     transfers = Transfers(database.folder)
     # FastAPI's own pages for the schema load their scripts from another host.
     app = FastAPI(title="tunefarm", version=metadata.version("tunefarm"), docs_url=None, redoc_url=None)
