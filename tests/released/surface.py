@@ -56,7 +56,7 @@ def _printed(results, bundle):
 
 def _http(results):
     with Database(results) as database:
-        schema = application(database, DaemonConfig(), "token").openapi()
+        schema = application(database, DaemonConfig()).openapi()
     for path, methods in schema["paths"].items():
         for method, route in methods.items():
             yield f"{method.upper()} {path}"

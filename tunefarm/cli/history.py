@@ -32,7 +32,7 @@ Weights = Annotated[str | None, typer.Option(metavar="FILE|URL", help="The model
 def _write_folder(job: str, folder: Path, top: int, weights: str | None, results: Path | None, url: str | None) -> int:
     from tunefarm.core.config import results_folder
     from tunefarm.daemon.client import RemoteFarm
-    from tunefarm.farm.jobs.interchange import check_empty, export_history
+    from tunefarm.farm.jobs.interchange import check_empty, export_history, new_folder
     from tunefarm.store.database import Database
     from tunefarm.store.jobs import find_job
 
@@ -42,8 +42,9 @@ def _write_folder(job: str, folder: Path, top: int, weights: str | None, results
     check_empty(folder)
     with RemoteFarm(url) as farm, download_progress() as progress:
         files = farm.metaschedule(job, top, weights, progress)
-    for name, content in files.items():
-        write_file(folder / name, content, "Choose another -o.")
+    with new_folder(folder) as draft:
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
     return len(files.get(METASCHEDULE_RECORDS, b"").splitlines())
 
 

@@ -23,7 +23,7 @@ from tunefarm.models import load_model
 from tunefarm.models.download import Progress
 from tunefarm.models.options import is_download
 from tunefarm.store.database import Database
-from tunefarm.store.results import later_news
+from tunefarm.store.results import later_news, result_stands
 
 _UNTUNED = (
     "With these weights and options, some layers differ from those that the job tuned. To tune them too, submit the "
@@ -83,13 +83,16 @@ def export_job(
             f"Job {job.name} was tuned without weights. Give them with --weights FILE, {published}"
             "or export a bundle that is good for timing only with --random-weights."
         )
+    with database.reading() as connection:
+        stands = result_stands(connection, job)
+        news = None if target else later_news(connection, job)
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
         select = partial(Selection, database, job, builders.call_all, most_bytes, fit=not target)
         selection = select()
         if target and not _merges_carry_over(selection.model.device, target):
             selection = selection.unmerged
         source = replace(selection.model, weights=weights, device=target or selection.model.device)
-        timing = job.timing if selection.as_stored and not target else None
+        timing = job.timing if stands and selection.as_stored and not target else None
         may_differ = weights or job.settings.precision == "float16"
         if may_differ and (new := builders.submit(calls.replan, source, selection.tasks).result()):
             source = replace(source, plan=new.plan)
@@ -99,7 +102,5 @@ def export_job(
                 notes += [*new.notes, _UNTUNED]
         kernels = selection.compiled_for(target) if target else selection.best()
         test = builders.submit(calls.write_bundle, source, kernels, timing, folder.absolute()).result()
-    with database.reading() as connection:
-        news = None if target else later_news(connection, job)
     random = None if model.has_weights else "The weights are random: the bundle's outputs mean nothing."
     return [*notes, *selection.warnings, *filter(None, (news, random, test.caution))]
