@@ -68,11 +68,18 @@ def test_samples_find_the_layer_that_loses_its_digits():
 
 
 @pytest.mark.parametrize(
-    ("model", "cause"), [(chain(1e-3, 1, 1, shift=900.0), "too far"), (chain(1e3, 1e3, 1), "overflow")]
+    ("model", "cause"), [(chain(1e-3, 1, 1, shift=900.0), "too far"), (chain(1, 1, 1, shift=1e5), "overflow")]
 )
 def test_a_selftest_that_can_tell_nothing_says_so(model, cause):
     network = Network(model.onnx)
     assert cause in selftest_of(model, network, stored_in_half(*partition(network, "float16"))).caution
+
+
+def test_a_selftest_takes_smaller_inputs_where_the_usual_ones_overflow():
+    model = chain(1e3, 1e3, 1)
+    network = Network(model.onnx)
+    test = selftest_of(model, network, stored_in_half(*partition(network, "float16")))
+    assert test.caution is None and make(test.inputs["input0"]).max() < 2**-4
 
 
 @pytest.mark.parametrize("name", ["yolo-fastest-1.1.cfg", "yolox-nano.onnx"])

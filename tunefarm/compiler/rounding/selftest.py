@@ -18,6 +18,8 @@ from tunefarm.core.program import RoundingLimit, SelfTest
 
 _INPUT_RANGES = ((0, 1), (0, 255), (0.375, 0.625))
 """A model magnifies rounding least on values like those that it was trained on, and those are not known."""
+_SMALLER_RANGES = ((0, 2**-4), (0, 2**-8), (0, 2**-12))
+"""For a model that overflows on all of those. A run that overflows fails, and a job is timed on its self-test."""
 _STRENGTH, _MARGIN = 2.0, 1.5
 """Most of the margin is in the noise itself, which then also flips the choices that real rounding could."""
 _KERNELS_OVER_LAST_BIT = 20
@@ -90,6 +92,11 @@ def half_selftest(emulation: Emulation, halves: Collection[str], reference: Refe
         (_try(emulation, halves, operands, reference) for operands in distinct),
         key=lambda one: (not one.in_range, max(one.errors.values())),
     )
+    if not best.in_range:
+        smaller = (
+            _try(emulation, halves, model_inputs(emulation.network, span), reference) for span in _SMALLER_RANGES
+        )
+        best = next((one for one in smaller if one.in_range), best)
     inputs, network = _made(best.operands), emulation.network
     for seed in range(1, _runs(best.outputs)):
         errors = _errors(network, emulation.run(inputs, halves, SumNoise(seed, _STRENGTH)), best.outputs)
