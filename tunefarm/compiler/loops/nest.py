@@ -66,7 +66,12 @@ class Nest:
         self._bodies: list[list[Any]] = [[]]
         self._marks: list[tuple[str, str]] = []
         self._branches = 0
-        self.in_vector = False
+        self._vector: tuple[Expr, int] | None = None
+        """The index and the extent of the vector loop that is open."""
+
+    @property
+    def in_vector(self) -> bool:
+        return self._vector is not None
 
     @contextmanager
     def loop(self, extent: Expr, how: str = "serial") -> Iterator[Expr]:
@@ -76,9 +81,11 @@ class Nest:
             return
         index = tirx.Var(f"i{len(self._bodies)}", "int32")
         self._bodies.append([])
-        outside, self.in_vector = self.in_vector, self.in_vector or how == "vectorize"
+        outside = self._vector
+        if how == "vectorize":
+            self._vector = (index, extent)
         yield index
-        self.in_vector = outside
+        self._vector = outside
         body = self._close()
         # A schedule changes a loop under an `if` in place, which spoils the workload in MetaSchedule's database as
         # that is loaded. Such a loop is therefore written in its final form.
@@ -123,6 +130,14 @@ class Nest:
         name = tirx.Var("v", value.ty)
         self._bodies[-1].append(tirx.Bind(name, value))
         return name
+
+    def held(self, value: Expr) -> Expr:
+        """A name for a value that passes through a register. TVM replaces the name from `let` by its expression."""
+        # TVM does not widen a buffer that is declared in a vector loop.
+        lane, lanes = self._vector or (0, 1)
+        register = self.scratch("held", lanes)
+        self.store(register, lane, value)
+        return self.let(register[lane])
 
     def opaque(self, index: Expr) -> Expr:
         """Worked out once, and hidden from TVM, whose analysis of a buffer's range fails on terms that cancel."""
