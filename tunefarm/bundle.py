@@ -69,6 +69,7 @@ class _Graph(BaseModel):
     picture: Preprocessing | None = None
     head: WholeHead | None = None
     names: list[str] = []
+    no_head: str | None = None
     selftest: _Selftest
     kernels: list[_Kernel]
 

@@ -6,6 +6,8 @@ import json
 import runpy
 import sys
 import tarfile
+from ctypes import POINTER, c_size_t
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import MagicMock, PropertyMock
 
@@ -17,8 +19,14 @@ from tests.conftest import ROOT
 from tests.daemon.test_api import client
 from tests.device.runtime.bundles import HOST, bundle_of_model, call, graph_of
 from tests.models.networks import load, write_ends
+from tests.models.planted import DETECT, OBJECTS, SIZE, planted, write_planted
 from tests.rig.farm import Rig
 from tunefarm import Bundle, InputError
+from tunefarm.bundle import loaded_here
+from tunefarm.core.model import ModelSpec
+from tunefarm.device.onboard import BundleError
+from tunefarm.device.onboard.native import CBox
+from tunefarm.farm.jobs.ends_options import model_to_export
 
 PICTURE = np.full((32, 128, 3), (0, 51, 255), np.uint8)
 
@@ -71,6 +79,51 @@ def test_a_classifier_is_described_at_submit_and_again_at_export(run, here, data
         ["a", "b", "c"],
         [0.5] * 3,
     )
+
+
+def test_an_export_keeps_the_jobs_head_or_is_refused(run, here, database, few_turns):
+    write_planted(here / "net.onnx", [planted()], DETECT)
+    write_planted(here / "bare.onnx", [planted() * [1, 1, 1, 1, 0.5, 1]])
+    write_planted(here / "logits.onnx", [planted() - [0, 0, 0, 0, 6, 6]])
+    cv2.imwrite(str(here / "in.png"), np.zeros((*SIZE, 3), np.uint8))
+    assert "--head yolov8" in run("submit", "net.onnx", "--head", "end2end", status=2).err
+    run("submit", "net.onnx", "--trials", 0)
+    assert "would lose its head" in run("export", "net", "-o", "out", "--weights", "logits.onnx", status=2).err
+    refused = client(database).post("/jobs/net/bundle", data={"ends": '{"head": "end2end"}'})
+    assert "not a class's number" in refused.json()["detail"]
+
+    run("export", "net", "-o", "out", "--weights", "bare.onnx")
+    found = [(each["label"], each["score"], each["box"]) for each in run("detect", "out", "in.png", "--json").json]
+    assert found == [("dog", 0.8, OBJECTS[1][2]), ("cat", 0.45, OBJECTS[0][2])]
+    assert graph_of(here / "out")["picture"]["fit"] == "centre"
+
+
+def test_a_job_that_was_stored_with_a_wrong_head_is_exported_with_none(tmp_path):
+    write_planted(tmp_path / "m.onnx", [planted(extras=1).T], DETECT | {"task": "obb"})
+    job = SimpleNamespace(name="old", folder=tmp_path, model=ModelSpec("m.onnx", head="yolov8", names=tuple("abc")))
+    for weights in (None, str(tmp_path / "m.onnx")):
+        model, (warning,) = model_to_export(job, weights, {})
+        assert model.ends.head is None and "no decoder for 'obb'" in warning
+
+
+def test_weights_for_other_classes_do_not_get_the_names_that_the_job_was_given(tmp_path):
+    write_planted(tmp_path / "m.onnx", [planted()], DETECT)
+    other = str(write_planted(tmp_path / "other.onnx", [planted()], DETECT | {"names": "['ant', 'bee']"}))
+    job = SimpleNamespace(name="pets", folder=tmp_path, model=ModelSpec("m.onnx", names=("Katze", "Hund")))
+    with pytest.raises(InputError, match="names other classes"):
+        model_to_export(job, other, {})
+    assert model_to_export(job, other, {"names": ("ant", "bee")})[0].ends.names == ("ant", "bee")
+    assert model_to_export(job, str(tmp_path / "m.onnx"), {})[0].ends.names == ("Katze", "Hund")
+
+
+def test_a_batch_is_refused_rather_than_answered_for_its_first_picture(tmp_path):
+    model = load(write_planted(tmp_path / "m.onnx", [planted().T], DETECT, batch=4))
+    with loaded_here(bundle_of_model(tmp_path / "bundle", model, HOST)) as bundle:
+        assert bundle.run(np.zeros((4, 3, *SIZE), np.float32))["output0"].shape[0] == 4
+        in_c = partial(bundle.runtime.tunefarm_boxes, bundle._handle, 0.25, 0.45, POINTER(CBox)(), c_size_t())
+        for ask in (in_c, bundle.boxes, partial(bundle.detect, PICTURE)):
+            with pytest.raises(BundleError, match="with a batch of 1"):
+                ask()
 
 
 def test_python_gives_the_same_here_and_on_a_board(detector, tmp_path):

@@ -15,6 +15,8 @@ GRID = np.float32(
     [(x, y, stride) for stride in (8, 16, 32) for y in range(SIZE[0] // stride) for x in range(SIZE[1] // stride)]
 )
 CELLS = len(GRID)
+PETS = {"names": "{0: 'cat', 1: 'dog'}", "stride": "32"}
+DETECT = PETS | {"task": "detect", "end2end": "False"}
 
 
 def planted(form="centres", objectness=False, anchors=1, extras=0, on_grid=True):

@@ -6,14 +6,24 @@ import numpy as np
 import pytest
 
 from tests.device.onboard.reference import ReferenceBundle
-from tests.models.planted import CELLS, GRID, OBJECTS, SIZE, end2end, planted, submitted, write_model, write_planted
+from tests.models.planted import (
+    CELLS,
+    DETECT,
+    GRID,
+    OBJECTS,
+    PETS,
+    SIZE,
+    end2end,
+    planted,
+    submitted,
+    write_model,
+    write_planted,
+)
 from tunefarm.bundle import host_runtime
 from tunefarm.core.errors import InputError
 from tunefarm.device.onboard.interpreter import Interpreter
 
 DETECTORS = ("yolov5", "yolov8", "end2end", "yolox")
-PETS = {"names": "{0: 'cat', 1: 'dog'}", "stride": "32"}
-DETECT = PETS | {"task": "detect", "end2end": "False"}
 NMS = DETECT | {"args": "{'batch': 1, 'nms': True}"}
 RAW_MAPS = [np.zeros((66, SIZE[0] // stride, SIZE[1] // stride)) for stride in (8, 16, 32)]
 AS_LOGITS = [0, 0, 0, 0, -6, -6]
@@ -104,7 +114,8 @@ def test_other_outputs_are_right_or_refused(tmp_path, outputs, metadata, heads):
 @pytest.mark.parametrize(
     ("output", "metadata", "names", "message"),
     [
-        (planted().T, DETECT, "abc", "3 class names .* such as 1x7x252, but .*1x6x252"),
+        (planted().T, DETECT, "abc", "3 class names .* such as 1x7x252, but .*1x6x252.* It has 2 classes"),
+        (planted(objectness=True), {}, "abc", "its fifth value is an objectness"),
         (end2end(9), PETS | {"task": "detect"}, "abc", "3 names, but the model has 2"),
         (end2end(9), {}, "a", "class 1, but there are only 1 names"),
     ],
@@ -118,6 +129,7 @@ SIDES = "near = Sub(middles, a) far = Add(middles, b) "
 CENTRED = SIDES + "sum = Add(near, far) xy = Div(sum, two) wh = Sub(far, near) "
 SCALED = "cells = Concat<axis=2>(xy, wh) boxes = Mul(cells, strides) "
 JOINED = "output = Concat<axis=2>(boxes, scores)"
+QUANTISED = "all = Concat<axis=2>(boxes, scores) q = QuantizeLinear(all, step) output = DequantizeLinear(q, step)"
 
 
 def write_untrained(path, decoding, metadata=()):
@@ -131,6 +143,7 @@ def write_untrained(path, decoding, metadata=()):
         "cells_xy": GRID[:, :2],
         "middles": GRID[:, :2] + 0.5,
         "strides": GRID[:, 2:],
+        "step": np.array(2.5, np.float32),
         "two": np.float32([2]),
         "ones": np.ones((1, CELLS, 1), np.float32),
     }
@@ -148,6 +161,7 @@ def write_untrained(path, decoding, metadata=()):
         pytest.param("xy = Add(a, cells_xy) wh = Exp(b) " + SCALED + JOINED, "yolox", False, id="decoded yolox"),
         pytest.param("output = Concat<axis=2>(a, b, scores)", "yolox", False, id="yolox"),
         pytest.param("cos = Cos(b) xy = Add(middles, cos) wh = Abs(a) " + SCALED + JOINED, None, None, id="rotated"),
+        pytest.param(CENTRED + SCALED + QUANTISED, None, None, id="scores quantised with the boxes"),
     ],
 )
 def test_the_last_operators_tell_untrained_families_apart(tmp_path, decoding, head, corners):
@@ -170,7 +184,6 @@ def write_classifier(path, logits, ending, outputs=("output",)):
         "bias": np.float32(logits),
         "shape": np.int64([1, -1, 1, 1]),
         "step": np.array(1 / 255, np.float32),
-        "zero": np.array(0, np.uint8),
     }
     body = "pooled = GlobalAveragePool(images) features = Flatten(pooled) logits = Gemm(features, weights, bias) "
     return write_model(path, body + ending, constants, outputs)

@@ -19,6 +19,11 @@ _FIXED_VALUES = {"yolov5": 5, "yolov8": 4, "yolox": 5, "end2end": 6}
 """Of a box, before its classes' scores."""
 _YOLOX_STRIDES = (USUAL_STRIDES, (*USUAL_STRIDES, 64))
 _WHOLE_SLACK = 1e-3
+_FAMILIES = {
+    "yolov5": "YOLOv6's, with an objectness of 1",
+    "yolov8": "YOLOv8's, with no objectness",
+    "yolox": "YOLOX's, which takes its pictures in another way",
+}
 
 
 def box_readings(
@@ -114,6 +119,11 @@ class BoxCheck:
         """Raises Misfit, or gives the head as the decoder needs it."""
         if self._decoding & {"Cos", "Sin"}:
             raise Misfit("its boxes are rotated, and there is no decoder for those")
+        if (step := self._evidence.rounding_step(self._head.output)) > 2 * MIN_SCORE:
+            raise Misfit(
+                f"its scores are quantised together with its boxes, in steps of {step:.3g}, which loses them. "
+                "Quantise the model again without its last operators"
+            )
         if self._head.kind == "end2end":
             self._check_end2end()
             return self._head
@@ -166,8 +176,8 @@ class BoxCheck:
         family = self._family()
         if family and family != kind:
             raise Misfit(f"it is {_FAMILIES[family]}")
-        if family is None and not self._stated.names and self._has_objectness() == (kind == "yolov8"):
-            raise Misfit(f"its fifth value is {'an objectness' if kind == 'yolov8' else 'not an objectness'}")
+        if family is None:
+            self._check_objectness()
 
     def _family(self) -> HeadKind | None:
         """Of a model with one box for each cell, by how its graph makes the boxes."""
@@ -177,18 +187,28 @@ class BoxCheck:
             return "yolov8"
         return "yolox" if "Exp" in self._decoding else None
 
-    def _has_objectness(self) -> bool:
+    def _check_objectness(self) -> None:
+        """With an objectness, an object has two high scores. Without, it usually has one."""
+        wants_objectness = self._head.kind != "yolov8"
+        first = self._scores[:, 0]
+        is_paired = first * self._scores[:, 1:].max(axis=1, initial=0) > MIN_SCORE
+        is_lone = (self._scores.max(axis=1) > MIN_SCORE) & ~is_paired
         if self._scores.shape[1] == 1:
-            return False
-        objectness = self._scores[:, 0]
-        return bool(objectness.min() > 1 - _WHOLE_SLACK or (objectness * self._scores[:, 1:].max(1)).max() > MIN_SCORE)
-
-
-_FAMILIES = {
-    "yolov5": "YOLOv6's, with an objectness of 1",
-    "yolov8": "YOLOv8's, with no objectness",
-    "yolox": "YOLOX's, which takes its pictures in another way",
-}
+            has_objectness = False
+        elif first.min() > 1 - _WHOLE_SLACK:
+            has_objectness = True
+        elif is_lone.any() and not is_paired.any():
+            has_objectness = False
+        elif self._stated.names:
+            return
+        elif is_paired.any() and not is_lone.any():
+            has_objectness = True
+        elif self._is_stated and not self._head.transposed:
+            return
+        else:
+            raise Misfit("nothing shows whether its fifth value is an objectness, as the count of --names would")
+        if has_objectness != wants_objectness:
+            raise Misfit(f"its fifth value is {'an objectness' if has_objectness else 'not an objectness'}")
 
 
 def _check_scores(scores: Array) -> None:

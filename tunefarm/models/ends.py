@@ -10,7 +10,6 @@ from tunefarm.core.model import Model, ModelSpec
 from tunefarm.device.onboard import Port
 from tunefarm.device.onboard.ends import plain_picture, takes_no_picture
 from tunefarm.models.evidence import Evidence
-from tunefarm.models.evidence import ports_of as ports_of
 from tunefarm.models.heads import HeadChoice, NoHead
 from tunefarm.models.metadata import Description, describe
 
@@ -52,11 +51,7 @@ def with_darknet_ends(model: Model, spec: ModelSpec) -> Model:
     return replace(model, ends=_with_head(Ends(picture, names=names), evidence, stated, lambda _: picture))
 
 
-def with_onnx_ends(model: Model, metadata: Mapping[str, str], _: ModelSpec) -> Model:
-    return replace(model, metadata=metadata)
-
-
-def with_graph_ends(model: Model, spec: ModelSpec) -> Model:
+def with_onnx_ends(model: Model, spec: ModelSpec) -> Model:
     evidence = Evidence(model.onnx)
     names = tuple(map(as_text, spec.names))
     plain = _picture(evidence.inputs, spec)

@@ -94,6 +94,13 @@ class Evidence:
         softmaxes = [node for node in self._after_layers(output) if node.op_type in ("LogSoftmax", "Softmax")]
         return any(tensors[node.output[0]].shape[attribute(node, "axis", -1)] == 1 for node in softmaxes)
 
+    def rounding_step(self, output: str) -> float:
+        """The step to which the whole output is quantised; 0 if it is not."""
+        nodes = self._walk_back(output, lambda node: node.op_type in _MOVES - {"Concat"})
+        names = {node.input[1] for node in nodes if node.op_type == "DequantizeLinear"}
+        scales = [onnx.numpy_helper.to_array(tensor) for tensor in self._graph.initializer if tensor.name in names]
+        return max((float(scale.min()) for scale in scales), default=0.0)
+
     def _after_layers(self, output: str) -> list[onnx.NodeProto]:
         return self._walk_back(output, lambda node: node.op_type not in LAYERS)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tunefarm.core.ends import HeadKind, Preprocessing, WholeHead
 from tunefarm.models.box_forms import grid_of
@@ -86,14 +87,12 @@ class HeadChoice:
             return f"Submit or export it with {flags}{which}."
         if stated.nms and (tensor := self._tensor_before_nms(stated)):
             return f"Submit it with --output-names {tensor}, which its NMS takes."
-        # A detector's further values could be anything, so they are not offered as classes.
-        picture = self._picture_for("classifier")
-        for head in class_readings(self._evidence, picture, 0):
-            if not holds_features(self._evidence, head.output):
-                if stated.names and len(stated.names) != head.classes:
-                    return f"If it is a classifier, it needs --names with {head.classes}."
-                if "classifier" not in stated.kinds:
-                    return "If it is a classifier, submit or export it with --head classifier."
+        unnamed, _ = self._fitting(stated.kinds, replace(stated, names=()), is_stated=False)
+        if len(unnamed) == 1 and unnamed[0].classes:
+            return f"It has {unnamed[0].classes} classes, so --names needs as many."
+        readings = class_readings(self._evidence, self._picture_for("classifier"), 0)
+        if "classifier" not in stated.kinds and any(not holds_features(self._evidence, h.output) for h in readings):
+            return "If it is a classifier, submit or export it with --head classifier, and its own --mean and --std."
         return "No other head fits it." if stated.kinds else "No head fits it."
 
     def _tensor_before_nms(self, stated: Description) -> str | None:

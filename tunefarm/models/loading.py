@@ -14,7 +14,7 @@ from tunefarm.models.darknet.network import Network
 from tunefarm.models.darknet.reader import build_network
 from tunefarm.models.darknet.weights import read_weights
 from tunefarm.models.download import Progress, download
-from tunefarm.models.ends import as_text, with_darknet_ends, with_graph_ends
+from tunefarm.models.ends import as_text, with_darknet_ends, with_onnx_ends
 from tunefarm.models.onnx_files.reader import check_same_network, load_onnx, read_whole, whole_file
 from tunefarm.models.options import PUBLISHED, is_download, is_url
 
@@ -27,7 +27,7 @@ def load_model(spec: ModelSpec, base: Path = Path(), *, progress: Progress | Non
             retrained = load_onnx(_path(spec.weights, base), spec)
             check_same_network(model, retrained, spec.weights)
             model = replace(retrained, name=model.name, metadata={**model.metadata, **retrained.metadata})
-        return _from_files(with_graph_ends(model, spec), _path(spec.weights or spec.source, base))
+        return _from_files(with_onnx_ends(model, spec), _path(spec.weights or spec.source, base))
     network = _network(spec, base)
     path = _weights_file(spec, base, network, progress)
     model = network.model(read_weights(path, network.layout) if path else None, spec.output_names)

@@ -33,7 +33,9 @@ class Description:
 
 def describe(metadata: Mapping[str, str]) -> Description:
     task = metadata.get("task")
-    if "names" not in metadata or (task is None and "stride" not in metadata):
+    if task == "obb":
+        return Description(no_decoder=task)
+    if "names" not in metadata or not ("stride" in metadata or task in ("classify", *_BOX_TASKS)):
         return Description()
     if metadata.get("head", "").startswith("RTDETR"):
         return Description(no_decoder="RT-DETR")

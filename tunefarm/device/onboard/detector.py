@@ -9,13 +9,14 @@ from typing import Any, Callable, Dict, Mapping, Sequence
 
 from .answers import Answer, Detection
 from .detect_options import DetectError, Options
-from .drawing import Writer
 from .executor import cautions
 from .interpreter import Interpreter
 from .pictures import Fit, Outputs, Prepare
 from .printing import Report
 from .read_ahead import ReadAhead
 from .sources import Folder, Frame, open_source
+from .terminal import plain
+from .writer import Writer
 
 _OTHERS_NAMED = 5
 
@@ -52,12 +53,12 @@ class Detector:
         others = self._source.others if isinstance(self._source, Folder) else []
         if others:
             more = f" and {len(others) - _OTHERS_NAMED:,} more" if len(others) > _OTHERS_NAMED else ""
-            print(f"note: Not taken for images: {', '.join(others[:_OTHERS_NAMED])}{more}.", file=sys.stderr)
+            print(plain(f"note: Not taken for images: {', '.join(others[:_OTHERS_NAMED])}{more}."), file=sys.stderr)
         with ExitStack() as stack:
             frames = stack.enter_context(closing(ReadAhead(self._source, self._options.frames)))
             stack.callback(lambda: self._report.close(is_simulated(), frames.dropped))
             if self._writer:
-                stack.callback(self._writer.close)
+                stack.enter_context(self._writer)
             self._loop(frames, prepare, stack.enter_context(ThreadPoolExecutor(1)))
         if self._source.skipped:
             raise DetectError("\n".join(["Some images were left out:", *self._source.skipped]))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def _as_picture(given: Any) -> "Array":
     if isinstance(given, (str, os.PathLike)):
         try:
-            from .sources import read_image
+            from .images import read_image
         except ImportError as error:
             raise missing("A picture's file needs OpenCV", error) from None
         return read_image(os.fspath(given))

@@ -13,7 +13,6 @@ from onnx import GraphProto, ModelProto, TensorProto, external_data_helper, help
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model, ModelSpec
 from tunefarm.models import graph
-from tunefarm.models.ends import with_onnx_ends
 from tunefarm.models.limits import MAX_NODES, MAX_WEIGHT_BYTES, check_tensor, check_weight_bytes, read_file, shape_text
 from tunefarm.models.onnx_files import float16
 from tunefarm.models.onnx_files.batch_norm import fold_batch_norms
@@ -97,7 +96,7 @@ def _load(path: Path, spec: ModelSpec, widen: bool) -> Model:
         nodes = graph.needed_nodes(folded.nodes, outputs)
         constants = folded.used_constants(nodes)
         data = graph.serialize(path.stem, nodes, folded.tensors, constants, list(inputs), outputs, folded.opset)
-    return with_onnx_ends(Model(path.stem, data, has_weights=True, metadata=metadata), metadata, spec)
+    return Model(path.stem, data, has_weights=True, metadata=metadata)
 
 
 def check_same_network(model: Model, retrained: Model, origin: str) -> None:
