@@ -64,10 +64,16 @@ def boards(
     from tunefarm.boards.tvm_rpc.tracker import summary
     from tunefarm.core.config import tracker_address
     from tunefarm.core.errors import NoBoard
+    from tunefarm.daemon.board_states import true_states
+    from tunefarm.daemon.farms import LocalFarm
+    from tunefarm.store.devices import list_boards
 
     address = tracker_address(tracker)
     with farms.open_farm(results, server, "read") as farm:
-        seen = farm.boards()
+        if isinstance(farm, LocalFarm):
+            seen = list_boards(farm.database, true_states(farm.database, [address]))
+        else:
+            seen = farm.boards()
     try:
         queues, trouble = summary(address), None
     except NoBoard as error:

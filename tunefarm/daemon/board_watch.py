@@ -1,15 +1,15 @@
 """Logging when trackers and their boards come and go, also while no job holds a board."""
 
 from collections import Counter
-from contextlib import suppress
 
 from tunefarm.boards.tvm_rpc import tracker
-from tunefarm.core.address import DEFAULT_TRACKER, Address
+from tunefarm.core.address import Address
 from tunefarm.core.errors import NoBoard
 from tunefarm.core.records import ACTIVE_STATES
+from tunefarm.daemon.board_states import true_states
 from tunefarm.report.data.quantities import counted
 from tunefarm.store.database import Database
-from tunefarm.store.devices import note_presence, unused_boards
+from tunefarm.store.devices import note_states
 from tunefarm.store.events import log_event
 from tunefarm.store.jobs import list_jobs
 
@@ -29,7 +29,7 @@ def changes(address: Address, before: Census, now: Census) -> list[str]:
 
 
 class BoardWatch:
-    """Watches the daemon's own tracker, and those of the active jobs."""
+    """Watches the tracker that the daemon hosts or is configured with, and those of the active jobs."""
 
     def __init__(self, database: Database, own_tracker: Address | None) -> None:
         self._database, self._own_tracker = database, own_tracker
@@ -38,7 +38,8 @@ class BoardWatch:
     def check(self) -> None:
         used = {job.settings.tracker for job in list_jobs(self._database, ACTIVE_STATES) if job.settings.key}
         addresses = {Address.parse(text) for text in used if text}
-        for address in addresses | ({self._own_tracker} if self._own_tracker else set()):
+        addresses |= {self._own_tracker} if self._own_tracker else set()
+        for address in addresses:
             census: Census
             try:
                 census = Counter({key: len(queue.servers) for key, queue in tracker.summary(address).items()})
@@ -47,16 +48,4 @@ class BoardWatch:
             for message in changes(address, self._last.get(address, Counter()), census):
                 log_event(self._database, None, "note", message)
             self._last[address] = census
-        self._note_who_is_gone()
-
-    def _note_who_is_gone(self) -> None:
-        unused = unused_boards(self._database)
-        for place in {place for *_, place in unused}:
-            # A tracker that does not answer says nothing of its boards.
-            with suppress(NoBoard):
-                asked = Address.parse(place) if place else DEFAULT_TRACKER
-                queues = tracker.summary(asked)
-                for identity, key, address, _ in (board for board in unused if board[-1] == place):
-                    servers = queues.get(key, tracker.Queue()).servers
-                    listed = any(one.is_at(Address.parse(address), asked.host) for one in servers)
-                    note_presence(self._database, identity, listed)
+        note_states(self._database, true_states(self._database, addresses))

@@ -18,7 +18,7 @@ from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc.services import start_proxy, start_tracker
 from tunefarm.boards.tvm_rpc.tracker import is_loopback
 from tunefarm.core.address import Address
-from tunefarm.core.config import DaemonConfig, FarmConfig, tracker_address
+from tunefarm.core.config import DaemonConfig, FarmConfig, stated_tracker, tracker_address
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.daemon.access import LINK_TERMS, Access
 from tunefarm.daemon.api import application
@@ -172,7 +172,7 @@ def serve(results: Path, config: FarmConfig, stop: threading.Event, say: Say, pr
             supervisor.dispatch: 1,
             supervisor.check_heartbeats: min(10, config.daemon.hang_timeout / 3),
             _event_echo(database, say): 2,
-            BoardWatch(database, own_tracker).check: 15,
+            BoardWatch(database, own_tracker or stated_tracker()).check: 15,
             lambda: remove_stale(database.folder): 3600,
         }
         if config.webhooks:

@@ -1,13 +1,15 @@
 """Device classes, and the boards that have been seen."""
 
 import time
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, func, select, update
 from sqlalchemy.dialects.sqlite import insert
 
+from tunefarm.core.address import DEFAULT_TRACKER
 from tunefarm.core.device import Device
 from tunefarm.core.records import BoardStatus
 from tunefarm.core.runner import Board
@@ -19,7 +21,27 @@ from tunefarm.store.ownership import is_owned
 from tunefarm.store.schema import boards, devices, jobs, reference_kernels, trials
 
 _DEVICE = TypeAdapter(Device)
-_UNUSED = ("idle", "gone")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A board as it was last seen, and where to look for it."""
+
+    identity: str
+    key: str | None
+    address: str
+    state: str
+    last_seen_at: float
+    job_runs: bool
+    """Whether the job that last met it has a process."""
+    trackers: frozenset[str]
+    """Those of all jobs with its key, removed ones too."""
+    is_dialled: bool
+    """Whether jobs reach it by its address, with no tracker."""
+
+    @property
+    def is_held(self) -> bool:
+        return self.job_runs and self.state == "working"
 
 
 def decode_device(stored: dict[str, Any]) -> Device:
@@ -89,7 +111,8 @@ def note_board(
             append_event(connection, job_id, *event, board=board.identity)
 
 
-def list_boards(database: Database) -> list[BoardStatus]:
+def list_boards(database: Database, newer_states: Mapping[Sighting, str] | None = None) -> list[BoardStatus]:
+    states = {board.identity: state for board, state in (newer_states or {}).items()}
     recent = (
         select(func.count())
         .where(trials.c.board == boards.c.identity, trials.c.measured_at > time.time() - 3600)
@@ -115,7 +138,7 @@ def list_boards(database: Database) -> list[BoardStatus]:
                 kind=row.kind,
                 device=device.label,
                 simulated=device.simulated,
-                state="idle" if abandoned else row.state,
+                state=states.get(row.identity, "idle" if abandoned else row.state),
                 temp_c=row.temp_c,
                 trials_per_hour=row.recent,
                 last_fault=row.last_fault,
@@ -125,21 +148,33 @@ def list_boards(database: Database) -> list[BoardStatus]:
     return found
 
 
-def unused_boards(database: Database) -> list[tuple[str, str, str, str | None]]:
-    """The identity, key, address and tracker of each board that is idle or gone, and that a tracker once listed."""
-    query = (
-        select(boards.c.identity, boards.c.key, boards.c.address, jobs.c.settings)
-        .join(jobs, jobs.c.id == boards.c.job_id)
-        .where(boards.c.state.in_(_UNUSED), boards.c.key.is_not(None))
-    )
+def sightings(database: Database) -> list[Sighting]:
+    """Every board, the one seen last first."""
+    query = select(boards, jobs.c.folder).outerjoin(jobs, jobs.c.id == boards.c.job_id)
     with database.reading() as connection:
-        return [(row.identity, row.key, row.address, row.settings.get("tracker")) for row in connection.execute(query)]
-
-
-def note_presence(database: Database, identity: str, is_listed: bool) -> None:
-    """It leaves alone a board that a job has taken meanwhile."""
-    before, after = ("gone", "idle") if is_listed else ("idle", "gone")
-    with database.writing() as connection:
-        connection.execute(
-            update(boards).where(boards.c.identity == identity, boards.c.state == before).values(state=after)
+        rows = connection.execute(query.order_by(boards.c.last_seen_at.desc())).all()
+        settings = connection.execute(select(jobs.c.settings)).scalars().all()
+    dialled = {one.get("server_address") for one in settings}
+    return [
+        Sighting(
+            identity=row.identity,
+            key=row.key,
+            address=row.address,
+            state=row.state,
+            last_seen_at=row.last_seen_at,
+            job_runs=bool(row.folder) and is_owned(database.folder / row.folder),
+            trackers=frozenset(
+                one.get("tracker") or str(DEFAULT_TRACKER) for one in settings if one.get("key") == row.key
+            ),
+            is_dialled=row.key is None and row.address in dialled,
         )
+        for row in rows
+    ]
+
+
+def note_states(database: Database, states: Mapping[Sighting, str]) -> None:
+    """It leaves alone a board that a job has met meanwhile."""
+    for board, state in states.items():
+        unchanged = (boards.c.identity == board.identity) & (boards.c.last_seen_at == board.last_seen_at)
+        with database.writing() as connection:
+            connection.execute(update(boards).where(unchanged).values(state=state))

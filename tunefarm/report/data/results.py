@@ -1,7 +1,8 @@
 """A results folder as pandas frames."""
 
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -59,13 +60,29 @@ def numbered(trials: pd.DataFrame) -> pd.DataFrame:
     return trials.assign(trial=(trials["kind"] == TrialKind.SEARCH).astype("int64").cumsum())
 
 
-def task_frame(status: JobStatus) -> pd.DataFrame:
+def _profiled_ms(status: JobStatus, profile: Mapping[str, Any] | None) -> dict[str, float]:
+    """By task, the time of all its calls in the profile. Empty unless that is of the model as it now stands."""
+    times_ms: defaultdict[str, float] = defaultdict(float)
+    for call in profile["kernels"] if profile else ():
+        times_ms[call["task"]] += call["ms"]
+    called = {task.name for task in status.tasks if task.weight}
+    return dict(times_ms) if status.model_ms and times_ms.keys() == called and any(times_ms.values()) else {}
+
+
+def task_frame(status: JobStatus, profile: Mapping[str, Any] | None = None) -> pd.DataFrame:
+    """`share` goes by the times inside the model where there are such, and else by each kernel's time alone."""
     tasks = _records(TaskStatus, status.tasks)
-    model_ms = tasks["weight"] * tasks["best_ms"]
+    if profiled_ms := _profiled_ms(status, profile):
+        parts_ms = tasks["name"].map(profiled_ms).astype(float).fillna(0)
+    else:
+        parts_ms = tasks["weight"] * tasks["best_ms"]
+    share = parts_ms / parts_ms.sum()
     return tasks.assign(
         speedup=tasks["baseline_ms"] / tasks["best_ms"],
         gflops=tasks["flops"] / tasks["best_ms"] / 1e6,
-        share=model_ms / model_ms.sum(),
+        share=share,
+        # The profile is a run of its own, so only its proportions hold for the whole model's time.
+        in_model_ms=share * status.model_ms if profiled_ms and status.model_ms else float("nan"),
         simulated=status.simulated,
     )
 
@@ -136,6 +153,7 @@ class Results:
         names = {task.workload: task.name for task in status.tasks}
         trials = trials.assign(task=trials["workload"].map(names).astype("string"))[_TRIAL_COLUMNS]
         comparison = TypeAdapter(Comparison).validate_python(compared) if compared else None
+        tasks = task_frame(status, profile)
         return JobResults(
-            status, task_frame(status), trials, events, phases_s, self.folder, profile=profile, comparison=comparison
+            status, tasks, trials, events, phases_s, self.folder, profile=profile, comparison=comparison
         )

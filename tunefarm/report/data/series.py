@@ -24,6 +24,21 @@ def heaviest_first(tasks: pd.DataFrame) -> pd.DataFrame:
     return tasks.sort_values("share", ascending=False, kind="stable")
 
 
+def is_profiled(job: JobResults) -> bool:
+    """Whether its kernels were timed inside the model."""
+    return bool(job.tasks["in_model_ms"].notna().any())
+
+
+def kernels(job: JobResults) -> pd.DataFrame:
+    """The timed tasks that the model runs, the slowest first. Every ranking of layers on a page comes from here.
+
+    `run_ms` is the time of all a task's calls in one run, and `run_gflops` its speed in that time.
+    """
+    tasks = heaviest_first(job.tasks[job.tasks["weight"] > 0].dropna(subset="share"))
+    run_ms = tasks["in_model_ms"].fillna(tasks["weight"] * tasks["best_ms"])
+    return tasks.assign(run_ms=run_ms, run_gflops=tasks["weight"] * tasks["flops"] / run_ms / 1e6)
+
+
 def _best_so_far(latencies_ms: NDArray[np.float64], default_ms: float, best_ms: float) -> NDArray[np.float64]:
     """It starts at the default and never passes the best, as `status` has both: a first timing may have been lucky."""
     return np.fmin.accumulate(np.fmin(np.maximum(latencies_ms, np.nan_to_num(best_ms)), default_ms))
@@ -65,17 +80,18 @@ def corners(curve: pd.DataFrame) -> pd.DataFrame:
 
 
 def task_curve(job: JobResults, task: Mapping[Any, Any]) -> pd.DataFrame:
-    """One task's trials, with `number`, the count of its search trials, and `best_ms` so far.
+    """One task's trials, with `number`, the count of its search trials, and `best_ms`, the fastest so far.
 
     The default's row has the time that `status` gives it, so that every figure means the same by "default".
     """
     trials = own_trials(job)
     trials = trials[trials["workload"] == str(task["workload"])]
     timed_default = (trials["kind"] == TrialKind.DEFAULT) & trials["latency_ms"].notna()
+    latency_ms = trials["latency_ms"].mask(timed_default, task["baseline_ms"])
     return trials.assign(
         number=(trials["kind"] == TrialKind.SEARCH).astype("int64").cumsum(),
-        latency_ms=trials["latency_ms"].mask(timed_default, task["baseline_ms"]),
-        best_ms=_best_so_far(_candidates_ms(trials), task["baseline_ms"], task["best_ms"]),
+        latency_ms=latency_ms,
+        best_ms=np.fmin.accumulate(np.fmin(latency_ms.to_numpy(float), task["baseline_ms"])),
     )
 
 

@@ -26,9 +26,12 @@ def on_time(job: JobResults) -> list[str]:
             found.append(f"So it takes about {ratio:.0f} builders to keep one board busy.")
         if tuning_s := totals.get(timeline.TUNING):
             found.append(f"While tuning, the job made {number(searched / tuning_s * 60)} trials a minute.")
-    timed = series.heaviest_first(job.tasks.dropna(subset="share"))
-    if len(timed) == len(job.tasks) > 1:
-        found.append(f"The slowest task, {timed['name'].iloc[0]}, is {timed['share'].iloc[0]:.0%} of the latency.")
+    kernels = series.kernels(job)
+    if len(kernels) == (job.tasks["weight"] > 0).sum() > 1:
+        slowest = kernels.iloc[0]
+        calls = f" ({slowest['weight']} calls)" if slowest["weight"] > 1 else ""
+        whole = "the whole model's time" if series.is_profiled(job) else "the sum of kernels, each timed alone"
+        found.insert(0, f"The slowest layer is {slowest['name']}{calls}, with {slowest['share']:.0%} of {whole}.")
     return found or ["The job has done no work yet."]
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import re
-from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -47,6 +46,7 @@ def environment(*loaders: jinja2.BaseLoader) -> jinja2.Environment:
         percent=quantities.percent,
         duration=quantities.duration,
         count="{:,}".format,
+        counted=quantities.counted,
         moment=_moment,
         with_commands=_with_commands,
         improvement=verdicts.improvement,
@@ -59,19 +59,26 @@ def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
     return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
-def job_context(job: JobResults, figure_url: Callable[[str], str]) -> dict[str, Any]:
-    """What `job.html` shows."""
+def _task_table(job: JobResults) -> pd.DataFrame:
+    """Tasks that have no timing, or that the model does not run, come last and with no time."""
+    kernels = series.kernels(job)
+    others = job.tasks.drop(index=kernels.index).assign(share=float("nan"))
+    return pd.concat([kernels, others])
+
+
+def job_context(job: JobResults) -> dict[str, Any]:
+    """What `job.html` shows. The page that includes it adds a macro `figure(name, alt)`."""
     return {
         "status": job.status,
         "status_at": job.read_at,
         "read_at": job.read_at,
-        "figure_url": figure_url,
         "compared": job.comparison,
         "comparison": comparison,
         "on_time": findings.on_time(job),
         "on_trust": findings.on_trust(job),
         "on_boards": findings.on_boards(job),
-        "tasks": _rows(series.heaviest_first(job.tasks)),
+        "is_profiled": series.is_profiled(job),
+        "tasks": _rows(_task_table(job)),
         "moving": {task.workload for task in verdicts.moving_tasks(job.status)},
         "failures": _rows(series.failures(job)),
         "boards": _rows(series.board_summary(job).reset_index(names="name")),
@@ -84,7 +91,7 @@ def report_page(job: JobResults) -> str:
     # Imported here so that a daemon loads matplotlib only when someone looks at a figure.
     from tunefarm.report.plots.figures import draw
 
-    def figure_url(name: str) -> str:
-        return f"data:image/png;base64,{base64.b64encode(draw(job, name)).decode()}"
+    def figure_url(name: str, narrow: bool) -> str:
+        return f"data:image/png;base64,{base64.b64encode(draw(job, name, narrow=narrow)).decode()}"
 
-    return environment().get_template("report.html").render(job_context(job, figure_url))
+    return environment().get_template("report.html").render(job_context(job), figure_url=figure_url)

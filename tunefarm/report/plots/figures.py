@@ -15,7 +15,7 @@ from tunefarm.report.plots import model_plots, style, time_plots, trial_plots
 from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.report.plots.roofline import plot_roofline
 
-_DPI = 150
+_DPI, _NARROW_DPI = 150, 250
 # matplotlib is not thread-safe, and the dashboard serves from several threads.
 _drawing = threading.Lock()
 
@@ -23,7 +23,7 @@ _drawing = threading.Lock()
 @dataclass(frozen=True)
 class _View:
     plot: Callable[..., Axes]
-    height_in: Callable[[JobResults], float] = lambda _: style.HEIGHT_IN
+    height_in: Callable[[JobResults, bool], float] = lambda _, narrow: style.chart_height_in(narrow)
     lays_itself_out: bool = False
 
 
@@ -40,21 +40,23 @@ FIGURES = {
 
 
 def _render(
-    plot: Callable[..., Axes], height_in: float, file_format: FigureFormat, lays_itself_out: bool = False
+    plot: Callable[..., Axes], height_in: float, file_format: FigureFormat, lays_itself_out: bool = False, narrow: bool = False
 ) -> bytes:
+    width_in, dpi = (style.NARROW_IN, _NARROW_DPI) if narrow else (style.WIDTH_IN, _DPI)
     with _drawing, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure = Figure((style.WIDTH_IN, height_in), _DPI)
+        figure = Figure((width_in, height_in), dpi)
         figure.set_layout_engine("none" if lays_itself_out else "constrained")
         plot(ax=figure.add_axes((0, 0, 1, 1)) if lays_itself_out else figure.add_subplot())
         buffer = io.BytesIO()
-        figure.savefig(buffer, format=file_format, dpi=_DPI)
+        figure.savefig(buffer, format=file_format, dpi=dpi)
     return buffer.getvalue()
 
 
-def draw(job: JobResults, name: str, file_format: FigureFormat = FigureFormat.PNG) -> bytes:
+def draw(job: JobResults, name: str, file_format: FigureFormat = FigureFormat.PNG, narrow: bool = False) -> bytes:
+    """A `narrow` figure is for a phone."""
     view = FIGURES[name]
-    return _render(partial(view.plot, job), view.height_in(job), file_format, view.lays_itself_out)
+    return _render(partial(view.plot, job), view.height_in(job, narrow), file_format, view.lays_itself_out, narrow)
 
 
 def draw_comparison(

@@ -1,8 +1,8 @@
 """Figures of the whole model's latency."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -103,37 +103,49 @@ def plot_comparison(jobs: Sequence[JobResults], against: Against = "trials", *, 
     return ax
 
 
-def _kernels(job: JobResults) -> pd.DataFrame:
-    return series.heaviest_first(job.tasks.dropna(subset="best_ms"))
+def kernels_height_in(job: JobResults, narrow: bool = False) -> float:
+    return style.rows_height_in(min(len(series.kernels(job)), _MOST_KERNELS), narrow)
 
 
-def kernels_height_in(job: JobResults) -> float:
-    return style.rows_height_in(min(len(_kernels(job)), _MOST_KERNELS))
+def _kernels_title(job: JobResults, timed: int) -> str:
+    title = "Each layer inside the model" if series.is_profiled(job) else "Default against tuned, each kernel alone"
+    some = f": the {_MOST_KERNELS} slowest of {timed}" if timed > _MOST_KERNELS else ""
+    untimed = int((job.tasks["weight"] > 0).sum()) - timed
+    return title + some + (f" ({counted(untimed, 'task')} not timed)" if untimed else "")
+
+
+def _kernel_labels(task: Mapping[Any, Any]) -> tuple[str, str]:
+    calls = f" ({task['weight']} calls)" if task["weight"] > 1 else ""
+    parts = [number(task["run_ms"], " ms"), f"{task['share']:.0%}"]
+    parts += [f"{task['speedup']:.1f}×"] if task["speedup"] > 0 else []
+    parts += [number(task["run_gflops"], " GFLOPS")] if task["flops"] else []
+    return style.plain(task["name"], 46 - len(calls)) + calls, " · ".join(parts)
 
 
 def plot_kernels(job: JobResults, *, ax: Axes | None = None) -> Axes:
-    """Each kernel's time in one run of the model, by default and tuned, with their ratio and GFLOPS."""
+    """Each kernel's time in one run of the model, with its share, its gain over its default, and its GFLOPS.
+
+    The times are those inside the model. A job that has none shows each kernel alone, beside its default.
+    """
     ax = ax or style.new_axes(kernels_height_in(job))
-    tasks = _kernels(job).head(_MOST_KERNELS)
-    some = f": the {len(tasks)} slowest of {len(job.tasks)}" if len(tasks) == _MOST_KERNELS else ""
-    untimed = int(job.tasks["best_ms"].isna().sum())
-    missing = f" ({counted(untimed, 'task')} not timed)" if untimed else ""
-    style.heading(ax, f"Default against tuned, each kernel alone{some}{missing}", style.caption(job.status))
-    if tasks.empty:
+    kernels = series.kernels(job)
+    style.heading(ax, _kernels_title(job, len(kernels)), style.caption(job.status))
+    if kernels.empty:
         return style.nothing(ax, "No timings yet.", job.status)
+    tasks = kernels.head(_MOST_KERNELS)
     style.tidy(ax, grid="x")
     rows = np.arange(len(tasks))
-    default = ax.barh(rows, (tasks["baseline_ms"] * tasks["weight"]).fillna(0), 0.76, color=style.PALE)
-    tuned = ax.barh(rows, tasks["best_ms"] * tasks["weight"], 0.42, color=style.BLUE)
-    names, remarks = [], []
-    for task in tasks.to_dict("records"):
-        names.append(style.plain(task["name"], 44) + (f" ({task['weight']} calls)" if task["weight"] > 1 else ""))
-        parts = [number(task["best_ms"] * task["weight"], " ms")]
-        parts += [f"{task['speedup']:.1f}×"] if task["speedup"] > 0 else []
-        parts += [number(task["gflops"], " GFLOPS")] if task["flops"] else []
-        remarks.append(" · ".join(parts))
+    height = style.bar_height(ax)
+    if series.is_profiled(job):
+        ax.barh(rows, tasks["run_ms"], height, color=style.BLUE)
+        label = f"ms of the whole model's {number(job.status.model_ms)}; × is the gain over the default, timed alone"
+    else:
+        default = ax.barh(rows, (tasks["baseline_ms"] * tasks["weight"]).fillna(0), height, color=style.PALE)
+        tuned = ax.barh(rows, tasks["run_ms"], 0.56 * height, color=style.BLUE)
+        style.legend(ax, {"default schedule": default[0], "tuned": tuned[0]})
+        label = "time of all its calls, timed alone (ms)"
+    names, remarks = zip(*map(_kernel_labels, tasks.to_dict("records")), strict=True)
     style.row_labels(ax, names, remarks)
     style.plain_ticks(ax.xaxis, bins=6)
-    ax.set_xlabel("time in one run of the model (ms)")
-    style.legend(ax, {"default schedule": default[0], "tuned": tuned[0]})
+    ax.set_xlabel(style.wrapped(label, style.is_narrow(ax), 40))
     return ax

@@ -1,12 +1,15 @@
 """Each kernel's speed against how much it computes for each byte, under the board's measured limits."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from tunefarm.report.data import series
 from tunefarm.report.data.quantities import number
 from tunefarm.report.data.results import JobResults
 from tunefarm.report.plots import style
@@ -17,42 +20,70 @@ _SIDES = np.array([(1, 0), (0, -1), (-1, 0)])
 _SMALLEST_PT2, _AREA_PT2 = 14, 1200
 
 
+def _marks(job: JobResults, calls: list[dict[str, Any]]) -> pd.DataFrame:
+    """A row a task, with its `rank` among all of the model's. One that computes nothing has no `gflops`."""
+    first_calls = {call["task"]: call for call in reversed(calls)}
+    tasks = series.kernels(job)
+    moved = tasks["name"].map(lambda name: first_calls[name]["bytes"]).astype(float)
+    return tasks.assign(
+        rank=np.arange(1, len(tasks) + 1),
+        bound=tasks["name"].map(lambda name: first_calls[name]["bound"]),
+        intensity=tasks["flops"] / moved,
+        gflops=tasks["run_gflops"].where((tasks["flops"] > 0) & (moved > 0) & (tasks["run_ms"] > 0)),
+        area=_SMALLEST_PT2 + _AREA_PT2 * tasks["share"],
+    )
+
+
+def _draw_roofs(ax: Axes, peaks: Mapping[str, Any], intensity: "pd.Series[float]") -> dict[str, Artist]:
+    peak = peaks["gflops"]
+    widest = peaks["bandwidths"][-1]
+    fastest = max(one["gb_per_s"] for one in peaks["bandwidths"])
+    low = min(intensity.min(), peak / fastest) / 2
+    high = max(intensity.max(), peak / widest["gb_per_s"]) * 3
+    memory = f"{number(widest['gb_per_s'], ' GB/s')} over {number(widest['bytes'] / 1e6, ' MB')}"
+    roofs = {f"{number(peak, ' GFLOPS')} in float32; {memory}": (widest["gb_per_s"], "-")}
+    if fastest > widest["gb_per_s"]:
+        roofs[f"{number(fastest, ' GB/s')} from cache"] = (fastest, ":")
+    xs = np.geomspace(low, high, 400)
+    ax.set_xlim(low, high)
+    return {
+        label: ax.plot(xs, np.minimum(peak, gb_per_s * xs), line, color=style.GREY)[0]
+        for label, (gb_per_s, line) in roofs.items()
+    }
+
+
+def _number_the_slowest(ax: Axes, tasks: pd.DataFrame) -> dict[str, Artist]:
+    key: dict[str, Artist] = {}
+    for task, side in zip(tasks.to_dict("records"), _SIDES, strict=False):
+        if task["gflops"] > 0:
+            offset_pt = side * (7 + np.sqrt(task["area"]) / 2)
+            look: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center", "weight": "bold"}
+            ax.annotate(task["rank"], (task["intensity"], task["gflops"]), offset_pt, size=style.SMALL_PT, **look)
+        number_mark = Line2D([], [], color=style.INK, marker=rf"$\mathbf{{{task['rank']}}}$", linestyle="", mew=0)
+        key[f"{style.plain(task['name'])}, {task['share']:.0%}"] = number_mark
+    return key
+
+
 def plot_roofline(job: JobResults, *, ax: Axes) -> Axes:
     style.heading(ax, "Roofline: the area of a mark is its share of the time", style.caption(job.status))
-    profile = job.profile or {"peaks": None, "kernels": []}
-    kernels = [kernel for kernel in profile["kernels"] if kernel["flops"] and kernel["bytes"] and kernel["ms"]]
-    if not (profile["peaks"] and kernels):
-        return style.nothing(ax, "A job is profiled as it ends, on a board with a current agent.")
-    flops, moved, ms = (np.array([kernel[name] for kernel in kernels], float) for name in ("flops", "bytes", "ms"))
-    intensity, gflops, peak = flops / moved, flops / ms / 1e6, profile["peaks"]["gflops"]
-    bandwidths = [one["gb_per_s"] for one in profile["peaks"]["bandwidths"]]
-    low, high = min(intensity.min(), peak / max(bandwidths)) / 2, max(intensity.max(), peak / bandwidths[-1]) * 3
-    xs = np.geomspace(low, high, 400)
-    key: dict[str, Artist] = {}
-    widest = (
-        f"{number(bandwidths[-1], ' GB/s')} over {number(profile['peaks']['bandwidths'][-1]['bytes'] / 1e6, ' MB')}"
-    )
-    roofs = {f"{number(peak, ' GFLOPS')} in float32; {widest}": (bandwidths[-1], "-")}
-    if max(bandwidths) > bandwidths[-1]:
-        roofs[f"{number(max(bandwidths), ' GB/s')} from cache"] = (max(bandwidths), ":")
-    for label, (gb_per_s, line) in roofs.items():
-        (key[label],) = ax.plot(xs, np.minimum(peak, gb_per_s * xs), line, color=style.GREY)
+    if not (job.profile and job.profile["peaks"] and series.is_profiled(job)):
+        return style.nothing(ax, "A job is profiled as it ends, on a board that runs tunefarm's agent.")
+    tasks = _marks(job, job.profile["kernels"])
+    drawn = tasks.dropna(subset="gflops")
+    if drawn.empty:
+        return style.nothing(ax, "This model's kernels only move data.")
+    ax.set(xscale="log", yscale="log", xlabel="operations for each byte moved", ylabel="GFLOPS")
+    key = _number_the_slowest(ax, tasks)
     for bound, (colour, marker) in _MARKS.items():
-        if (chosen := np.array([kernel["bound"] == bound for kernel in kernels])).any():
-            areas = _SMALLEST_PT2 + _AREA_PT2 * ms[chosen] / ms.sum()
-            ax.scatter(intensity[chosen], gflops[chosen], areas, colour, marker=marker, alpha=0.65, edgecolors="white")
+        if not (chosen := drawn[drawn["bound"] == bound]).empty:
+            look: dict[str, Any] = {"marker": marker, "alpha": 0.65, "edgecolors": "white"}
+            ax.scatter(chosen["intensity"], chosen["gflops"], chosen["area"], colour, **look)
             key[f"{bound}-bound"] = Line2D([], [], color=colour, marker=marker, linestyle="")
-    slowest = list(enumerate(np.argsort(-ms)[: len(_SIDES)], 1))
-    for rank, index in slowest:
-        offset_pt = _SIDES[rank - 1] * (7 + np.sqrt(_SMALLEST_PT2 + _AREA_PT2 * ms[index] / ms.sum()) / 2)
-        beside: dict[str, Any] = {"xytext": offset_pt, "textcoords": "offset points", "ha": "center", "va": "center"}
-        ax.annotate(str(rank), (intensity[index], gflops[index]), fontsize=style.SMALL_PT, fontweight="bold", **beside)
-    names = (f"{style.plain(kernels[index]['task'])}, {ms[index] / ms.sum():.0%}: {rank}" for rank, index in slowest)
-    ax.text(0.99, 0.03, "\n".join(names), transform=ax.transAxes, ha="right", va="bottom", fontsize=style.SMALL_PT)
-    ax.set(xscale="log", yscale="log", xlabel="operations for each byte moved", ylabel="GFLOPS", xlim=(low, high))
-    ax.set_ylim(min(gflops.min(), peak / 20) / 2, max(gflops.max(), peak) * 1.6)
+    key |= _draw_roofs(ax, job.profile["peaks"], drawn["intensity"])
+    peak = job.profile["peaks"]["gflops"]
+    ax.set_ylim(min(drawn["gflops"].min(), peak / 20) / 2, max(drawn["gflops"].max(), peak) * 1.6)
     style.tidy(ax, "both")
     style.log_ticks(ax.xaxis, *ax.get_xlim())
     style.log_ticks(ax.yaxis, *ax.get_ylim())
-    style.legend(ax, key, ncols=5)
+    style.legend(ax, key, ncols=3)
     return ax

@@ -31,8 +31,8 @@ def shade_outages(ax: Axes, spans: Sequence[timeline.Span], unit_s: int) -> dict
     return key
 
 
-def time_height_in(job: JobResults) -> float:
-    return style.rows_height_in(len(timeline.costs(job)))
+def time_height_in(job: JobResults, narrow: bool = False) -> float:
+    return style.rows_height_in(len(timeline.costs(job)), narrow)
 
 
 def plot_time(job: JobResults, *, ax: Axes | None = None) -> Axes:
@@ -45,27 +45,33 @@ def plot_time(job: JobResults, *, ax: Axes | None = None) -> Axes:
     unit, unit_s = time_unit(max(cost.seconds for cost in costs))
     style.tidy(ax, grid="x")
     colours = [_GROUP_COLOURS[cost.group] for cost in costs]
-    ax.barh(range(len(costs)), [cost.seconds / unit_s for cost in costs], 0.7, color=colours)
+    ax.barh(range(len(costs)), [cost.seconds / unit_s for cost in costs], style.bar_height(ax), color=colours)
     totals_s = {group: sum(cost.seconds for cost in costs if cost.group == group) for group in _GROUP_COLOURS}
     remarks = []
     for row, cost in enumerate(costs):
         share = cost.seconds / totals_s[cost.group]
         remarks.append(duration(cost.seconds) + (f" · {share:.0%} of {cost.group}" if share < 1 else ""))
         if row and cost.group != costs[row - 1].group:
-            ax.axhline(row - 0.5, color=style.PALE, linewidth=0.8)
+            ax.axhline(row - (0.78 if style.is_narrow(ax) else 0.5), color=style.PALE, linewidth=0.8)
     style.row_labels(ax, [f"{cost.group}: {style.plain(cost.name, 30)}" for cost in costs], remarks)
     style.plain_ticks(ax.xaxis, bins=6)
-    ax.set_xlabel(f"time ({unit}), summed over all builders and all boards, which work at once")
+    label = f"time ({unit}), summed over all builders and all boards, which work at once"
+    ax.set_xlabel(style.wrapped(label, style.is_narrow(ax), 40))
     return ax
 
 
-def boards_height_in(job: JobResults) -> float:
-    return 2.3 + 0.42 * max(len(series.board_summary(job)), 2)
+def boards_height_in(job: JobResults, narrow: bool = False) -> float:
+    lanes = max(len(series.board_summary(job)), 2)
+    return 2.5 + 0.65 * lanes if narrow else 2.3 + 0.42 * lanes
+
+
+def _half_lane(ax: Axes) -> float:
+    return min(_LANE, style.bar_height(ax) / 2)
 
 
 def _draw_lanes(ax: Axes, job: JobResults, names: list[str], end_s: float, unit_s: int) -> dict[str, Artist]:
     edges_s, counts, temps_c = timeline.board_activity(job, names, end_s)
-    lane_edges = np.add.outer(np.arange(len(names)), [-_LANE, _LANE]).ravel()
+    lane_edges = np.add.outer(np.arange(len(names)), [-_half_lane(ax), _half_lane(ax)]).ravel()
 
     def lanes(values: Any, **look: Any) -> Any:
         spaced = np.full((2 * len(names) - 1, len(edges_s) - 1), np.nan)
@@ -99,7 +105,8 @@ def plot_boards(job: JobResults, *, ax: Axes | None = None) -> Axes:
     lane = {name: row for row, name in enumerate(names)}
     throttled = job.trials[job.trials["throttled"]].dropna(subset="board")
     if not throttled.empty:
-        xs, ys = timeline.wall_s(job, throttled["measured_at"]) / unit_s, throttled["board"].map(lane) + _LANE + 0.1
+        xs = timeline.wall_s(job, throttled["measured_at"]) / unit_s
+        ys = throttled["board"].map(lane) + _half_lane(ax) + 0.1
         ax.plot(xs, ys, "|", color=style.RED, markersize=4, rasterized=True)
         key["throttled"] = Line2D([], [], color=style.RED, linewidth=4)
     for kind, (label, marker) in _BOARD_EVENTS.items():

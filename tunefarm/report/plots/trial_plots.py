@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,29 @@ from tunefarm.report.data import series
 from tunefarm.report.data.results import JobResults
 from tunefarm.report.plots import style
 
-_MOST_PANELS = 24
-_COLUMNS = 3
-_PANEL_IN, _TOP_IN, _BOTTOM_IN = 2.05, 0.6, 0.55
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The layout of the panels. Lengths are in inches."""
+
+    most_panels: int
+    columns: int
+    top_in: float
+    bottom_in: float
+    left_in: float
+
+
+_GRIDS = {False: _Grid(24, 3, 0.6, 0.55, 0.7), True: _Grid(12, 1, 0.95, 0.95, 0.72)}
+"""By whether the figure is narrow."""
+_PANEL_IN = 2.05
 _FAILED_AT = 0.96
 # Without its yellow end, which is lost on white.
 _BY_AGE = ListedColormap(colormaps["viridis"](np.linspace(0.8, 0, 64)))
 _MARKS: dict[str, dict[str, Any]] = {
     "trial": {"color": style.SKY, "marker": "o", "linestyle": "", "markeredgewidth": 0},
     "best so far": {"color": style.BLUE, "linewidth": 1.8, "drawstyle": "steps-post"},
+    "chosen, timed again": {"color": style.GREEN, "marker": "D", "linestyle": "", "markersize": 5},
     "default schedule": {"color": style.GREY, "linewidth": 1, "linestyle": "--"},
     "failed (no latency)": {"color": style.RED, "marker": "x", "linestyle": "", "markersize": 4},
 }
@@ -59,7 +74,9 @@ def _draw_task(ax: Axes, job: JobResults, task: Mapping[Any, Any]) -> None:
     ax.plot(curve["number"], curve["best_ms"], **_MARKS["best so far"])
     if task["baseline_ms"] > 0:
         ax.axhline(task["baseline_ms"], **_MARKS["default schedule"])
-    shown_ms = [*timed["latency_ms"], task["baseline_ms"]]
+    if not math.isclose(task["best_ms"], curve["best_ms"].iloc[-1]):
+        ax.plot(last, task["best_ms"], **_MARKS["chosen, timed again"])
+    shown_ms = [*timed["latency_ms"], task["baseline_ms"], task["best_ms"]]
     low, high = float(np.nanmin(shown_ms)), float(np.nanmax(shown_ms))
     ratio = max(high / low, 1.5)
     low, high = low / ratio**0.07, high * ratio**0.15
@@ -74,36 +91,50 @@ def _panels(job: JobResults) -> pd.DataFrame:
     return series.heaviest_first(tried if searched.empty else searched)
 
 
-def grid_height_in(job: JobResults) -> float:
-    rows = math.ceil(min(len(_panels(job)), _MOST_PANELS) / _COLUMNS)
-    return _TOP_IN + _BOTTOM_IN + _PANEL_IN * max(rows, 1.5)
+def grid_height_in(job: JobResults, narrow: bool = False) -> float:
+    grid = _GRIDS[narrow]
+    rows = math.ceil(min(len(_panels(job)), grid.most_panels) / grid.columns)
+    return grid.top_in + grid.bottom_in + _PANEL_IN * max(rows, 1.5)
+
+
+def _grid_heading(ax: Axes, title: str, subtitle: str, height_in: float) -> None:
+    narrow = style.is_narrow(ax)
+    look: dict[str, Any] = {"transform": ax.transAxes, "va": "top", "fontsize": 11 if narrow else 12}
+    title = style.wrapped(title, narrow, 33)
+    top = ax.text(0.01 if narrow else 0.07, 1 - 0.1 / height_in, title, fontweight="bold", **look)
+    below: dict[str, Any] = {"xycoords": top, "xytext": (0, -5), "textcoords": "offset points", "va": "top"}
+    ax.annotate(style.wrapped(subtitle, narrow), (0, 0), fontsize=style.SMALL_PT, color=style.GREY, **below)
 
 
 def _draw_grid(ax: Axes, job: JobResults) -> Axes:
     """Places the panels itself: a layout engine would take longer than all the drawing."""
-    tasks, height_in = _panels(job), grid_height_in(job)
-    shown = tasks.head(_MOST_PANELS)
-    which = f"the {len(shown)} slowest of {len(job.tasks)} tasks" if len(shown) < len(tasks) else "slowest task first"
-    place: dict[str, Any] = {"transform": ax.transAxes, "va": "top"}
-    ax.text(0.07, 1 - 0.1 / height_in, f"Latency of each trial, {which}", fontsize=12, fontweight="bold", **place)
-    ax.text(0.07, 1 - 0.37 / height_in, style.caption(job.status), fontsize=style.SMALL_PT, color=style.GREY, **place)
+    narrow = style.is_narrow(ax)
+    grid = _GRIDS[narrow]
+    tasks = _panels(job)
+    height_in = grid_height_in(job, narrow)
+    left = grid.left_in / (style.NARROW_IN if narrow else style.WIDTH_IN)
+    shown = tasks.head(grid.most_panels)
+    which = f": {len(shown)} of {len(job.tasks)} tasks" if len(shown) < len(tasks) else ""
+    _grid_heading(ax, f"Each trial, timed alone{which}", style.caption(job.status), height_in)
     if shown.empty:
         return style.nothing(ax, "No trials yet.", job.status)
     ax.set_axis_off()
-    columns = min(_COLUMNS, len(shown))
-    cell_in = (height_in - _TOP_IN - _BOTTOM_IN) / math.ceil(len(shown) / columns)
+    columns = min(grid.columns, len(shown))
+    cell_in = (height_in - grid.top_in - grid.bottom_in) / math.ceil(len(shown) / columns)
+    width = (1.03 - left) / columns
     for index, task in enumerate(shown.to_dict("records")):
         row, column = divmod(index, columns)
-        bottom = 1 - (_TOP_IN + cell_in * (row + 1) - 0.33) / height_in
-        width = 0.96 / columns
-        panel = ax.inset_axes((0.07 + column * width, bottom, width - 0.055, (cell_in - 0.6) / height_in))
+        bottom = 1 - (grid.top_in + cell_in * (row + 1) - 0.33) / height_in
+        panel = ax.inset_axes((left + column * width, bottom, width - 0.055, (cell_in - 0.6) / height_in))
         _draw_task(panel, job, task)
-        panel.set_title(style.plain(task["name"], 126 // columns), loc="left", fontsize=style.SMALL_PT, y=1, pad=4)
+        unused = "" if task["weight"] else "not run: "
+        title = style.plain(unused + task["name"], 40 if narrow else 126 // columns)
+        panel.set_title(title, loc="left", fontsize=style.SMALL_PT, y=1, pad=4)
         if column == 0:
             panel.set_ylabel("latency (ms)", fontsize=style.SMALL_PT)
         if index + columns >= len(shown):
             panel.set_xlabel("the task's trials", fontsize=style.SMALL_PT)
-    style.legend(ax, _key(), loc="lower center", borderaxespad=0.2)
+    style.legend(ax, _key(), loc="lower center", borderaxespad=0.2, ncols=2 if narrow else len(_MARKS))
     return ax
 
 
@@ -119,7 +150,7 @@ def plot_trials(job: JobResults, task: str | None = None, *, ax: Axes | None = N
         return style.nothing(ax, "No trials of this task yet.", job.status)
     _draw_task(ax, job, job.tasks[job.tasks["name"] == task].to_dict("records")[0])
     ax.set(xlabel="the task's trials", ylabel="latency (ms)")
-    style.legend(ax, _key())
+    style.legend(ax, _key(), ncols=len(_MARKS))
     return ax
 
 
@@ -139,7 +170,7 @@ def plot_predictions(job: JobResults, *, ax: Axes | None = None) -> Axes:
     for axis, letter, name in ((ax.xaxis, "x", "measured"), (ax.yaxis, "y", "predicted")):
         low, high = min(predicted[name].min(), 1) / 1.15, max(predicted[name].max(), 2) * 1.15
         ax.set(**{f"{letter}lim": (low, high), f"{letter}scale": "log"})
-        axis.set_label_text(f"{name} latency / the task's fastest")
+        axis.set_label_text(f"{name} / the task's fastest")
         style.log_ticks(axis, low, high, "×")
     exact = ax.axline((1, 1), (2, 2), color=style.INK, linewidth=1, linestyle="--")
     style.legend(ax, {"exact prediction": exact}, loc="upper left", bbox_to_anchor=(0, 1), borderaxespad=0.5)
