@@ -129,6 +129,7 @@ SIDES = "near = Sub(middles, a) far = Add(middles, b) "
 CENTRED = SIDES + "sum = Add(near, far) xy = Div(sum, two) wh = Sub(far, near) "
 SCALED = "cells = Concat<axis=2>(xy, wh) boxes = Mul(cells, strides) "
 JOINED = "output = Concat<axis=2>(boxes, scores)"
+AS_CORNERS = "xy = Add(a, cells_xy) half = Exp(b) near = Sub(xy, half) far = Add(xy, half) "
 QUANTISED = "all = Concat<axis=2>(boxes, scores) q = QuantizeLinear(all, step) output = DequantizeLinear(q, step)"
 
 
@@ -159,6 +160,7 @@ def write_untrained(path, decoding, metadata=()):
         pytest.param(SIDES + SCALED.replace("xy, wh", "near, far") + JOINED, "yolov8", True, id="yolov8 for an nms"),
         pytest.param(CENTRED + SCALED + JOINED.replace("boxes,", "boxes, ones,"), "yolov5", False, id="yolov6"),
         pytest.param("xy = Add(a, cells_xy) wh = Exp(b) " + SCALED + JOINED, "yolox", False, id="decoded yolox"),
+        pytest.param(AS_CORNERS + SCALED.replace("xy, wh", "near, far") + JOINED, "yolox", True, id="with corners"),
         pytest.param("output = Concat<axis=2>(a, b, scores)", "yolox", False, id="yolox"),
         pytest.param("cos = Cos(b) xy = Add(middles, cos) wh = Abs(a) " + SCALED + JOINED, None, None, id="rotated"),
         pytest.param(CENTRED + SCALED + QUANTISED, None, None, id="scores quantised with the boxes"),
@@ -205,6 +207,7 @@ def write_classifier(path, logits, ending, outputs=("output",)):
         ([3, 1], "s = Softmax(logits) output = Div(s, step)", "runs from 63.. to 191"),
         ([3, 3], "s = Sigmoid(logits) output = Log(s)", "logarithms"),
         ([3, 1], "output = LpNormalization(logits)", "features"),
+        ([3, 0.5], "p = Mul(logits, logits) s = ReduceSum(p) r = Sqrt(s) output = Div(logits, r)", "features"),
     ],
 )
 def test_a_classifier_is_scored_once_or_refused(tmp_path, odds, ending, scores):

@@ -76,10 +76,12 @@ class Boxes:
 
     def could_be_offsets(self) -> bool:
         """As YOLOX's are: from the cell, and with the logarithm of the size, both in strides."""
-        if self._cells is None or self._moves_with_cells(self._values[:, :2] * self._frame):
+        if self._cells is None:
             return False
-        largest = np.log(4 * self._frame.max() / self._cells[:, 2:])
-        is_too_large = (self._values[:, 2:] > largest).any(axis=1)
+        if self.could_be_fractions() and self._moves_with_cells(self._values[:, :2] * self._frame):
+            return False
+        far = 4 * self._frame.max() / self._cells[:, 2:]
+        is_too_large = ((np.abs(self._values[:, :2]) > far) | (self._values[:, 2:] > np.log(far))).any(axis=1)
         return len(np.unique(self._values[is_too_large].round(2), axis=0)) <= _ODD_SHARE * len(self._distinct)
 
     def _are_near_frame(self) -> bool:

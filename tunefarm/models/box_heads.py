@@ -12,7 +12,7 @@ from tunefarm.core.arrays import Array
 from tunefarm.core.ends import HeadKind, Preprocessing, WholeHead
 from tunefarm.device.onboard.detect_options import MIN_SCORE
 from tunefarm.models.box_forms import USUAL_STRIDES, Boxes, Grid, grid_of
-from tunefarm.models.evidence import LAYERS, Evidence, Misfit, are_scores
+from tunefarm.models.evidence import LAYERS, SCORE_SLACK, Evidence, Misfit, are_scores
 from tunefarm.models.metadata import Description
 
 _FIXED_VALUES = {"yolov5": 5, "yolov8": 4, "yolox": 5, "end2end": 6}
@@ -39,7 +39,7 @@ def box_readings(
         count, values = shapes[name][::-1] if _has_planes(head) else shapes[name]
         classes = values - _FIXED_VALUES[kind] - _extras(head, evidence)
         if kind == "end2end":
-            if classes == 0:
+            if classes == 0 and not transposed:
                 yield replace(head, corners=True)
         elif classes > 0 and head.classes in (0, classes):
             grid = grid_of(count, size)
@@ -82,8 +82,10 @@ def _extras(head: WholeHead, evidence: Evidence) -> int:
 
 
 class BoxCheck:
-    """One reading of an output, held against what the model shows. `is_stated` lets a head stand where nothing
-    speaks against it; without it, something must speak for it."""
+    """One reading of an output, held against what the model shows.
+
+    With `is_stated`, a head stands where nothing speaks against it. Without, something must speak for it.
+    """
 
     def __init__(
         self, head: WholeHead, stated: Description, evidence: Evidence, picture: Preprocessing, is_stated: bool
@@ -113,7 +115,8 @@ class BoxCheck:
         if values is None:
             return None
         boxes = Boxes(self._as_rows(values)[:, :4], size, self._grid)
-        return boxes if boxes.follow_cells() or self._decoding >= {"Sub", "TopK"} else None
+        are_selected_from_cells = self._decoding >= {"Sub", "TopK"}
+        return boxes if boxes.follow_cells() or are_selected_from_cells else None
 
     def checked(self) -> WholeHead:
         """Raises Misfit, or gives the head as the decoder needs it."""
@@ -138,7 +141,7 @@ class BoxCheck:
 
     def _check_end2end(self) -> None:
         scores, numbers = self._scores.T
-        if not _are_whole(numbers) or (self._boxes.follow_cells() and "TopK" not in self._decoding):
+        if not _are_whole(numbers) or self._boxes.follow_cells():
             raise Misfit("its sixth value is not a class's number")
         # Some exporters fill the rows that they do not need with -1.
         used = numbers > -0.5
@@ -155,12 +158,13 @@ class BoxCheck:
             raise Misfit("it has not one box for each cell of the strides 8, 16, 32 and perhaps 64")
         if self._boxes.follow_cells():
             return False
-        is_undecoded = self._decoding == {"Sigmoid"} and self._evidence.last_operators(self._head.output) & LAYERS
+        last = self._evidence.last_operators(self._head.output)
+        is_undecoded = self._decoding == {"Sigmoid"} and not last.isdisjoint(LAYERS)
         if is_undecoded and self._is_stated and not self._head.transposed:
             return True
-        return self._boxes.could_be_offsets() and bool(
-            self._is_stated or is_undecoded or not self._boxes.could_be_fractions()
-        )
+        if self._boxes.could_be_fractions() and not (self._is_stated or is_undecoded):
+            return False
+        return self._boxes.could_be_offsets()
 
     def _check_family(self) -> None:
         """Tells apart the families whose boxes are in pixels, since their scores and their pictures differ."""
@@ -181,11 +185,17 @@ class BoxCheck:
 
     def _family(self) -> HeadKind | None:
         """Of a model with one box for each cell, by how its graph makes the boxes."""
-        if self._evidence.joins_ones(self._head.output):
-            return "yolov5"
+        # With ReduceSum, an Exp is a softmax that is spelt out.
+        if "Exp" in self._decoding and "ReduceSum" not in self._decoding:
+            return "yolox"
+        # A Sub takes a distance from the cell to the box's near side.
         if "Sub" in self._decoding:
-            return "yolov8"
-        return "yolox" if "Exp" in self._decoding else None
+            return "yolov5" if self._starts_with_ones() else "yolov8"
+        return None
+
+    def _starts_with_ones(self) -> bool:
+        first = self._scores[:, 0]
+        return bool(self._scores.shape[1] > 1 and np.ptp(first) < _WHOLE_SLACK and first[0] > 1 - SCORE_SLACK)
 
     def _check_objectness(self) -> None:
         """With an objectness, an object has two high scores. Without, it usually has one."""
@@ -195,7 +205,7 @@ class BoxCheck:
         is_lone = (self._scores.max(axis=1) > MIN_SCORE) & ~is_paired
         if self._scores.shape[1] == 1:
             has_objectness = False
-        elif first.min() > 1 - _WHOLE_SLACK:
+        elif self._starts_with_ones():
             has_objectness = True
         elif is_lone.any() and not is_paired.any():
             has_objectness = False

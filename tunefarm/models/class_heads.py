@@ -51,6 +51,8 @@ def checked_classifier(head: WholeHead, evidence: Evidence, picture: Preprocessi
         # A softmax can also be spelt out, as Exp, ReduceSum and Div.
         is_spelt_out = head.classes > 1 and math.isclose(values.sum(), 1, abs_tol=0.002) and not last <= LAYERS
         return replace(head, softmax=not (decoding & _SCORING or is_spelt_out))
+    if head.classes > 1 and math.isclose(np.linalg.norm(values), 1, abs_tol=1e-4) and "Div" in last:
+        raise Misfit("it is scaled to a length of 1, so it holds features and not classes")
     if last & _SCORING or "Softmax" in decoding:
         raise Misfit(f"it has been scored, and yet runs from {values.min():.3g} to {values.max():.3g}")
     return replace(head, softmax=True)

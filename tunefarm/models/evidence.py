@@ -14,13 +14,16 @@ from tunefarm.models.graph import attribute, versioned_model
 from tunefarm.models.limits import shape_text
 from tunefarm.models.scenes import as_input, scenes
 
-LAYERS = frozenset({"Conv", "ConvInteger", "Einsum", "Gemm", "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
+LAYERS = frozenset(
+    {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+    | {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+)
 _MOVES = frozenset(
     {"Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
     | {"Cast", "DequantizeLinear", "QuantizeLinear"}
 )
 """Operators that pass values on, at most rounded."""
-_SCORE_SLACK = 0.05
+SCORE_SLACK = 0.05
 """How far rounding, as in a quantised model, may take a score beyond 0 or 1."""
 
 
@@ -37,7 +40,7 @@ def ports_of(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
 
 
 def are_scores(values: Array) -> bool:
-    return bool(values.min() >= -_SCORE_SLACK and values.max() <= 1 + _SCORE_SLACK)
+    return bool(values.min() >= -SCORE_SLACK and values.max() <= 1 + SCORE_SLACK)
 
 
 class Evidence:
@@ -81,12 +84,6 @@ class Evidence:
     def decoding(self, output: str) -> set[str]:
         """The operators that compute between the last layers and the output."""
         return {node.op_type for node in self._after_layers(output)} - _MOVES - LAYERS
-
-    def joins_ones(self, output: str) -> bool:
-        """Whether a part of the output is a constant of ones."""
-        joined = {name for node in self._after_layers(output) if node.op_type == "Concat" for name in node.input}
-        constants = (tensor for tensor in self._graph.initializer if tensor.name in joined)
-        return any((onnx.numpy_helper.to_array(tensor) == 1).all() for tensor in constants)
 
     def has_softmax_of_one(self, output: str) -> bool:
         """Whether a softmax after the last layers runs along an axis of length 1."""
