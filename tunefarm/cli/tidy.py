@@ -1,16 +1,21 @@
 """`remove` and `prune`."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tunefarm.cli.farms import Server, open_farm, server_url
 from tunefarm.cli.options import JobName, Json, Results
-from tunefarm.cli.text import plain, print_json, say
+from tunefarm.cli.text import one_line, plain, print_json, say
 from tunefarm.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tunefarm.daemon.farms import Farm
 
 commands = typer.Typer()
 
@@ -26,6 +31,32 @@ def _index_bytes(results: Path | None, server: str | None) -> int:
     return 0 if server_url(results, server) else index_bytes(results_folder(results))
 
 
+@contextmanager
+def _open_to_tidy(results: Path | None, server: str | None) -> Iterator["Farm"]:
+    from tunefarm.core.config import results_folder
+    from tunefarm.daemon.farms import LocalFarm
+    from tunefarm.store.tidying import opened_to_tidy
+
+    if server_url(results, server):
+        with open_farm(results, server, "write") as farm:
+            yield farm
+    else:
+        with opened_to_tidy(results_folder(results)) as database:
+            yield LocalFarm(database)
+
+
+def _confirmed(job: str, results: Path | None, server: str | None) -> str:
+    """The job's id, since its name could pass to another while the user thinks."""
+    from tunefarm.report.data.quantities import counted
+
+    with open_farm(results, server, "read") as farm:
+        status = farm.status(job)
+    say(f"Remove {status.name} ({status.state}, {counted(status.trials_done, 'trial')}) for good? [y/N]")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise InputError(f"{status.name} was not removed. Answer y, or give --yes.")
+    return str(status.id)
+
+
 @commands.command()
 def remove(
     job: JobName,
@@ -35,42 +66,47 @@ def remove(
     server: Server = None,
 ) -> None:
     """Delete a job, with its files and its trials. Trials that other jobs rest on stay."""
+    from tunefarm.report.data.quantities import counted
+
+    chosen = job if yes else _confirmed(job, results, server)
     index_before = _index_bytes(results, server)
-    with open_farm(results, server, "write") as farm:
-        status = farm.status(job)
-        if not yes:
-            say(f"Remove {status.name} ({status.state}, {status.trials_done} trials) for good? [y/N]")
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                raise InputError(f"{status.name} was not removed. Answer y, or give --yes.")
-        removed = farm.remove(str(status.id))
+    with _open_to_tidy(results, server) as farm:
+        removed = farm.remove(chosen)
     closed = max(0, index_before - _index_bytes(results, server))
     removed = replace(removed, freed_bytes=removed.freed_bytes + closed)
     if as_json:
         print_json(asdict(removed))
         return
-    kept = f" {removed.trials_kept} trials stay, since other jobs rest on them." if removed.trials_kept else ""
-    print(plain(f"Removed {removed.name}, {removed.trials_removed} trials and {_size(removed.freed_bytes)}.{kept}"))
+    print(
+        plain(f"Removed {removed.name}, {counted(removed.trials_removed, 'trial')} and {_size(removed.freed_bytes)}.")
+    )
+    if removed.trials_kept:
+        print(f"Kept {counted(removed.trials_kept, 'trial')} that other jobs rest on.")
+    for path in removed.kept_paths:
+        print(one_line(f"Kept {path}, which tunefarm did not make."))
     say("`tunefarm prune` shrinks the database.")
 
 
 @commands.command()
 def prune(
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would free.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would delete and free.")] = False,
     as_json: Json = False,
     results: Results = None,
     server: Server = None,
 ) -> None:
     """Free the room that no job needs. Every job exports as before."""
     index_before = 0 if dry_run else _index_bytes(results, server)
-    with open_farm(results, server, "write") as farm:
+    with open_farm(results, server, "read") if dry_run else _open_to_tidy(results, server) as farm:
         pruned = farm.prune(dry_run)
     closed = max(0, index_before - _index_bytes(results, server))
     pruned = replace(pruned, freed_bytes=pruned.freed_bytes + closed, database_bytes=pruned.database_bytes + closed)
     if not pruned.compacted:
-        say("A job is running, so the database keeps its size. Prune again when none is.")
+        say("A job is running, or a daemon on a full disk, so the database keeps its size. Prune again when none is.")
     if as_json:
         print_json(asdict(pruned))
         return
+    for path in pruned.paths:
+        print(one_line(f"{'Would delete' if dry_run else 'Deleted'} {path}"))
     print(
         f"{'Would free' if dry_run else 'Freed'} {_size(pruned.freed_bytes)}: {_size(pruned.database_bytes)} in the "
         f"database, {_size(pruned.copy_bytes)} of copies of models, and {_size(pruned.leftover_bytes)} of leftovers."

@@ -1,12 +1,12 @@
 """Opening a results folder's database, and the one place that owns transactions and their errors."""
 
 import logging
+import shutil
 import sqlite3
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Literal, Self
 
@@ -14,6 +14,9 @@ from sqlalchemy import Connection, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
+from tunefarm.core.staging import copy_access, staging_in
+from tunefarm.store.disks import check_local, network_file_system, scratch_folder
+from tunefarm.store.full_disk import finish_write_back
 from tunefarm.store.schema import APPLICATION_ID, REVISION
 
 FILE = "tunefarm.db"
@@ -33,22 +36,42 @@ def _is_locked(error: StoreUnavailable) -> bool:
     return getattr(getattr(error.__cause__, "orig", None), "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
-class Database:
-    """Safe to share between threads. `create` makes a missing database; otherwise a missing one reads as empty."""
+def earlier_copies(folder: Path) -> list[Path]:
+    """Where the database is kept as it was before an upgrade, for each earlier format in turn."""
+    return [folder / f"tunefarm.format-{revision}.db" for revision in range(1, int(REVISION))]
 
-    def __init__(self, folder: Path, mode: Literal["read", "write", "create"] = "write") -> None:
+
+class DiskFull(StoreUnavailable):
+    """A write failed, as it does when there is no room for it."""
+
+
+class Database:
+    """Safe to share between threads. `create` makes a missing database; otherwise a missing one reads as empty.
+
+    With `copy`, that file is used in place of the folder's own.
+    """
+
+    def __init__(
+        self, folder: Path, mode: Literal["read", "write", "create"] = "write", *, copy: Path | None = None
+    ) -> None:
         self.folder = folder.absolute()
-        self.path = self.folder / FILE
+        self.path = copy or self.folder / FILE
+        self._is_copy = copy is not None
+        self._on_network = mode == "read" and network_file_system(self.folder) is not None
+        if mode != "read" and not copy:
+            check_local(self.folder)
         if mode == "create":
             try:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             except OSError as error:
                 raise InputError(f"The results folder {folder} cannot be made: {error.strerror}.") from error
+        finish_write_back(self.path)
         self.exists = mode == "create" or (self.path.exists() and self.path.stat().st_size > 0)
         self._read_only = mode == "read" and self.exists
+        self._file = self.path
         # With mode=ro, the last reader could not delete the log and its index as it leaves.
-        self._file, self._access = self.path, "mode=rw" if self._read_only else "mode=rwc"
-        self._copy: tempfile.TemporaryDirectory[str] | None = None
+        self._access = "mode=rw" if self._read_only else "mode=rwc"
+        self._temporary = ExitStack()
         self._in_thread = threading.local()
         # A database in memory lives in its one connection.
         size, overflow = (4, -1) if self.exists else (1, 0)
@@ -69,20 +92,24 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
-        if self._copy:
-            self._copy.cleanup()
+        self._temporary.close()
 
-    def copy(self) -> tempfile.TemporaryDirectory[str]:
-        """A temporary folder that holds the database as it is now."""
+    @contextmanager
+    def copy(self) -> Iterator[Path]:
+        """A temporary file that holds the database as it is now."""
+        folder = scratch_folder(2 * self._file.stat().st_size)
         try:
-            folder = tempfile.TemporaryDirectory(prefix="tunefarm-")
-            with closing(self._connect()) as source, closing(sqlite3.connect(Path(folder.name, FILE))) as target:
+            self._back_up(folder / FILE)
+            yield folder / FILE
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _back_up(self, path: Path) -> None:
+        try:
+            with closing(self._connect()) as source, closing(sqlite3.connect(path)) as target:
                 source.backup(target)
-        except (OSError, sqlite3.OperationalError) as error:
-            raise StoreUnavailable(
-                f"A temporary copy of {self.path} cannot be made: {error}. Set TMPDIR to a folder with room for it."
-            ) from error
-        return folder
+        except sqlite3.OperationalError as error:
+            raise StoreUnavailable(f"{self.path} cannot be copied to {path}: {error}. Free some space.") from error
 
     def reading(self) -> AbstractContextManager[Connection]:
         """One consistent view, which never blocks a writer."""
@@ -119,7 +146,8 @@ class Database:
         except DBAPIError as error:
             code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
             if code in _UNAVAILABLE:
-                raise StoreUnavailable(f"{self.path} {_UNAVAILABLE[code]}, then try again.") from error
+                kind = DiskFull if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) else StoreUnavailable
+                raise kind(f"{self.path} {_UNAVAILABLE[code]}, then try again.") from error
             if code == sqlite3.SQLITE_NOTADB:
                 raise self._not_ours() from error
             if code == sqlite3.SQLITE_CORRUPT:
@@ -132,6 +160,9 @@ class Database:
         if self._access == _WITH_LOG:
             # This keeps the log's index in memory, where it otherwise needs a file.
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+        if self._is_copy:
+            # The disk that SQLite would choose for VACUUM's draft may be the full one.
+            connection.execute("PRAGMA temp_store = MEMORY")
         connection.execute(f"PRAGMA query_only = {self._read_only}")
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA synchronous = FULL")
@@ -159,21 +190,28 @@ class Database:
         if not self._read_only:
             self._upgrade()
             return
+        if self._on_network or not self._upgrade_in_place():
+            copy = self._temporary.enter_context(self.copy())
+            Database(self.folder, copy=copy).close()
+            self._file = copy
+            self._access = "mode=rw"
+        self._engine.dispose()
+
+    def _upgrade_in_place(self) -> bool:
         try:
             Database(self.folder).close()
         except StoreUnavailable:
-            self._copy = self.copy()
-            Database(Path(self._copy.name)).close()
-            self._file, self._access = Path(self._copy.name, FILE), "mode=rw"
-        self._engine.dispose()
+            return False
+        return True
 
     def _stored_revision(self) -> str | None:
-        try:
-            with self.reading() as connection:
-                return self._revision(connection)
-        except StoreUnavailable as error:
-            if not self._read_only or _is_locked(error):
-                raise
+        if not (self._on_network and self.exists):
+            try:
+                with self.reading() as connection:
+                    return self._revision(connection)
+            except StoreUnavailable as error:
+                if not self._read_only or _is_locked(error):
+                    raise
         # Readers share an index file with writers. A disk that cannot hold it has no writer to take turns with.
         log = self.path.with_name(f"{FILE}-wal")
         self._access = _WITH_LOG if log.exists() and log.stat().st_size else _WITHOUT_LOG
@@ -192,14 +230,27 @@ class Database:
                     raise
             time.sleep(0.01)
 
+    def _keep_earlier(self, revision: str) -> Path:
+        kept = earlier_copies(self.folder)[int(revision) - 1]
+        try:
+            with staging_in(self.folder) as staging:
+                self._back_up(staging / FILE)
+                copy_access(self.path, staging / FILE)
+                return (staging / FILE).replace(kept)
+        except OSError as error:
+            raise StoreUnavailable(f"its copy, {kept}, cannot be written: {error.strerror}.") from error
+
     def _upgrade(self) -> None:
         # Imported here because it would double the time that `status` takes.
         from tunefarm.store.migrations import upgrade
 
         self._start_log()
+        kept = None
         try:
             with self.writing() as connection:
-                if self._revision(connection) != REVISION:
+                revision = self._revision(connection)
+                if revision != REVISION:
+                    kept = self._keep_earlier(revision) if revision and not self._is_copy else None
                     connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
                     upgrade(connection)
         except InputError:
@@ -211,3 +262,10 @@ class Database:
             kind = StoreUnavailable if isinstance(error, StoreUnavailable) else TunefarmError
             cause = str(error).partition("\n")[0]
             raise kind(f"{self.path} could not be upgraded to format {REVISION}, and is as it was: {cause}") from error
+        if kept:
+            logging.getLogger(__name__).warning(
+                "%s is now in format %s. The earlier file stays as %s until `tunefarm prune`.",
+                self.path,
+                REVISION,
+                kept.name,
+            )

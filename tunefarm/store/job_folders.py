@@ -27,6 +27,8 @@ def scratch_files(folder: Path) -> list[Path]:
 
 def own_files(folder: Path, source: str, weights: str | None) -> list[Path]:
     """All that tunefarm has put in the folder of a job on this model."""
+    if folder.parent.name != "jobs":
+        return []
     paths = [folder / name for name in (source, weights, *_BESIDE_THE_MODEL) if name]
     return [*(path for path in paths if path.parent == folder and path.is_file()), *scratch_files(folder)]
 

@@ -1,9 +1,9 @@
 """Deleting rows: a removed job's, and the code that no export can want."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, insert, select, update
 
 from tunefarm.core.records import ACTIVE_STATES, Job, TrialKind
 from tunefarm.store import schema, standings
@@ -85,5 +85,13 @@ def drop_beaten_code(connection: Connection, all_jobs: list[Job]) -> int:
     return len(dropped)
 
 
-def removed_folders(connection: Connection) -> list[str]:
-    return list(connection.execute(select(jobs.c.folder).where(jobs.c.state == REMOVED)).scalars())
+def uncleared(connection: Connection) -> Sequence[Row[str, Any]]:
+    """The folder and the model of each removed job whose files may still be there."""
+    return connection.execute(
+        select(jobs.c.folder, jobs.c.model).where(jobs.c.state == REMOVED, jobs.c.folder != "")
+    ).all()
+
+
+def note_cleared(connection: Connection, folders: Collection[str]) -> None:
+    """Whatever is put in these removed jobs' folders from now on is not tunefarm's."""
+    connection.execute(update(jobs).where(jobs.c.state == REMOVED, jobs.c.folder.in_(folders)).values(folder=""))

@@ -110,9 +110,9 @@ def test_a_remove_that_is_killed_leaves_a_whole_database(lab, removed):
     lab.run(job)
     before = lab.trials(job)
     program = (
-        "import os, shutil, sqlalchemy\n"
+        "import os, pathlib, sqlalchemy\n"
         "from tunefarm.cli.main import main\n"
-        "shutil.rmtree = die = lambda *_, **__: os.kill(os.getpid(), 9)\n"
+        "pathlib.Path.rmdir = die = lambda *_, **__: os.kill(os.getpid(), 9)\n"
         f"strike = lambda _, __, statement, *___: {not removed} and 'DELETE FROM trials' in statement and die()\n"
         "sqlalchemy.event.listen(sqlalchemy.Engine, 'after_cursor_execute', strike)\n"
         "main()"
