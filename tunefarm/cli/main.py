@@ -1,24 +1,37 @@
 """The entry point: gathers the commands, and turns errors into messages and exit statuses."""
 
 import atexit
+import errno
 import gc
 import importlib
+import inspect
 import io
+import logging
+import os
 import pkgutil
 import sys
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
 import tunefarm.cli
-from tunefarm.cli.text import plain
+from tunefarm.cli.hints import carry_place
+from tunefarm.cli.text import plain, say
 from tunefarm.core.errors import InputError, TunefarmError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
-def _command_names(group: typer.Typer) -> set[str]:
-    return {command.name or getattr(command.callback, "__name__", "") for command in group.registered_commands}
+def _parameters(group: typer.Typer) -> dict[str, set[str]]:
+    """The names of each command's parameters. A group of commands has those of all its members."""
+    found = {}
+    for command in group.registered_commands:
+        if command.callback:
+            found[command.name or command.callback.__name__] = set(inspect.signature(command.callback).parameters)
+    for inner in group.registered_groups:
+        if inner.name and inner.typer_instance:
+            found[inner.name] = set().union(*_parameters(inner.typer_instance).values())
+    return found
 
 
 def _print_version(asked: bool) -> None:
@@ -37,20 +50,55 @@ def _options(
     """Those that come before a command."""
 
 
+def _groups() -> list[typer.Typer]:
+    modules = [
+        importlib.import_module(f"tunefarm.cli.{one.name}") for one in pkgutil.iter_modules(tunefarm.cli.__path__)
+    ]
+    return [module.commands for module in modules if hasattr(module, "commands")]
+
+
 def _application() -> typer.Typer:
     app = typer.Typer(
         help="An auto-tuning farm for NVIDIA Jetson boards.", no_args_is_help=True, pretty_exceptions_enable=False
     )
     app.callback()(_options)
-    modules = [
-        importlib.import_module(f"tunefarm.cli.{one.name}") for one in pkgutil.iter_modules(tunefarm.cli.__path__)
-    ]
-    groups = [module.commands for module in modules if hasattr(module, "commands")]
+    groups = _groups()
     # Typer prepares every option of every command that it is given, which takes longer than `status` itself.
-    wanted = [group for group in groups if set(sys.argv[1:2]) & _command_names(group)]
+    wanted = [group for group in groups if set(sys.argv[1:2]) & _parameters(group).keys()]
     for group in wanted or groups:
         app.add_typer(group)
     return app
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
+def _flush(stream: TextIO) -> OSError | None:
+    """What cannot be written is dropped, or Python would try again as it exits, and complain."""
+    try:
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return error
+    return None
+
+
+def _run() -> None:
+    try:
+        _application()(prog_name="tunefarm")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except TunefarmError as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _flush(sys.stdout)
+        say(f"error: {error.filename or 'The output'} cannot be written: {error.strerror}. Free some space.")
+        sys.exit(1)
 
 
 def main() -> None:
@@ -60,10 +108,16 @@ def main() -> None:
     # Task names hold × and →, which a Latin-1 or ASCII terminal cannot show.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    carry_place(sys.argv[1:], {name: found for group in _groups() for name, found in _parameters(group).items()})
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_PlainFormatter())
     try:
-        _application()(prog_name="tunefarm")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except TunefarmError as error:
-        print(f"error: {plain(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _run()
+    finally:
+        # Python has no stream for a descriptor that was closed when it started.
+        if sys.stderr:
+            _flush(sys.stderr)
+        if sys.stdout and (error := _flush(sys.stdout)):
+            if not isinstance(error, BrokenPipeError):
+                say(f"error: The output cannot be written: {error.strerror}.")
+            sys.exit(1)

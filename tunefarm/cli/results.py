@@ -126,7 +126,7 @@ def status(job: AnyJob = None, as_json: Json = False, results: Results = None, s
     elif jobs:
         _print_jobs(jobs)
     else:
-        print("There are no jobs yet. Start one with `tunefarm submit`.")
+        print(plain("There are no jobs yet. Start one with `tunefarm submit`."))
 
 
 def _cell(value: Any) -> Any:

@@ -1,26 +1,28 @@
 """Printing what users and boards have written, without letting it steer the terminal."""
 
 import json
-import re
 import shlex
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+from tunefarm.cli.hints import with_place
 from tunefarm.core.errors import InputError
 from tunefarm.core.staging import replacing
+from tunefarm.device.onboard import terminal
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-# C0 and C1 controls but for the tab and the newline, the overrides of writing direction, and lone surrogates.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNWRAPPED_WIDTH = 10_000
+_PROSE_FIELDS = ("reason", "message", "note", "warnings")
 
 
 def plain(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Text for a terminal: its control characters are escaped, and its hints say where the jobs are."""
+    return terminal.plain(with_place(text))
 
 
 def one_line(text: str) -> str:
@@ -34,18 +36,33 @@ def command(verb: str, job: str, *rest: str) -> str:
 
 def say(text: str) -> None:
     """Progress and remarks go to standard error, which leaves standard output to results."""
-    print(plain(text), file=sys.stderr, flush=True)
+    # A closed pipe or a full disk is no reason to stop the work.
+    with suppress(OSError):
+        print(plain(text), file=sys.stderr, flush=True)
+
+
+def _with_places(value: object, is_prose: bool = False) -> object:
+    if isinstance(value, dict):
+        return {name: _with_places(one, name in _PROSE_FIELDS) for name, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_places(one, is_prose) for one in value]
+    return with_place(value) if is_prose and isinstance(value, str) else value
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(_with_places(value), indent=2))
 
 
 def console(file: IO[str]) -> "Console":
     from rich.console import Console
 
+    class PipeSafeConsole(Console):
+        def on_broken_pipe(self) -> None:
+            """Rich would end the process, and with it a job whose progress nobody reads."""
+            self.quiet = True
+
     width = None if file.isatty() else _UNWRAPPED_WIDTH
-    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+    return PipeSafeConsole(file=file, width=width, markup=False, emoji=False, highlight=False)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()) -> None:
