@@ -1,5 +1,7 @@
 """Names for a model's classes, from the files in which training tools keep them."""
 
+import csv
+import io
 import json
 import os
 import re
@@ -72,17 +74,35 @@ def _read(path: str) -> List[str]:
         return _of_document(_yaml(path, text))
     if re.search(r"(?m)^\s*classes\s*=\s*[0-9]+\s*$", text):
         return _of_darknet_data(path, text)
-    return _of_lines(text, suffix in _TABLE_SUFFIXES)
+    return _of_table(text) if suffix in _TABLE_SUFFIXES else _of_lines(text)
 
 
-def _of_lines(text: str, is_table: bool = False) -> List[str]:
+def _of_table(text: str) -> List[str]:
+    """One column of names; or two, of numbers and names, with or without a header."""
+    separator = next((each for each in "\t;" if all(each in line for line in text.strip().split("\n"))), ",")
+    try:
+        table = list(csv.reader(io.StringIO(text), delimiter=separator, strict=True))
+    except csv.Error as error:
+        raise _NotNames(f"is not a valid table: {error}") from None
+    filled = ([cell.strip() for cell in row if cell.strip()] for row in table)
+    rows = [row for row in filled if row]
+    if not rows or all(len(row) <= 1 for row in table):
+        return [name for (name,) in rows]
+    body = rows if any(map(_is_number, rows[0])) else rows[1:]
+    if body and all(len(row) == 2 for row in rows):
+        for pairs in (body, [row[::-1] for row in body]):
+            if all(_is_number(number) for number, _ in pairs):
+                return _by_number(pairs)
+    raise _NotNames("is a table, but not of one column of names, nor of two with a number and a name in each row")
+
+
+def _of_lines(text: str) -> List[str]:
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     numbered = [found.groups() for found in map(_NUMBERED.fullmatch, lines) if found]
-    if len(numbered) == len(lines) and not (is_table and any(re.search("[,;\t]", name) for _, name in numbered)):
+    if len(numbered) == len(lines):
         return _by_number(numbered)
     for line in lines:
-        is_row = is_table and re.search('[,;\t"]', line)
-        if is_row or _SETTING.match(line) or _OTHER_SYNTAX.fullmatch(line):
+        if _SETTING.match(line) or _OTHER_SYNTAX.fullmatch(line):
             raise _NotNames(f"has the line {line[:60]!r}, which is not a class's name")
     if len(numbered) > 1 and len(numbered) == len(lines) - 1:
         raise _NotNames("has a number before the name on every line but one")
@@ -184,6 +204,8 @@ def _by_number(pairs: Sequence[Sequence[Any]]) -> List[str]:
             raise _NotNames(f"has no class {number}, and a model counts its classes from 0, with no gaps")
         if not (isinstance(names[number], str) and names[number].strip()):
             raise _NotNames(f"has no name for class {number}")
+        if re.search("[\0\ud800-\udfff]", names[number]):
+            raise _NotNames(f"has an escape that is not a character in the name of class {number}")
     return [names[number].strip() for number in range(len(pairs))]
 
 
