@@ -1,25 +1,16 @@
-"""Draws detections on frames, and writes the result as an image, a folder or a video."""
+"""Draws detections on a frame."""
 
 import colorsys
-import errno
-import os
-import pathlib
-from typing import TYPE_CHECKING, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, List, Sequence, Tuple
 
 import numpy as np
 
 from .answers import Detection
-from .detect_options import IMAGE_SUFFIXES, DetectError
 from .opencv import cv2
-from .sources import Folder, Frame, Image, Source
-from .tensors import BundleError
 
 if TYPE_CHECKING:
     from .boxes import Array
 
-_CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mp4": "mp4v"}
-_SPARE_BYTES, _INDEX_BYTES_A_FRAME = 1 << 19, 32
-"""A video needs room for the encoder's buffer and for its index, without which it cannot be played."""
 _GOLDEN_SECTION = 0.618034
 """Steps of this around the colour wheel keep neighbouring classes apart."""
 _MASK_OPACITY = 0.45
@@ -75,94 +66,3 @@ def draw(picture: "Array", detections: Sequence[Detection]) -> None:
         taken.append((top, left, top + height, left + width))
         cv2.rectangle(picture, (left, top), (left + width, top + height), _colour(found.class_id), cv2.FILLED)
         cv2.putText(picture, caption, (left + 2, top + height - below), font, size, (0, 0, 0), stroke, cv2.LINE_AA)
-
-
-class Writer:
-    """Writes frames in the form of their source. It checks the path at once, but creates it at the first frame."""
-
-    def __init__(self, path: str, source: Source) -> None:
-        self._path, self._source = path, source
-        self._video: Optional[cv2.VideoWriter] = None
-        self._video_size, self._frames = (0, 0), 0
-        if os.path.exists(path) and os.path.exists(source.name) and os.path.samefile(path, source.name):
-            raise DetectError(f"{path} is the input, which would be overwritten. Give -o another path.")
-        if isinstance(source, Folder):
-            if os.path.isfile(path) or (not os.path.isdir(path) and _suffix(path) in (*IMAGE_SUFFIXES, *_CODECS)):
-                raise DetectError(f"The input is a folder, so -o must be a folder too, not {path}.")
-            return
-        suffixes = IMAGE_SUFFIXES if isinstance(source, Image) else tuple(_CODECS)
-        if _suffix(path) not in suffixes:
-            raise DetectError(f"For this input, -o must end in one of {', '.join(suffixes)}; {path} does not.")
-
-    def write(self, frame: Frame, detections: Sequence[Detection]) -> None:
-        path, picture = self._path, np.ascontiguousarray(frame.picture[..., :3])
-        draw(picture, detections)
-        if isinstance(self._source, Folder):
-            path = os.path.join(path, os.path.basename(frame.path or ""))
-            path += "" if _suffix(path) in IMAGE_SUFFIXES else ".jpg"
-        try:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            if frame.path:
-                _write_image(path, picture)
-            else:
-                self._write_video(picture)
-        except OSError as error:
-            raise _unwritten(path, error) from error
-
-    def _write_video(self, picture: "Array") -> None:
-        size = picture.shape[1], picture.shape[0]
-        if self._video is None:
-            codec = int.from_bytes(_CODECS[_suffix(self._path)].encode(), "little")
-            self._video = cv2.VideoWriter(os.path.abspath(self._path), codec, self._source.fps, size)
-            self._video_size = size
-            if not self._video.isOpened():
-                raise DetectError(f"{self._path} cannot be written. Check its folder's permissions, or try .avi.")
-        disk = os.statvfs(self._path)
-        free_bytes = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
-        if disk.f_blocks and free_bytes < _SPARE_BYTES + picture.nbytes + _INDEX_BYTES_A_FRAME * self._frames:
-            raise OSError(errno.ENOSPC, f"the disk is full, so it ends after {self._frames:,} frames")
-        self._frames += 1
-        # A stream can change its size, and OpenCV would drop such frames in silence.
-        self._video.write(picture if size == self._video_size else cv2.resize(picture, self._video_size))
-
-    def close(self) -> None:
-        if self._video is None:
-            return
-        self._video.release()
-        if pathlib.Path(self._path).is_fifo():
-            return
-        # OpenCV does not tell of a write that failed. What stopped it, such as a quota, stops this one too.
-        try:
-            with open(self._path, "ab", buffering=0) as file:
-                size = file.tell()
-                try:
-                    for _ in range(2):
-                        file.write(bytes(os.fstat(file.fileno()).st_blksize))
-                finally:
-                    if file.tell() > size:
-                        file.truncate(size)
-        except OSError as error:
-            raise _unwritten(self._path, error) from error
-
-
-def _unwritten(path: str, error: OSError) -> BundleError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return BundleError(f"{path} cannot be written: {error.strerror}. Make room, or give -o another disk.", False)
-    return DetectError(f"{path} cannot be written: {error.strerror}.")
-
-
-def _suffix(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
-
-
-def _write_image(path: str, picture: "Array") -> None:
-    if _suffix(path) == ".pgm":
-        picture = cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY)
-    try:
-        encoded, data = cv2.imencode(_suffix(path), picture)
-    except cv2.error:
-        encoded = False
-    if not encoded:
-        raise DetectError(f"{path} cannot be written in that format by this OpenCV. Try .png.")
-    with open(path, "wb") as file:
-        file.write(data.tobytes())
