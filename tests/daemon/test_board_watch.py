@@ -25,7 +25,7 @@ def test_a_board_that_no_job_holds_shows_its_true_state(database, here):
         agent = rig.agent("k", tracker)
         job = queue_job(database, tracker=str(tracker.address))
         rig.wait_until_free(tracker, "k")
-        for stored, address in (("lost", f"127.0.0.1:{free_port()}"), ("refused", agent.address), ("lost", agent.address)):
+        for stored, address in (("lost", f"127.0.0.1:{free_port()}"), ("lost", agent.address)):
             note_board(database, job.id, "k", board_at(address), stored)
             becomes("idle")
         remove_job(database, job)

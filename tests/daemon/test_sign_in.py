@@ -23,7 +23,7 @@ from tunefarm.daemon import handshake
 from tunefarm.daemon.access import CODE_LIFE_S, Access
 from tunefarm.daemon.api import application
 from tunefarm.daemon.client import RemoteFarm
-from tunefarm.daemon.gate import Gate
+from tunefarm.daemon.guard import Guard
 from tunefarm.daemon.service import serve
 
 TOKEN = "a-token-for-tests"
@@ -31,8 +31,8 @@ BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
 
 def client(database, access=None, max_upload_mb=1, **options):
-    gate = Gate(application(database, DaemonConfig()), access or Access(TOKEN), max_upload_mb)
-    return TestClient(gate, base_url="http://127.0.0.1:8190", **options)
+    guard = Guard(application(database, DaemonConfig()), access or Access(TOKEN), max_upload_mb)
+    return TestClient(guard, base_url="http://127.0.0.1:8190", **options)
 
 
 @contextmanager

@@ -93,4 +93,4 @@ def sign_in(
             print(f"Authorization: Bearer {farm.session_key()}")
         else:
             print(farm.sign_in_link())
-            say(LINK_TERMS)
+            say(f"This link {LINK_TERMS}.")

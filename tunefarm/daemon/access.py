@@ -10,7 +10,7 @@ from tunefarm.daemon import handshake
 from tunefarm.daemon.handshake import Greeting, same_secret
 
 CODE_LIFE_S = 600
-LINK_TERMS = f"It works once, within {CODE_LIFE_S // 60} minutes."
+LINK_TERMS = f"works once, within {CODE_LIFE_S // 60} minutes"
 
 
 class Access:

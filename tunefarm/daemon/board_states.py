@@ -1,5 +1,6 @@
 """The true state of the boards that no job holds, from their trackers or from the boards themselves."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 
@@ -11,6 +12,8 @@ from tunefarm.store.database import Database
 from tunefarm.store.devices import Sighting, sightings
 
 _ANSWER_S = 2.0
+_VERDICT_S = 300
+"""How long a board stays refused or set aside once its job has ended."""
 
 Queues = Callable[[Address], Mapping[str, tracker.Queue]]
 
@@ -52,9 +55,11 @@ def _state(board: Sighting, is_there: bool, is_free: bool) -> str:
     if board.state == "lost":
         # A suspended board stays on its tracker's list, but is not free.
         return "idle" if is_there and is_free else "lost"
-    if not is_there:
-        return "gone"
-    return board.state if board.job_runs and board.state in ("refused", "set aside") else "idle"
+    if board.state in ("refused", "set aside"):
+        is_recent = time.time() - board.last_seen_at < _VERDICT_S
+        if is_recent or (board.job_runs and is_there):
+            return board.state
+    return "idle" if is_there else "gone"
 
 
 def _states_of_key(key: str, boards: Sequence[Sighting], trackers: Collection[Address], ask: Queues) -> dict[str, str]:

@@ -23,7 +23,7 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.daemon.access import LINK_TERMS, Access
 from tunefarm.daemon.api import application
 from tunefarm.daemon.board_watch import BoardWatch
-from tunefarm.daemon.gate import Gate
+from tunefarm.daemon.guard import Guard
 from tunefarm.daemon.handshake import checked_token, from_this_machine, read_token_file, sign_in_link
 from tunefarm.daemon.presence import sole_daemon
 from tunefarm.daemon.supervisor import Supervisor
@@ -31,6 +31,7 @@ from tunefarm.daemon.transfers import remove_stale
 from tunefarm.daemon.webhooks import Webhooks
 from tunefarm.farm.jobs.job_file import job_defaults
 from tunefarm.store.database import Database
+from tunefarm.store.disks import keep_reserve
 from tunefarm.store.events import list_events
 
 Say = Callable[[str], None]
@@ -147,7 +148,7 @@ def _how_to_sign_in(address: Address, access: Access, with_link: bool) -> str:
     command = f"`tunefarm sign-in --server {url}`"
     if not with_link:
         return f"For a link to the dashboard, run {command}."
-    return f"Sign in to the dashboard at {sign_in_link(url, access.new_code())} {LINK_TERMS} {command} prints another."
+    return f"The dashboard: {sign_in_link(url, access.new_code())} (this link {LINK_TERMS}; {command} prints another)"
 
 
 def serve(results: Path, config: FarmConfig, stop: threading.Event, say: Say, private_log: bool) -> None:
@@ -161,6 +162,7 @@ def serve(results: Path, config: FarmConfig, stop: threading.Event, say: Say, pr
         database = stack.enter_context(Database(results, "create"))
         stack.enter_context(sole_daemon(database.folder))
         remove_stale(database.folder, age_s=0)
+        keep_reserve(database.folder)
         listener = stack.enter_context(_listen(config.daemon))
         address = Address(config.daemon.host, listener.getsockname()[1])
         say(f"Listening at http://{address} for {database.folder}")
@@ -178,7 +180,7 @@ def serve(results: Path, config: FarmConfig, stop: threading.Event, say: Say, pr
         if config.webhooks:
             duties[Webhooks(database, config.webhooks).deliver] = 2
         stack.enter_context(_timers(duties, say))
-        guarded = Gate(application(database, config.daemon), access, config.daemon.max_upload_mb)
+        guarded = Guard(application(database, config.daemon), access, config.daemon.max_upload_mb)
         stack.enter_context(_http(guarded, listener, stop))
         stop.wait()
     say("Stopped. Unfinished jobs go on when a daemon next starts.")

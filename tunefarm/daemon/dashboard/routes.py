@@ -1,15 +1,19 @@
 """Pages, drawn on the server from the report's data code. A small script fetches them again and patches the view."""
 
 import math
+import re
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+from urllib.parse import quote
 
 import jinja2
 from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
 
 from tunefarm.core.errors import UnknownJob
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState, JobStatus
@@ -40,9 +44,13 @@ def _render(name: str, media_type: str = "text/html", status_code: int = 200, **
     return Response(_TEMPLATES.get_template(name).render(context), status_code, _HEADERS, media_type)
 
 
+def _root(request: Request) -> str:
+    """The way to the front page. It is relative, since a proxy may add a prefix."""
+    return "../" * (request.scope["path"].count("/") - 1) or "./"
+
+
 def signed_out_page(request: Request, headers: Mapping[str, str]) -> Response:
-    root = "../" * (request.scope["path"].count("/") - 1) or "./"
-    page = _render("signed_out.html", status_code=401, root=root, url=str(request.base_url).rstrip("/"))
+    page = _render("signed_out.html", status_code=401, root=_root(request), url=str(request.base_url).rstrip("/"))
     page.headers.update(headers)
     return page
 
@@ -54,8 +62,18 @@ def _figures_version(status: JobStatus) -> str:
     return f"{status.state}-{status.trials_done}-{status.elapsed_s:.0f}"
 
 
-def _weightless(job: Job) -> bool:
-    return not job.model.weights and not job.model.source.lower().endswith(".onnx")
+@dataclass(frozen=True)
+class _Offers:
+    """What a job's buttons need to know beyond its status."""
+
+    is_weightless: bool
+    has_news: bool
+    """Whether a finished job would take other kernels if it were resumed."""
+
+    @classmethod
+    def of(cls, job: Job, status: JobStatus) -> Self:
+        is_weightless = not job.model.weights and not job.model.source.lower().endswith(".onnx")
+        return cls(is_weightless, status.state == JobState.DONE and status.reason != job.reason)
 
 
 class _Dashboard:
@@ -67,7 +85,7 @@ class _Dashboard:
 
     def _read(self, job_id: int, version: str) -> tuple[JobResults, dict[str, Any]]:
         job = Results(self._folder).job(job_id)
-        return job, render.job_context(job, lambda name: f"{job_id}/{name}.png?v={version}")
+        return job, {**render.job_context(job), "version": version}
 
     def _read_curve(self, job_id: int, version: object) -> Sparkline | None:
         with Database(self._folder, "read") as database:
@@ -81,7 +99,7 @@ class _Dashboard:
             compared_at = (kept_measurement(database, job.id, "comparison") or {}).get("measured_at", 0)
         with self._reading:
             snapshot, context = self._snapshot(job.id, f"{_figures_version(status)}-{compared_at:.0f}")
-        return snapshot, {**context, "status": status, "status_at": time.time(), "weightless": _weightless(job)}
+        return snapshot, {**context, "status": status, "status_at": time.time(), "offers": _Offers.of(job, status)}
 
     def overview(self, request: Request, every_job: bool = False) -> Response:
         with Database(self._folder, "read") as database:
@@ -94,7 +112,9 @@ class _Dashboard:
         cards = []
         for job, status in zip(shown, statuses, strict=True):
             step = int(math.log(status.trials_done + 1, _CURVE_GROWTH))
-            cards.append((status, self._curve(job.id, (status.state, status.baseline_ms, step)), _weightless(job)))
+            cards.append(
+                (status, self._curve(job.id, (status.state, status.baseline_ms, step)), _Offers.of(job, status))
+            )
         hidden = len(jobs) - len(shown)
         session_key = getattr(request.state, "session_key", None)
         context = {"cards": cards, "hidden": hidden, "boards": boards, "events": events, "session_key": session_key}
@@ -104,20 +124,26 @@ class _Dashboard:
         try:
             return _render("details.html", root="../../", **self._job(job)[1])
         except UnknownJob as error:
-            return _render("missing.html", status_code=404, root="../../", reason=str(error))
+            return _render("missing.html", status_code=404, root="../../", what="job", reason=str(error))
 
-    def figure(self, job: str, name: str) -> Response:
+    def figure(self, job: str, name: str, narrow: bool = False) -> Response:
         # Imported here so that a daemon loads matplotlib only when someone looks at a figure.
         from tunefarm.report.plots.figures import FIGURES, draw
 
         if name not in FIGURES:
             raise HTTPException(404, f"There is no such figure. The figures are: {', '.join(FIGURES)}.")
-        return Response(draw(self._job(job)[0], name), media_type="image/png", headers=_HEADERS)
+        return Response(draw(self._job(job)[0], name, narrow=narrow), media_type="image/png", headers=_HEADERS)
 
-    def asset(self, name: str) -> Response:
-        if name not in ASSETS:
-            raise HTTPException(404, "There is no such file.")
-        return _render(name, ASSETS[name])
+
+def _other_page(request: Request, rest: str = "") -> Response:
+    """An asset, or the nearest page to what was typed."""
+    if rest in ASSETS:
+        return _render(rest, ASSETS[rest])
+    if rest.strip("/") in ("", "jobs"):
+        return RedirectResponse(_root(request))
+    if job := re.fullmatch("jobs/([^/]+)/", rest):
+        return RedirectResponse(f"../{quote(job[1], safe='')}")
+    return _render("missing.html", status_code=404, root=_root(request), what="page", reason="")
 
 
 def router(results: Path) -> APIRouter:
@@ -125,5 +151,6 @@ def router(results: Path) -> APIRouter:
     routes.add_api_route("/", dashboard.overview)
     routes.add_api_route("/dashboard/jobs/{job}", dashboard.job_page)
     routes.add_api_route("/dashboard/jobs/{job}/{name}.png", dashboard.figure)
-    routes.add_api_route("/dashboard/{name}", dashboard.asset)
+    routes.add_api_route("/dashboard", _other_page)
+    routes.add_api_route("/dashboard/{rest:path}", _other_page)
     return routes

@@ -154,6 +154,4 @@ class Results:
         trials = trials.assign(task=trials["workload"].map(names).astype("string"))[_TRIAL_COLUMNS]
         comparison = TypeAdapter(Comparison).validate_python(compared) if compared else None
         tasks = task_frame(status, profile)
-        return JobResults(
-            status, tasks, trials, events, phases_s, self.folder, profile=profile, comparison=comparison
-        )
+        return JobResults(status, tasks, trials, events, phases_s, self.folder, profile=profile, comparison=comparison)

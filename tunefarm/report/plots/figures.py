@@ -40,7 +40,11 @@ FIGURES = {
 
 
 def _render(
-    plot: Callable[..., Axes], height_in: float, file_format: FigureFormat, lays_itself_out: bool = False, narrow: bool = False
+    plot: Callable[..., Axes],
+    height_in: float,
+    file_format: FigureFormat,
+    lays_itself_out: bool = False,
+    narrow: bool = False,
 ) -> bytes:
     width_in, dpi = (style.NARROW_IN, _NARROW_DPI) if narrow else (style.WIDTH_IN, _DPI)
     with _drawing, warnings.catch_warnings():

@@ -68,7 +68,9 @@ def heading(ax: Axes, title: str, subtitle: str) -> None:
         # Blank lines keep room under the title, where the subtitle goes.
         room = "\n" * len(lines)
         top = ax.figure.suptitle(wrapped(title, True, _NARROW_TITLE) + room, x=0.01, ha="left", size=11, weight="bold")
-        ax.annotate("\n".join(lines), (0, 0), xycoords=top, va="bottom", fontsize=SMALL_PT, color=GREY).set_in_layout(False)
+        ax.annotate("\n".join(lines), (0, 0), xycoords=top, va="bottom", fontsize=SMALL_PT, color=GREY).set_in_layout(
+            False
+        )
         return
     ax.set_title(title, loc="left", fontsize=12, fontweight="bold", pad=22)
     place: dict[str, Any] = {"xycoords": "axes fraction", "xytext": (0, 8), "textcoords": "offset points"}

@@ -20,7 +20,6 @@ from tunefarm.report.data.results import JobResults
 from tunefarm.report.plots import style
 
 
-
 @dataclass(frozen=True)
 class _Grid:
     """The layout of the panels. Lengths are in inches."""
