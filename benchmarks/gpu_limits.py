@@ -21,6 +21,7 @@ from tvm import ir, tirx
 from benchmarks.machine_code import Block, Counts, disassemble, read_kernels
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.binary.codegen import generate_kernel
+from tunefarm.compiler.cuda.range_checks import checked_source
 from tunefarm.compiler.cuda.routes import assemble, make_ptx
 from tunefarm.compiler.cuda.screen import Usage, read_report
 from tunefarm.compiler.cuda.toolchains import find_tools, toolchain_for
@@ -135,7 +136,7 @@ def executed(kernel: Block, extents: list[int], multiply_adds: float | None) -> 
     return total
 
 
-def count(task: Task, schedule: Schedule, board: str) -> list[Counted]:
+def count(task: Task, schedule: Schedule, board: str, range_checks: bool = True) -> list[Counted]:
     device, rates = profile(board), BOARDS[board]
     gpu, chain = device.gpu, toolchain_for(device.gpu, "source", find_tools())
     if chain is None:
@@ -145,6 +146,8 @@ def count(task: Task, schedule: Schedule, board: str) -> list[Counted]:
     function = kernel_for(task, schedule, device).scheduled().mod["main"]
     launches = launches_of(function, definition_of(task))
     source = generate_kernel(function, "k", device).device.source
+    if range_checks:
+        source = checked_source(source, definition_of(task), gpu)
     cubin, report = assemble(chain.assembler, make_ptx(chain.compiler, source, gpu.arch), gpu.arch)
     kernels, usages = read_kernels(disassemble(cubin), capability(gpu.arch)), read_report(report)
     bodies = dict(re.findall(r"(k_kernel\w*)\([^)]*\) \{\n(.*?)^\}", source, re.DOTALL | re.MULTILINE))

@@ -152,6 +152,7 @@ def test_the_stand_ins_export_what_the_runtime_looks_up_and_nothing_else(tmp_pat
     sim.environment(jetson(), tmp_path)
     looked_up = re.findall(r"X\((\w+),", (ROOT / "tunefarm/device/runtime/cuda_calls.h").read_text())
     looked_up = {*looked_up, *OF_RELEASE_0_1, "cuGetExportTable"} - {"nvrtcGetCUBINSize", "nvrtcGetCUBIN"}
+    looked_up |= {"cuCtxCreate_v2", "cuCtxDestroy_v2", "cuCtxGetCurrent", "cuCtxSetCurrent"}  # for applications
     for name, prefix in (("libcuda.so.1", "cu"), ("libnvrtc.so.10.2", "nvrtc")):
         with next(tmp_path.glob(f"lib-*/{name}")).open("rb") as file:
             symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()

@@ -10,8 +10,10 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tunefarm.compiler.binary.codegen import compile_kernel
+from tunefarm.compiler.binary.codegen import generate_kernel
+from tunefarm.compiler.binary.device_code import compile_device_code
 from tunefarm.compiler.binary.link import link_library
+from tunefarm.compiler.cuda.range_checks import with_range_checks
 from tunefarm.compiler.graph.definition import Origin, definition_of
 from tunefarm.compiler.loops.generic import generic_function
 from tunefarm.compiler.loops.operators.call import Unsupported
@@ -32,7 +34,8 @@ def build_candidate(task: Task, schedule: Schedule, device: Device) -> Build:
         kernel = kernel_for(task, schedule, device)
         scheduled = kernel.scheduled()
     scheduled_at = time.perf_counter()
-    code = compile_kernel(scheduled.mod["main"], task.kernel, device)
+    code = generate_kernel(scheduled.mod["main"], task.kernel, device)
+    code = compile_device_code(with_range_checks(code, definition_of(task), device.gpu), device.gpu)
     code = replace(code, packings=kernel.packings, flops=real_flops(task, schedule, device))
     compiled_at = time.perf_counter()
     library = link_library([code], device.cpu)

@@ -24,6 +24,15 @@ class View:
 
 
 @dataclass(frozen=True)
+class Span:
+    """Some channels of a channels-last image: `count` values from `first` on, and again after each `step`."""
+
+    first: int
+    count: int
+    step: int
+
+
+@dataclass(frozen=True)
 class Call:
     kernel: str
     inputs: tuple[View, ...]
@@ -32,6 +41,8 @@ class Call:
     """What it computes, as the user's file names it."""
     untouched_bytes: int = 0
     """Of its arguments, the channels beside those that it reads or writes."""
+    written: tuple[Span | None, ...] = ()
+    """For each output, the channels that it writes; None for all."""
 
 
 @dataclass(frozen=True)

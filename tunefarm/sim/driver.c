@@ -204,10 +204,8 @@ EXPORTED CUresult cuEventDestroy_v2(CUevent event) {
 static size_t rounded_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 /* The memory is full of NaNs and lies between two unmapped pages, so that a kernel's mistakes show. */
-EXPORTED CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
-    IN_CONTEXT;
-    TRY(check_unsafe_call());
-    if (!pointer || !bytes) return CUDA_ERROR_INVALID_VALUE;
+CUresult allocate(size_t bytes, void **memory) {
+    if (!memory || !bytes) return CUDA_ERROR_INVALID_VALUE;
     if (bytes > gpu.memory_bytes - allocated_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
     size_t page = (size_t)sysconf(_SC_PAGESIZE), usable = rounded_up(bytes, page);
     char *mapping = mmap(NULL, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -222,36 +220,53 @@ EXPORTED CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
     *made = (allocation){allocations, mapping, start, usable + 2 * page, bytes};
     allocations = made;
     allocated_bytes += bytes;
-    *pointer = (uintptr_t)start ^ DEVICE_BIT;
+    *memory = start;
     return CUDA_SUCCESS;
 }
 
-EXPORTED CUresult cuMemFree_v2(CUdeviceptr pointer) {
-    IN_CONTEXT;
-    TRY(check_unsafe_call());
+CUresult release(void *memory) {
     for (allocation **link = &allocations, *found; (found = *link); link = &found->next) {
-        if ((uintptr_t)found->start != (pointer ^ DEVICE_BIT)) continue;
+        if (found->start != memory) continue;
         *link = found->next;
         allocated_bytes -= found->bytes;
         munmap(found->mapping, found->mapped_bytes);
         free(found);
         return CUDA_SUCCESS;
     }
-    return pointer ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+    return memory ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
+    IN_CONTEXT;
+    TRY(check_unsafe_call());
+    void *memory;
+    TRY(allocate(bytes, pointer ? &memory : NULL));
+    *pointer = (uintptr_t)memory ^ DEVICE_BIT;
+    return CUDA_SUCCESS;
+}
+
+EXPORTED CUresult cuMemFree_v2(CUdeviceptr pointer) {
+    IN_CONTEXT;
+    TRY(check_unsafe_call());
+    return pointer ? release((void *)(uintptr_t)(pointer ^ DEVICE_BIT)) : CUDA_SUCCESS;
 }
 
 EXPORTED CUresult cuMemAllocHost_v2(void **memory, size_t bytes) {
     IN_CONTEXT;
     TRY(check_unsafe_call());
-    if (!memory || !bytes) return CUDA_ERROR_INVALID_VALUE;
-    return (*memory = malloc(bytes)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    return allocate(bytes, memory);
+}
+
+/* As with unified addressing, all pinned memory is mapped. */
+EXPORTED CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned flags) {
+    (void)flags;
+    return cuMemAllocHost_v2(memory, bytes);
 }
 
 EXPORTED CUresult cuMemFreeHost(void *memory) {
     IN_CONTEXT;
     TRY(check_unsafe_call());
-    free(memory);
-    return CUDA_SUCCESS;
+    return release(memory);
 }
 
 /* NULL unless the whole range lies in one allocation. */
@@ -261,6 +276,13 @@ static char *host_range(CUdeviceptr pointer, size_t bytes) {
         if (offset <= found->bytes && bytes <= found->bytes - offset) return found->start + offset;
     }
     return NULL;
+}
+
+EXPORTED CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *pointer, void *memory, unsigned flags) {
+    IN_CONTEXT;
+    if (!pointer || flags || !host_range((uintptr_t)memory ^ DEVICE_BIT, 1)) return CUDA_ERROR_INVALID_VALUE;
+    *pointer = (uintptr_t)memory ^ DEVICE_BIT;
+    return CUDA_SUCCESS;
 }
 
 static CUresult copy(void *to, const void *from, size_t bytes, CUstream stream) {
@@ -291,6 +313,15 @@ EXPORTED CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t 
 EXPORTED CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
     IN_CONTEXT;
     return copy(to, host_range(from, bytes), bytes, stream);
+}
+
+EXPORTED CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+    IN_CONTEXT;
+    TRY(check_uncaptured(stream));
+    unsigned *words = (unsigned *)host_range(to, count * sizeof value);
+    if (!words || to % sizeof value) return CUDA_ERROR_INVALID_VALUE;
+    for (size_t index = 0; index < count; index++) words[index] = value;
+    return CUDA_SUCCESS;
 }
 
 EXPORTED CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t bytes) {

@@ -20,6 +20,10 @@ extern CUresult lost_context;
 /* The top of this thread's stack, or NULL. Streams and kernels work only in the context that made them. */
 CUcontext current_context(void);
 
+/* Memory that copies can reach. The address is the CPU's, without DEVICE_BIT. */
+CUresult allocate(size_t bytes, void **memory);
+CUresult release(void *memory);
+
 CUresult enter_context(void);
 void leave_context(CUresult *entered);
 

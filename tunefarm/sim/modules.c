@@ -26,14 +26,20 @@ struct CUlinkState_st {
 struct CUfunc_st {
     struct CUfunc_st *next;
     CUcontext context;
+    CUmodule module;
     char name[256];
     sim_thread *kernel;
     unsigned max_threads, shared_bytes, registers, synchronises;
 };
 
+/* A module may have one variable, which is a pointer. Modules of the same code share a library, so each keeps its own
+ * value, and lends it to the library for a launch.
+ */
 struct CUmod_st {
     void *library;
     struct CUfunc_st *functions;
+    void **variable;
+    CUdeviceptr *value;
 };
 
 static CUresult result_of(const answer *reply) {
@@ -121,6 +127,7 @@ static size_t image_bytes(const char *image) {
 
 static void free_module(CUmodule module) {
     for (CUfunction function; (function = module->functions); free(function)) module->functions = function->next;
+    release(module->value);
     if (module->library) dlclose(module->library);
     free(module);
 }
@@ -133,6 +140,7 @@ static CUresult open_kernels(CUmodule module, char *listing) {
         CUfunction function = calloc(1, sizeof *function);
         if (!function) return CUDA_ERROR_OUT_OF_MEMORY;
         function->next = module->functions;
+        function->module = module;
         function->context = current_context();
         module->functions = function;
         char symbol[256];
@@ -184,6 +192,23 @@ EXPORTED CUresult cuModuleGetFunction(CUfunction *found, CUmodule module, const 
     return CUDA_ERROR_NOT_FOUND;
 }
 
+EXPORTED CUresult cuModuleGetGlobal_v2(CUdeviceptr *pointer, size_t *bytes, CUmodule module, const char *name) {
+    IN_CONTEXT;
+    if (!module) return CUDA_ERROR_INVALID_HANDLE;
+    if (!name) return CUDA_ERROR_INVALID_VALUE;
+    void **variable = dlsym(module->library, name);
+    if (!variable) return CUDA_ERROR_NOT_FOUND;
+    if (!module->variable) {
+        TRY(allocate(sizeof *module->value, (void **)&module->value));
+        *module->value = 0;
+        module->variable = variable;
+    }
+    if (variable != module->variable) return CUDA_ERROR_NOT_SUPPORTED;
+    if (pointer) *pointer = (uintptr_t)module->value ^ DEVICE_BIT;
+    if (bytes) *bytes = sizeof *module->value;
+    return CUDA_SUCCESS;
+}
+
 static CUresult check_launch(CUfunction function, sim_index grid, sim_index block, unsigned shared_bytes) {
     if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > MAX_GRID_YZ || grid.z > MAX_GRID_YZ ||
         block.x > MAX_THREADS || block.y > MAX_THREADS || block.z > MAX_BLOCK_Z ||
@@ -216,5 +241,8 @@ void run_kernel(const kernel_launch *given) {
         .block = given->block,
         .dynamic_shared = dynamic_shared,
     };
+    CUmodule module = given->function->module;
+    if (module->variable && *module->value) *module->variable = (void *)(uintptr_t)(*module->value ^ DEVICE_BIT);
     lost_context = run_grid(given->function->kernel, &launch, given->function->synchronises);
+    if (module->variable) *module->variable = NULL;
 }

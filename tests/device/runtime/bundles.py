@@ -26,10 +26,18 @@ ARM = Device("test board", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+
 
 
 def bundle_of_model(
-    folder, model, device, *, trial_id=1, random_weights=False, choose=lambda space: space.default(), merged=False
+    folder,
+    model,
+    device,
+    *,
+    trial_id=1,
+    random_weights=False,
+    choose=lambda space: space.default(),
+    merged=False,
+    precision="float32",
 ):
     network = Network(model.onnx)
-    tasks, plan = with_merges(*partition(network), wanted=lambda _: merged)
+    tasks, plan = with_merges(*partition(network, precision), wanted=lambda _: merged)
     plan = plan.taking({task.workload for task in tasks})
     kernels = {}
     for task in tasks:

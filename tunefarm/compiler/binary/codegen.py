@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from tunefarm.compiler.binary.device_code import compile_device_code
 from tunefarm.compiler.binary.library import unpack_cuda, unpack_modules
-from tunefarm.compiler.cuda.routes import compile_source
 from tunefarm.compiler.cuda.source import portable_source
 from tunefarm.compiler.verdict import compiler_verdicts
 from tunefarm.core.device import Cpu, Device
@@ -62,12 +61,7 @@ def generate_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCod
 
 def compile_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode:
     """With its device code in the form that the device's route wants. Raises Rejected."""
-    code = generate_kernel(func, name, device)
-    if device.gpu is None or code.device is None:
-        return code
-    compiled = compile_source(code.device.source, device.gpu)
-    device_code = replace(code.device, format=compiled.format, code=compiled.code)
-    return replace(code, device=device_code, resources=compiled.resources)
+    return compile_device_code(generate_kernel(func, name, device), device.gpu)
 
 
 def serialise_vm(module: tvm.IRModule, device: Device) -> bytes:

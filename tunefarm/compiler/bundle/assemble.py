@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.definition import Argument, definition_of
 from tunefarm.compiler.graph.halves import precision_of
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape
@@ -14,7 +14,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model
 from tunefarm.core.operands import Packing, TensorType
 from tunefarm.core.precision import HALF
-from tunefarm.core.program import Call, Program, View
+from tunefarm.core.program import Call, Program, Span, View
 from tunefarm.core.tuning import Task
 
 
@@ -64,6 +64,10 @@ def _labels(network: Network, call: PlannedCall) -> list[str]:
     return [label.removeprefix("that makes ") for label in labels if label]
 
 
+def _written(output: Argument) -> Span | None:
+    return None if output == output.whole else Span(output.before, output.shape[1], output.whole.shape[1])
+
+
 def assemble(model: Model, network: Network, plan: Plan, packings: Mapping[Task, Mapping[str, Packing]]) -> Program:
     """`packings` says how each task's code wants its weights, so this needs neither TVM nor the variants."""
     parameters, tasks, calls = _Parameters(network, plan), {task.workload: task for task in packings}, []
@@ -81,7 +85,8 @@ def assemble(model: Model, network: Network, plan: Plan, packings: Mapping[Task,
         nodes = tuple(dict.fromkeys(model.places.get(label, label) for label in _labels(network, call)))
         beside = sum((one.whole.size - one.size) * one.storage.bytes for one in definition.inputs + definition.outputs)
         inputs_end = len(call.inputs)
-        calls.append(Call(task.kernel, tuple(views[:inputs_end]), tuple(views[inputs_end:]), nodes, beside))
+        written = tuple(map(_written, definition.outputs))
+        calls.append(Call(task.kernel, tuple(views[:inputs_end]), tuple(views[inputs_end:]), nodes, beside, written))
     inputs, outputs = (
         {name: parameters.view(name, network.port(name)) for name in side} for side in (network.inputs, network.outputs)
     )

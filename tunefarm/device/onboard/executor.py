@@ -14,7 +14,7 @@ from .picture_calls import PictureCalls, in_turn
 from .power import PowerRail, frame_energy
 from .profile import explain, profile_rounds
 from .system_files import is_simulated, system_root
-from .tensors import BundleError, Port, Tensor, check_ports, mean_error, ports_of
+from .tensors import BundleError, Port, RangeError, Tensor, check_ports, mean_error, ports_of
 
 if TYPE_CHECKING:
     from .pictures import Fit, Outputs
@@ -160,8 +160,15 @@ class Bundle(PictureCalls):
         stored = read_checked(self.folder, SELFTEST)
         start = 8 + int.from_bytes(stored[:8], "little")
         header = json.loads(stored[8:start].decode("utf-8"))
+        try:
+            results = self.run_tensors(self.seeded_inputs())
+        except RangeError as error:
+            # An output has no limit where the export foresaw this, and the test then counts as inconclusive.
+            if all(map(math.isinf, self.selftest_limits().values())):
+                return dict.fromkeys(self.outputs, math.inf)
+            raise RangeError(f"The self-test's seeded input overflows. {error}") from None
         errors = {}
-        for name, result in self.run_tensors(self.seeded_inputs()).items():
+        for name, result in results.items():
             begin, end = header[name]["data_offsets"]
             reference, rounding = stored[start + begin : start + end], self.graph["selftest"].get("rounding", {})
             if name in rounding:

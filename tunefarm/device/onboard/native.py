@@ -10,9 +10,10 @@ from typing import Any, Dict, Iterator, List, Mapping, Tuple
 
 from .members import RUNTIME, read_checked
 from .peaks import SAMPLE_MS, SAMPLES, measure_peaks, probe_operand
-from .tensors import BundleError, Port, Tensor
+from .tensors import BundleError, Port, RangeError, Tensor
 
 _LAST_STATUS_OF_BAD_INPUT = 3
+_OVERFLOW = 8
 _ELF_MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64"}
 _opened: Dict[bytes, ctypes.CDLL] = {}
 """Bundles that carry the same runtime share one copy, and so one thread pool."""
@@ -108,6 +109,8 @@ def open_runtime(path: str) -> ctypes.CDLL:
     def raise_failure(status: Any, *_: Any) -> Any:
         if status:
             message = runtime.tunefarm_error().decode("utf-8", "replace")
+            if status == _OVERFLOW:
+                raise RangeError(message)
             raise BundleError(message, bad_input=status <= _LAST_STATUS_OF_BAD_INPUT)
 
     for name, (result, arguments) in _SIGNATURES.items():

@@ -28,6 +28,13 @@ class BundleError(Exception):
         self.bad_input = bad_input
 
 
+class RangeError(BundleError):
+    """A value left float16's range on this input. The bundle can run others."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, bad_input=False)
+
+
 class Port(NamedTuple):
     """An input or output of a model."""
 

@@ -46,7 +46,8 @@ static tunefarm_status bind_call(const tunefarm_bundle *bundle, const json *give
     if (!(call->count = input_count + json_length(outputs))) return tf_bad_graph("a call has no arguments");
     call->tensors = calloc(call->count, sizeof *call->tensors);
     call->arguments = calloc(call->count, sizeof *call->arguments);
-    if (!call->tensors || !call->arguments) return tf_no_memory();
+    call->written_halves = calloc(call->count, sizeof *call->written_halves);
+    if (!call->tensors || !call->arguments || !call->written_halves) return tf_no_memory();
     for (size_t i = 0; i < call->count; i++) {
         const json *view = i < input_count ? json_at(inputs, i) : json_at(outputs, i - input_count);
         TF_TRY(bind_view(bundle, view, &call->tensors[i]));
@@ -112,6 +113,7 @@ static tunefarm_status prepare(tunefarm_bundle *bundle, const char *folder, cons
     TF_TRY(bind_ports(bundle, "outputs", &bundle->outputs));
     TF_TRY(tf_library_load(files->library, compiled_folder, &bundle->library));
     TF_TRY(bind_calls(bundle));
+    TF_TRY(tf_range_open(bundle));
     TF_TRY(copy_params(bundle, files->params));
     return bundle->on_gpu ? tf_bundle_capture(bundle) : TUNEFARM_OK;
 }
@@ -144,12 +146,14 @@ tunefarm_status tunefarm_load(const char *folder, tunefarm_bundle **bundle) {
 void tunefarm_free(tunefarm_bundle *bundle) {
     if (!bundle) return;
     tf_stream_close(&bundle->stream);
+    tf_gpu_flag_free(&bundle->range.flag);
     tf_feed_free(&bundle->feed);
     tf_stopwatch_free(&bundle->frame_watch);
     tf_readback_free(&bundle->head);
     for (size_t i = 0; i < bundle->call_count; i++) {
         free(bundle->calls[i].tensors);
         free(bundle->calls[i].arguments);
+        free(bundle->calls[i].written_halves);
     }
     tf_library_close(bundle->library);
     tf_release(bundle->on_gpu, bundle->memory);
@@ -200,6 +204,7 @@ tunefarm_status tunefarm_get_output(tunefarm_bundle *bundle, const char *name, v
     if (!bundle || !name || (!data && bytes)) return tf_null_argument(__func__);
     const tf_port *port = port_of_size(&bundle->outputs, "output", name, bytes);
     if (!port) return TUNEFARM_BAD_ARGUMENT;
+    TF_TRY(tunefarm_wait(bundle));
     if (!bundle->has_run) return tf_fail(TUNEFARM_BAD_ARGUMENT, "There are no outputs until the model has run.");
     if (bundle->on_gpu) return tf_stream_copy_out(&bundle->stream, data, port->tensor.dl.data, bytes);
     return tf_tensor_read(&port->tensor, data, bytes);

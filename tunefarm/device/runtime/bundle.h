@@ -4,6 +4,7 @@
 
 #include "decoder.h"
 #include "gpu_stream.h"
+#include "overflow.h"
 #include "picture.h"
 #include "stopwatch.h"
 #include "storage.h"
@@ -43,7 +44,17 @@ typedef struct {
     tf_tensor *tensors;
     ffi_value *arguments;
     size_t count;
+    tf_span *written_halves; /* by argument; empty for one that the CPU's range check skips */
 } tf_call;
+
+/* The state of the range check, which only a float16 bundle makes. */
+typedef struct {
+    bool on_cpu;
+    tf_gpu_flag flag;
+    bool outputs_lent;      /* by tunefarm_memory */
+    bool overflowed;        /* in the last run */
+    const tf_call *culprit; /* NULL if it is not known */
+} tf_range;
 
 typedef struct {
     tf_port *port; /* NULL until the form has been read */
@@ -58,6 +69,7 @@ void tf_feed_free(tf_feed *feed);
 struct tunefarm_bundle {
     json graph;
     bool on_gpu, has_run;
+    bool under_way; /* The GPU was given a run, and it has not been waited for. */
     tf_library *library;
     void *memory;
     size_t memory_bytes;
@@ -65,6 +77,7 @@ struct tunefarm_bundle {
     tf_call *calls;
     size_t call_count;
     tf_stream stream;
+    tf_range range;
     tf_feed feed;
     tf_stopwatch frame_watch; /* made by the first run that is timed */
     tf_readback head;
@@ -76,6 +89,17 @@ tunefarm_status tf_bundle_capture(tunefarm_bundle *bundle);
 
 /* On a GPU this only starts the work, on the bundle's stream. */
 tunefarm_status tf_bundle_call(tunefarm_bundle *bundle, const tf_call *call);
+
+/* For a bundle whose calls are bound. */
+tunefarm_status tf_range_open(tunefarm_bundle *bundle);
+
+/* Each of these may fail with TUNEFARM_OVERFLOW. A run is ended once the GPU has finished it. */
+tunefarm_status tf_range_begin_run(tunefarm_bundle *bundle);
+tunefarm_status tf_range_checked_call(tunefarm_bundle *bundle, const tf_call *call);
+tunefarm_status tf_range_end_run(tunefarm_bundle *bundle);
+
+/* What the last run failed with, if it overflowed. */
+tunefarm_status tf_range_verdict(const tunefarm_bundle *bundle);
 
 tunefarm_status tf_null_argument(const char *function);
 

@@ -121,6 +121,7 @@ tunefarm_status tunefarm_memory(tunefarm_bundle *bundle, const tunefarm_port *po
             if (&each->description != port) continue;
             *address = each->tensor.dl.data;
             each->is_set = true;
+            bundle->range.outputs_lent |= sides[side] == &bundle->outputs;
             return TUNEFARM_OK;
         }
     return tf_fail(TUNEFARM_BAD_ARGUMENT, "That is not one of this bundle's inputs or outputs.");

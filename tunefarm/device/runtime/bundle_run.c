@@ -12,7 +12,7 @@ tunefarm_status tf_bundle_call(tunefarm_bundle *bundle, const tf_call *call) {
 }
 
 static tunefarm_status make_calls(tunefarm_bundle *bundle) {
-    for (size_t i = 0; i < bundle->call_count; i++) TF_TRY(tf_bundle_call(bundle, &bundle->calls[i]));
+    for (size_t i = 0; i < bundle->call_count; i++) TF_TRY(tf_range_checked_call(bundle, &bundle->calls[i]));
     return TUNEFARM_OK;
 }
 
@@ -38,7 +38,15 @@ static tunefarm_status begin_run(tunefarm_bundle *bundle) {
             return tf_fail(TUNEFARM_BAD_ARGUMENT, "The input \"%s\" has not been set.",
                            bundle->inputs.items[i].description.name);
     bundle->has_run = false;
+    TF_TRY(tf_range_begin_run(bundle));
+    bundle->under_way = bundle->on_gpu;
     return TUNEFARM_OK;
+}
+
+/* For a run that the GPU has finished. */
+static tunefarm_status end_run(tunefarm_bundle *bundle) {
+    bundle->under_way = false;
+    return tf_range_end_run(bundle);
 }
 
 static tunefarm_status launch_frame(tunefarm_bundle *bundle) {
@@ -65,6 +73,14 @@ tunefarm_status tunefarm_start(tunefarm_bundle *bundle) {
     return TUNEFARM_OK;
 }
 
+tunefarm_status tunefarm_wait(tunefarm_bundle *bundle) {
+    if (!bundle) return tf_null_argument(__func__);
+    if (!bundle->under_way) return tf_range_verdict(bundle);
+    TF_ON_GPU(true);
+    TF_TRY(tf_stream_wait(&bundle->stream));
+    return end_run(bundle);
+}
+
 tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms) {
     if (!bundle) return tf_null_argument(__func__);
     TF_ON_GPU(bundle->on_gpu);
@@ -76,7 +92,7 @@ tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms) {
         if (bundle->on_gpu) TF_TRY(tf_gpu_wait(bundle->stream.handle));
     }
     bundle->has_run = true;
-    return TUNEFARM_OK;
+    return end_run(bundle);
 }
 
 /* Only the first frame starts on an idle stream, where its time includes the wait for its launch. */
@@ -102,7 +118,7 @@ tunefarm_status tf_bundle_time(tunefarm_bundle *bundle, size_t frames, double *s
     for (size_t done = 0; done < frames; done += MOST_QUEUED)
         TF_TRY(time_queued(bundle, frames - done < MOST_QUEUED ? frames - done : MOST_QUEUED, samples_ms + done));
     bundle->has_run = true;
-    return TUNEFARM_OK;
+    return end_run(bundle);
 }
 
 /* With plain launches, since a graph of CUDA 10.2 cannot record events between its kernels. */
@@ -112,14 +128,14 @@ static tunefarm_status time_each_call(tunefarm_bundle *bundle, tf_stopwatch *wat
     TF_TRY(tf_stopwatch_start(watch));
     for (size_t i = 0; i < bundle->call_count; i++) {
         struct tf_tally before = tf_tally;
-        TF_TRY(tf_bundle_call(bundle, &bundle->calls[i]));
+        TF_TRY(tf_range_checked_call(bundle, &bundle->calls[i]));
         TF_TRY(tf_stopwatch_lap(watch));
         profiles[i].launches = tf_tally.launches - before.launches;
         profiles[i].scratch_bytes = tf_tally.gpu_scratch_bytes - before.gpu_scratch_bytes;
     }
     TF_TRY(tf_stopwatch_read(watch, laps_ms));
     bundle->has_run = true;
-    return TUNEFARM_OK;
+    return end_run(bundle);
 }
 
 static int ascending(const void *one, const void *other) {

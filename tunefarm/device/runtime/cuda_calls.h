@@ -22,12 +22,15 @@
     X(cuMemAlloc_v2, (CUdeviceptr *, size_t))                                                                      \
     X(cuMemFree_v2, (CUdeviceptr))                                                                                 \
     X(cuMemAllocHost_v2, (void **, size_t))                                                                        \
+    X(cuMemHostAlloc, (void **, size_t, unsigned))                                                                 \
+    X(cuMemHostGetDevicePointer_v2, (CUdeviceptr *, void *, unsigned))                                             \
     X(cuMemFreeHost, (void *))                                                                                     \
     X(cuMemcpyHtoD_v2, (CUdeviceptr, const void *, size_t))                                                        \
     X(cuMemcpyDtoH_v2, (void *, CUdeviceptr, size_t))                                                              \
     X(cuMemcpyHtoDAsync_v2, (CUdeviceptr, const void *, size_t, CUstream))                                         \
     X(cuMemcpyDtoHAsync_v2, (void *, CUdeviceptr, size_t, CUstream))                                               \
     X(cuMemsetD8_v2, (CUdeviceptr, unsigned char, size_t))                                                         \
+    X(cuMemsetD32Async, (CUdeviceptr, unsigned, size_t, CUstream))                                                 \
     X(cuEventCreate, (CUevent *, unsigned))                                                                        \
     X(cuEventRecord, (CUevent, CUstream))                                                                          \
     X(cuEventSynchronize, (CUevent))                                                                               \
@@ -36,6 +39,7 @@
     X(cuModuleLoadDataEx, (CUmodule *, const void *, unsigned, CUjit_option *, void **))                           \
     X(cuModuleUnload, (CUmodule))                                                                                  \
     X(cuModuleGetFunction, (CUfunction *, CUmodule, const char *))                                                 \
+    X(cuModuleGetGlobal_v2, (CUdeviceptr *, size_t *, CUmodule, const char *))                                     \
     X(cuLaunchKernel,                                                                                              \
       (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void **, void **))
 

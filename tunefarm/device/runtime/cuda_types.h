@@ -9,7 +9,9 @@
 #define __CUDA_API_VERSION_INTERNAL
 #include <cuda.h>
 #include <nvrtc.h>
+_Static_assert(CU_MEMHOSTALLOC_DEVICEMAP == 2, "It is a macro, so it cannot be in the list below.");
 #else
+#define CU_MEMHOSTALLOC_DEVICEMAP 2
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
@@ -27,6 +29,7 @@ typedef unsigned CUresult, CUdevice_attribute, CUjit_option, CUstreamCaptureMode
 #define TF_CUDA_CONSTANTS(X)                            \
     X(CUDA_SUCCESS, 0)                                  \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                      \
+    X(CUDA_ERROR_NOT_FOUND, 500)                        \
     X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)     \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75) \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \

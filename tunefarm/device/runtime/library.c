@@ -30,6 +30,9 @@ static void raise_error_in_parts(const char *kind, const char **parts, int32_t c
 static const tf_symbol IMPORTS[] = {
     {"TVMFFIErrorSetRaisedFromCStr", (void *)raise_error},
     {"TVMFFIErrorSetRaisedFromCStrParts", (void *)raise_error_in_parts},
+#if defined(__x86_64__)
+    {"__truncsfhf2", (void *)tf_narrow_in_software},
+#endif
 };
 
 /* Stands for the one imported function that is not a kernel. There is one GPU, and its context is current already. */
@@ -124,6 +127,11 @@ void tf_library_close(tf_library *library) {
     tf_shared_object_close(&library->object);
     free(library->modules);
     free(library);
+}
+
+tunefarm_status tf_library_attach_flag(const tf_library *library, const tf_gpu_flag *flag, const tf_stream *stream) {
+    for (size_t i = 0; i < library->module_count; i++) TF_TRY(tf_gpu_flag_attach(flag, &library->modules[i], stream));
+    return TUNEFARM_OK;
 }
 
 tunefarm_status tf_library_kernel(tf_library *library, const char *name, tf_kernel **kernel) {

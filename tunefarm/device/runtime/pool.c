@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "measure.h"
+#include "overflow.h"
 #include "support.h"
 
 enum { MOST_THREADS = 256, CACHE_LINE_BYTES = 64, SPINS_PER_LOOK_AT_CLOCK = 64 };
@@ -38,7 +39,7 @@ static struct {
     tvm_task_group group;
     barrier barrier;
     int threads;
-    atomic_bool failed;
+    atomic_bool failed, overflowed;
     char error[TF_ERROR_BYTES];
 } pool;
 
@@ -79,12 +80,14 @@ static void run_if_offered(int index) {
     if (!change(&pool.seats[index].state, OFFERED, IDLE)) return;
     if (pool.task(index, &pool.group, pool.closure) != 0 && !atomic_exchange(&pool.failed, true))
         strcpy(pool.error, tunefarm_error());
+    if (tf_take_cpu_overflow()) atomic_store(&pool.overflowed, true);
     atomic_fetch_sub(&pool.unfinished, 1);
 }
 
 static void *work(void *own_seat) {
     atomic_int *state = &((seat *)own_seat)->state;
     inside_task = true;
+    tf_take_cpu_overflow(); /* A new thread inherits its maker's. */
     for (;;) {
         if (!spin_while(state, IDLE) && change(state, IDLE, ASLEEP))
             while (atomic_load(state) == ASLEEP) syscall(SYS_futex, state, FUTEX_WAIT_PRIVATE, ASLEEP, NULL, NULL, 0);
@@ -139,6 +142,8 @@ int tf_parallel_launch(tvm_task task, void *closure, int wanted_tasks) {
     inside_task = false;
     for (int left; (left = atomic_load(&pool.unfinished)) > 0;) spin_while(&pool.unfinished, left);
 
+    /* Each thread has an overflow flag of its own. The caller gets them all, as if it had done the work itself. */
+    if (atomic_exchange(&pool.overflowed, false)) tf_raise_cpu_overflow();
     bool failed = atomic_load(&pool.failed);
     if (failed) tf_fail(TUNEFARM_RUN_FAILED, "%s", pool.error);
     pthread_mutex_unlock(&launching);

@@ -23,7 +23,8 @@ typedef enum {
     TUNEFARM_NO_GPU = 4,        /* the CUDA driver is missing or finds no device */
     TUNEFARM_NO_MEMORY = 5,
     TUNEFARM_COMPILE_FAILED = 6, /* device code did not compile or load */
-    TUNEFARM_RUN_FAILED = 7      /* after this on a GPU, go on in a new process */
+    TUNEFARM_RUN_FAILED = 7,     /* after this on a GPU, go on in a new process */
+    TUNEFARM_OVERFLOW = 8        /* a value left float16's range on this input; the bundle can run others */
 } tunefarm_status;
 
 /* What went wrong in the last call that failed on this thread. */
@@ -92,14 +93,20 @@ TUNEFARM_API tunefarm_status tunefarm_use_stream(tunefarm_bundle *bundle, void *
 /* Like tunefarm_run, but on a GPU it does not wait. Reading an output or the boxes then does. */
 TUNEFARM_API tunefarm_status tunefarm_start(tunefarm_bundle *bundle);
 
+/* Waits for a started run, and says whether its outputs can be used. It is for outputs that are read through
+ * tunefarm_memory. Without it, an overflow in them fails a later tunefarm_start, which then starts nothing.
+ */
+TUNEFARM_API tunefarm_status tunefarm_wait(tunefarm_bundle *bundle);
+
 /* Returns when the outputs are ready. `elapsed_ms` may be NULL. */
 TUNEFARM_API tunefarm_status tunefarm_run(tunefarm_bundle *bundle, double *elapsed_ms);
 
 TUNEFARM_API tunefarm_status tunefarm_get_output(tunefarm_bundle *bundle, const char *name, void *data, size_t bytes);
 
-/* A detector's boxes from the last run, best first, for the first image of the batch: those that score above
- * `min_score`, less those that overlap a better one of their class by more than `max_overlap` (intersection over
- * union). The usual values are 0.25 and 0.45. The boxes are the bundle's, and last until the next such call.
+/* A detector's boxes from the last run, best first: those that score above `min_score`, less those that overlap a
+ * better one of their class by more than `max_overlap` (intersection over union). The usual values are 0.25 and 0.45.
+ * The boxes are the bundle's, and last until the next such call. A bundle that takes a batch of pictures is refused,
+ * here and by tunefarm_classes.
  */
 TUNEFARM_API tunefarm_status tunefarm_boxes(tunefarm_bundle *bundle, float min_score, float max_overlap,
                                             const tunefarm_box **boxes, size_t *count);

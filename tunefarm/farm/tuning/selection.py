@@ -6,6 +6,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from tunefarm.compiler.binary.device_code import compile_device_code
+from tunefarm.compiler.cuda.range_checks import with_range_checks
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.registry import real_flops
@@ -71,6 +73,8 @@ class Selection:
         self.model = job_model(database, job)
         self.tasks = list(tasks) or jobs.job_tasks(database, job.id)
         self.warnings: list[str] = []
+        self._given_checks: dict[str, KernelCode] = {}
+        """Kept code that was compiled again with float16's range checks, by its hash without them."""
         with database.reading() as connection:
             stored = task_results(connection, job)
         results = {task: stored.get(task.workload, TaskResult(None, None, None)) for task in self.tasks}
@@ -149,6 +153,11 @@ class Selection:
                     f"{task.name}: the code of trial {result.best.trial_id} was not kept. It was built again, "
                     "and no board has verified that build."
                 )
+        if self._given_checks:
+            self.warnings.append(
+                "Some kernels were measured without float16's range checks, and have been compiled again with them. "
+                "`python3 run.py --selftest` on the board checks the result, as `deploy` does."
+            )
         return kernels
 
     def defaults(self) -> dict[Task, ChosenKernel] | None:
@@ -213,7 +222,7 @@ class Selection:
         kept = {task: code for task, one in chosen.items() if one and (code := kept_code(self._database, one.trial_id))}
         device = self.model.device
         missing = {task: schedules[task] for task in chosen if task not in kept}
-        codes = {**kept, **self._built(missing, device)}
+        codes = {**self._range_checked(kept), **self._built(missing, device)}
         return {
             task: ChosenKernel(
                 code=replace(codes[task], flops=codes[task].flops or real_flops(task, schedules[task], device)),
@@ -225,6 +234,15 @@ class Selection:
             )
             for task, one in chosen.items()
         }
+
+    def _range_checked(self, kept: Mapping[Task, KernelCode]) -> dict[Task, KernelCode]:
+        gpu, compiles = self.model.device.gpu, {}
+        for task, code in kept.items():
+            checked = with_range_checks(code, definition_of(task), gpu)
+            if checked != code and code.hash not in self._given_checks:
+                compiles[code.hash] = partial(compile_device_code, checked, gpu)
+        self._given_checks.update(zip(compiles, self._call_all(list(compiles.values())), strict=True))
+        return {task: self._given_checks.get(code.hash, code) for task, code in kept.items()}
 
     def _built(self, schedules: Mapping[Task, Schedule], device: Device) -> dict[Task, KernelCode]:
         # A job of format 1 was not checked when it was submitted.

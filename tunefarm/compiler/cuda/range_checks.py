@@ -1,0 +1,155 @@
+"""The checks that tell a GPU bundle's runtime when a value leaves float16's range.
+
+They are added to a kernel's source, and only read its values. So the loops, and the trials that timed them, stay as
+they are, and code that was kept without the checks can be given them. No TVM is needed.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from tunefarm.compiler.graph.definition import Attention, Chain, Conv, Definition, Join, Norm, Pool, Together
+from tunefarm.core.device import Gpu
+from tunefarm.core.precision import HALF
+from tunefarm.core.tuning import KernelCode
+from tunefarm.target.instructions import Instruction, instructions_of
+
+FLAG = "tf_overflow_flag"
+"""A module's pointer to the runtime's flag. It is null in a trial and under stock TVM."""
+
+_WITHIN_ONE = frozenset({"HardSigmoid", "Sigmoid", "Tanh"})
+_PASS_ON_INFINITY = frozenset(
+    {"Abs", "Add", "Div", "Gelu", "HardSwish", "LeakyRelu", "Mish", "Mul", "Neg", "Sub", "Sum"}
+)
+"""Their result is not finite if an input is not. A divisor is always a constant."""
+
+_KERNEL = re.compile(r'^(extern "C" __global__ void [^\n]*\) \{\n)(.*?^\})', re.MULTILINE | re.DOTALL)
+_WINOGRAD_INPUTS, _WINOGRAD_PRODUCTS = "transformed_ptr", "products_ptr"
+
+_BY_HALF2 = 'asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(lost) : "r"(pair), "r"(0));'
+"""Zero times an infinity is NaN, so one instruction tests two halves."""
+_BY_INTEGERS = "lost |= ((pair & 0x7C007C00) + 0x04000400) & 0x80008000;"
+
+# A thread collects its findings in a register, and branches once, at its end.
+_CHECKER = """\
+__device__ unsigned *FLAG;
+struct tf_range {
+  unsigned lost;
+  __device__ __forceinline__ tf_range() : lost(0) {}
+  __device__ __forceinline__ ~tf_range() { if (lost && FLAG) *FLAG = 1; }
+  __device__ __forceinline__ unsigned finite(unsigned pair) {
+    TEST_PAIR
+    return pair;
+  }
+  __device__ __forceinline__ void finite(half low, half high) {
+    unsigned pair;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low.bits), "h"(high.bits));
+    finite(pair);
+  }
+  __device__ __forceinline__ half finite(half value) { finite(value, value); return value; }
+  __device__ __forceinline__ half2 finite(half2 value) { finite(value.x, value.y); return value; }
+  __device__ __forceinline__ half4 finite(half4 value) {
+    finite(value.x, value.y);
+    finite(value.z, value.w);
+    return value;
+  }
+  __device__ __forceinline__ half narrow(float value) {
+    lost |= fabsf(value) >= 65520.0f && fabsf(value) < CUDART_INF_F;
+    return half(value);
+  }
+};
+""".replace("FLAG", FLAG)
+
+
+def _last_layers(definition: Definition) -> tuple[Definition, ...]:
+    """Those whose results are stored. What a chain hands on stays in float32."""
+    return definition.parts[-1:] if isinstance(definition.operator, Chain) else definition.parts or (definition,)
+
+
+def _clips_within_range(layer: Definition) -> bool:
+    step, constants = layer.steps[-1], {each.name: each.values[0] for each in layer.constants}
+    limits = [abs(constants[name]) for name in step.inputs[1:] if name in constants]
+    return step.op == "Clip" and len(limits) == 2 and max(limits) <= HALF.largest
+
+
+def _stays_in_range(layer: Definition) -> bool:
+    if layer.steps:
+        return layer.steps[-1].op in _WITHIN_ONE or _clips_within_range(layer)
+    return isinstance(layer.operator, Join | Pool) and all(each.half for each in layer.inputs)
+
+
+def _checks_results(definition: Definition) -> bool:
+    return any(each.half for each in definition.outputs) and not all(map(_stays_in_range, _last_layers(definition)))
+
+
+def _shows_lost_sums(definition: Definition) -> bool:
+    """Whether a convolution's sum that is not finite always makes a checked result so."""
+    assert isinstance(definition.operator, Conv)
+    lost = {definition.result}
+    for step in definition.steps:
+        if step.op in _PASS_ON_INFINITY and lost.intersection(step.inputs):
+            lost.add(step.outputs[0])
+    last = definition.steps[-1].outputs[0] if definition.steps else definition.result
+    return last in lost and not definition.operator.pooled and _checks_results(definition)
+
+
+def _check_stores(body: str, buffers: list[str]) -> str:
+    for name in buffers:
+        place = rf"{name}\[.*?\]|\*\(half\d\*\)\({name}\b.*?\)"
+        body = re.sub(rf"^( *(?:{place})) = (.*);$", r"\1 = range.finite(\2);", body, flags=re.MULTILINE)
+    return body
+
+
+def _check_results(head: str, body: str, definition: Definition) -> str:
+    """A layer with weights has no use for an infinity. Others may pass on a mask's, so their test is the exact one."""
+    if isinstance(definition.operator, Attention | Chain | Conv | Norm | Together):
+        halves = re.findall(r"\bhalf\* (?:__restrict__ )?(\w+)", head)
+        return _check_stores(body, [name for name in halves if name not in (_WINOGRAD_INPUTS, _WINOGRAD_PRODUCTS)])
+    return body.replace("((half)", "range.narrow(").replace("= (half)(", "= range.narrow(")
+
+
+def _check_sums(head: str, body: str, definition: Definition) -> str:
+    """At the last place where they are halves. An input that overflowed, or its transform, has spoilt them by then."""
+    assert isinstance(definition.operator, Conv)
+    if re.search(rf"\bhalf\* (?:__restrict__ )?{_WINOGRAD_PRODUCTS}\b", head):
+        return _check_stores(body, [_WINOGRAD_PRODUCTS])
+    if "tf_half_of(" in body:
+        return re.sub(r"tf_half_of\((\w+\[.*?\]), 0\)", r"tf_half_of(range.finite(\1), 0)", body)
+    if definition.argument(definition.operator.source).half:
+        return body
+    # Tensor cores sum in float32, so only the input that they are given can overflow.
+    return re.sub(r"= (tf_pair_of\(.*\));$", r"= range.finite(\1);", body, flags=re.MULTILINE)
+
+
+def checked_source(source: str, definition: Definition, gpu: Gpu) -> str:
+    """The very same text if it has the checks, or needs none."""
+    if definition.precision != HALF.dtype or FLAG in source:
+        return source
+    checks: list[Callable[[str, str, Definition], str]] = []
+    if _checks_results(definition):
+        checks.append(_check_results)
+    if isinstance(definition.operator, Conv) and definition.weights == HALF and not _shows_lost_sums(definition):
+        checks.append(_check_sums)
+
+    def checked_kernel(found: re.Match[str]) -> str:
+        head, body = found.groups()
+        for check in checks:
+            body = check(head, body, definition)
+        return found[0] if body == found[2] else f"{head}  tf_range range;\n{body}"
+
+    checked = _KERNEL.sub(checked_kernel, source)
+    if checked == source:
+        return source
+    test = _BY_HALF2 if Instruction.HALF2 in instructions_of(gpu) else _BY_INTEGERS
+    start = checked.index('extern "C" __global__')
+    return checked[:start] + _CHECKER.replace("TEST_PAIR", test) + checked[start:]
+
+
+def with_range_checks(code: KernelCode, definition: Definition, gpu: Gpu | None) -> KernelCode:
+    """Where that changes the device code, it is source again."""
+    if gpu is None or code.device is None:
+        return code
+    source = checked_source(code.device.source, definition, gpu)
+    if source == code.device.source:
+        return code
+    return replace(code, device=replace(code.device, format="cuda", code=source.encode(), source=source))
