@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from tests.models.networks import DETECTOR, load, write_cfg, write_ends
+from tests.models.networks import CONV, DETECTOR, load, write_cfg, write_ends
 from tests.models.planted import CELLS, end2end, planted, submitted, write_planted
 from tunefarm.core.ends import Preprocessing, SourceFile, WholeHead
 from tunefarm.core.errors import InputError
@@ -120,3 +120,10 @@ def test_a_darknet_detector(tmp_path, keys, beta):
     for options in ({"head": "yolov8"}, {"mean": (0.5,)}, {"names": ("one",)}):
         with pytest.raises(InputError, match=f"--{next(iter(options))}"):
             load(cfg, **options)
+
+
+@pytest.mark.parametrize(("ending", "is_logits"), [("", True), ("[softmax]", False)])
+def test_a_darknet_classifier(tmp_path, ending, is_logits):
+    cfg = write_cfg(tmp_path, f"{CONV} [avgpool] {ending}", channels=3)
+    assert "--head classifier" in load(cfg).ends.no_head
+    assert submitted(cfg, head="classifier").ends.head.softmax == is_logits

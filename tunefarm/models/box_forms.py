@@ -55,7 +55,7 @@ class Boxes:
         # One box that has overflowed must not outweigh the rest.
         limit = 10 * max(size)
         self._values = values.clip(-limit, limit)
-        self._cells = grid and grid.cells()
+        self._cells = grid.cells() if grid else None
         # Rows that only fill an output up count once.
         self._distinct = np.unique(self._values.round(2), axis=0)
 

@@ -110,7 +110,7 @@ def test_one_logit_gets_a_sigmoid(logit, score):
         ("yolov8", [np.nan] * 6, "NaN"),
         ("yolov5", [np.nan] * 7, "NaN"),
         ("yolov8", [24, 28, 24, 16, 0, 2.4], "a score above 1"),
-        ("end2end", [24, 28, 24, 16, 0.9, 0.8], "a class's number"),
+        ("end2end", [24, 28, 24, 16, 0.9, 0.8], "not a whole number"),
     ],
 )
 def test_what_cannot_be_a_box_is_an_error(kind, row, message):
@@ -130,7 +130,7 @@ def test_a_classifier_that_gives_nan_has_no_answer():
         ("yolox", planted(objectness=True, form="offsets"), None),
         ("yolov8", planted(form="corners"), "corners"),
         ("yolov8", planted(form="fractions"), "not in pixels"),
-        ("yolox", planted(objectness=True), "are in pixels"),
+        ("yolox", planted(objectness=True), "already decoded"),
     ],
 )
 def test_a_head_that_was_chosen_by_shape_alone_is_held_against_the_values(kind, rows, message):

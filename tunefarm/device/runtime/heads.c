@@ -231,7 +231,8 @@ static tunefarm_status add_end2end(tf_search *search, table t) {
     t.corners = true;
     for (size_t i = 0; i < t.count; i++) {
         const float score = value_at(&t, i, SCORE), number = value_at(&t, i, CLASS), whole = roundf(number);
-        if (!(fabsf(number - whole) < 0.01f && whole < 0x1p24f)) return wrong_head("a class's number that is none");
+        if (!(fabsf(number - whole) < 0.01f && whole < 0x1p24f))
+            return wrong_head("a class that is not a whole number");
         if (score <= search->min_score || whole < 0) continue;
         TF_TRY(add_box_in_pixels(search, box_at(&t, i, score, (size_t)whole), place(&t, i, EXTRAS)));
     }
@@ -250,7 +251,7 @@ static tunefarm_status check_unproven(const tf_search *search, const json *kind,
         ordered += third > value_at(t, i, X) && fourth > value_at(t, i, Y);
         large += third > largest_log;
     }
-    if (json_text_is(kind, "yolox")) return 2 * large > t->count ? wrong_head("boxes that are in pixels") : TUNEFARM_OK;
+    if (json_text_is(kind, "yolox")) return 2 * large > t->count ? wrong_head("boxes already decoded") : TUNEFARM_OK;
     if (reach > 0 && reach <= 2) return wrong_head("boxes that are not in pixels");
     if (ordered == t->count && !json_text_is(kind, "end2end")) return wrong_head("boxes that look like corners");
     return TUNEFARM_OK;
