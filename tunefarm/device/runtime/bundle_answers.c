@@ -61,6 +61,7 @@ static tunefarm_status last_outputs(tunefarm_bundle *bundle, tf_output outputs[M
                        "This bundle takes a batch of %lld, but boxes and classes are those of one picture. Submit the "
                        "model with a batch of 1, or read the raw outputs.",
                        batch);
+    TF_TRY(tunefarm_wait(bundle));
     if (!bundle->has_run) return tf_fail(TUNEFARM_BAD_ARGUMENT, "There is nothing to decode until the model has run.");
     if (count >= MOST_OUTPUTS) return tf_bad_graph("it has too many heads");
     for (size_t i = 0; i < count; i++) TF_TRY(find_output(bundle, json_get(&heads[i], "output"), &outputs[i]));
