@@ -108,7 +108,7 @@ def _netpbm(path: str, data: bytes) -> "Array":
         start = header.end()
     else:
         start = data.index(b"\nENDHDR\n") + len(b"\nENDHDR\n")
-        fields = dict(re.findall(rb"(?m)^\s*([A-Z]+)[ \t]+(\S+)", data[:start]))
+        fields = dict(re.findall(rb"(?m)^[ \t]*([A-Z]+)[ \t]+(\S+)", data[:start]))
         columns, rows, channels, white = (int(fields[name]) for name in _PAM_FIELDS)
         if not fields.get(b"TUPLTYPE", b"RGB").startswith((b"RGB", b"GRAYSCALE", b"BLACKANDWHITE")):
             raise DetectError(f"{path} is neither grey nor RGB. {_CONVERT}")

@@ -72,7 +72,7 @@ def _read(path: str) -> List[str]:
         return _of_document(_json(text))
     if suffix in (".yaml", ".yml") or re.search(r"(?m)^names\s*:|\A\s*(- +\S|\{\s*[0-9]+: |\[\s*'[^\n])", text):
         return _of_document(_yaml(path, text))
-    if re.search(r"(?m)^\s*classes\s*=\s*[0-9]+\s*$", text):
+    if re.search(r"(?m)^[ \t]*classes[ \t]*=[ \t]*[0-9]+[ \t]*$", text):
         return _of_darknet_data(path, text)
     return _of_table(text) if suffix in _TABLE_SUFFIXES else _of_lines(text)
 
