@@ -87,13 +87,13 @@ def test_pictures_of_nothing_are_no_proof(run, here, bundle, cfg):
     assert result["measure"] == "values" and "No picture has a confident box" in result["notes"][0]
 
 
-def write_classifier(path, order):
+def write_classifier(path, order, gain=1.0):
     """With a dynamic batch and its channels last. The class is the brightest channel."""
     path.write_bytes(
         onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
             net (float[n, 8, 16, 3] picture) => (float[n, 3] scores) {{
                 brightest = ReduceMax<axes = [1, 2], keepdims = 0>(picture)
-                order = Constant<value = float[3, 3] {{{", ".join(map(str, np.eye(3)[order].ravel()))}}}>()
+                order = Constant<value = float[3, 3] {{{", ".join(map(str, gain * np.eye(3)[order].ravel()))}}}>()
                 scores = MatMul(brightest, order)
             }}""").SerializeToString()
     )
@@ -108,6 +108,13 @@ def test_a_classifier(run, here, pictures):
     assert (result["agreement"], result["worst_picture"]["file"]) == (2 / 3, "pictures/b.png")
     assert run(*command, other, "--mean", "-2,0,0", "--std", "0.5").json["agreement"] == 1
     assert "Leave out --labels" in run(*command, model, "--labels", pictures, status=2).err
+
+
+def test_an_infinite_score_agrees_with_nothing(run, here, pictures):
+    huge = bundle_of_model(here / "bundle", load(write_classifier(here / "huge.onnx", [0, 1, 2], gain=1e38)), HOST)
+    model = write_classifier(here / "net.onnx", [0, 1, 2])
+    result = run("accuracy", huge, pictures, "--against", model, "--std", "0.1", "--json").json
+    assert result["agreement"] == 1 / 3, "only the black picture stays finite"
 
 
 def test_a_model_that_does_not_fit_is_refused(run, here, bundle, pictures):

@@ -56,6 +56,11 @@ def test_top_class(scores, agreeing):
     assert count_top_class({"y": np.float16([scores])}, {"y": np.float16([[2, 2, 1]])}) == (agreeing, 1)
 
 
+def test_a_classifier_of_one_class_is_judged_by_its_score():
+    judge = judge_for({"head": {"kind": "classifier", "output": "y", "classes": 1}})
+    assert judge.compare({"y": np.float32([[3]])}, {"y": np.float32([[-3]])}) == (0, 1)
+
+
 def test_scores_are_hidden_neither_by_pixels_nor_by_zeros():
     wanted = {"y": np.float32([640, 0.9, 0.5, 0.5, *[1e-4] * 100]), "n": np.int64([1000, 7])}
     got = {"y": np.float32([641, 0.2, 0.505, np.nan, *[3e-4] * 100]), "n": np.int64([1001, 7])}

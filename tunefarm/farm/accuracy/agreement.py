@@ -37,6 +37,9 @@ class Judge(NamedTuple):
 
 def judge_for(graph: Mapping[str, Any]) -> Judge:
     head = graph.get("head")
+    if head and head["kind"] == "classifier" and head["classes"] == 1:
+        # Its top class is always the same one, whatever the score.
+        return Judge("values", count_values)
     if head and head["kind"] == "classifier":
         return Judge("classes", lambda got, wanted: count_top_class(got, {head["output"]: wanted[head["output"]]}))
     if heads_of(graph):
