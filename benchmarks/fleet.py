@@ -45,7 +45,7 @@ def check(old: Path, new: Path, folder: Path, rig: Rig, threads: ThreadPoolExecu
     def deploy(free: int, wanted: dict[str, int], *words: object) -> None:
         rig.wait_until_free(tracker, KEY, free)
         places = ["--key", KEY, "--tracker", tracker.address, "--results", folder / "results"]
-        command = [sys.executable, "-m", "tunefarm", "deploy", *words, *places, "--json"]
+        command = [sys.executable, "-m", "tunefarm", "deploy", *words, *places, "--force", "--json"]
         rows = json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=False).stdout)
         print(*(f"{row['board']}: {row['note']}" for row in rows), "", sep="\n", flush=True)
         assert Counter(row["note"].partition(".")[0] for row in rows) == {**wanted, "Other kind": 1}

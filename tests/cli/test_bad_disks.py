@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks.synthetic_history import fill
 from tests.cli.harness import queue_job
+from tests.cli.test_deploy import put_on_board
 from tests.conftest import ROOT
 from tests.device.runtime.bundles import HOST, bundle_of_model, call
 from tests.models.networks import load
@@ -86,6 +87,23 @@ def test_a_daemon_tidies_a_full_disk_from_its_reserve(here, on_small_disk):
         "    print(jobs.list_jobs(opened))\n"
     )
     assert on_small_disk(f"cp -r results disk/r && {shlex.quote(sys.executable)} daemon.py").stdout == "[]\n"
+
+
+def test_a_full_disk_on_the_board_and_the_host_stops_no_rollback(here, on_small_disk, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(here))
+    put_on_board({"a": "old"})
+    new = put_on_board({"a": "new"})
+    (here / "tunefarm/bundle/b").write_text("mine")
+    (here / "roll.py").write_text(
+        "import pathlib\n"
+        "from tunefarm.device.agent.deployment import Deployment\n"
+        "from tunefarm.farm.jobs.deploy import open_roster\n"
+        "open_roster(pathlib.Path('disk/results'), lambda _: None).close()\n"
+        f"Deployment('bundle', lambda *_: None).roll_back({new!r})\n"
+    )
+    roll_back = f"XDG_DATA_HOME=disk {shlex.quote(sys.executable)} roll.py"
+    done = on_small_disk(f"cp -a tunefarm disk; cat /dev/zero >disk/fill; {roll_back} && cat disk/tunefarm/bundle/*")
+    assert done.stdout == "oldmine"
 
 
 def test_a_rewrite_that_is_cut_short_is_finished_by_the_next_command(run, here, monkeypatch):

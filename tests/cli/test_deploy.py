@@ -14,12 +14,12 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.device.runtime.bundles import ARM, passing_bundle, rewrite
+from tests.device.runtime.bundles import ARM, graph_of, passing_bundle, rewrite, rewrite_graph
 from tests.rig.farm import Rig, queue_of
 from tests.rig.processes import eventually
 from tunefarm.boards.session.connect import Place, connect
 from tunefarm.boards.session.deploying import Parcel, Recipient
-from tunefarm.device.agent.deployment import Deployment, bundle_id
+from tunefarm.device.agent.deployment import Deployment, DeployRefused, bundle_id
 from tunefarm.device.agent.shelves import CHUNK_BYTES
 
 
@@ -48,6 +48,7 @@ def test_a_fleet_is_deployed_to_completed_and_rolled_back(run, here):
 
         assert deploy("one") == ["Deployed"] * 2
         assert deploy("bad", status=1) == ["Failed"] * 2 and has() == ["one", "one"]
+        assert {row["selftest"] for row in rows} == {"failed"}
         if os.uname().machine != "aarch64":
             assert deploy("arm", status=1) == ["Other kind"] * 2
         agents[1].kill()
@@ -60,6 +61,65 @@ def test_a_fleet_is_deployed_to_completed_and_rolled_back(run, here):
         assert deploy("two") == ["Deployed"] * 2 and has() == ["two", "two"]
         assert deploy("two", "--rollback") == ["Rolled back"] * 2
         assert deploy("--rollback") == ["Unchanged"] * 2 and has() == ["one", "one"]
+
+
+def test_what_may_be_wrong_is_deployed_only_by_force(run, here):
+    for name, fields in [("good", {}), ("random", {"random_weights": True}), ("unsure", {})]:
+        graph = graph_of(passing_bundle(here / name, {"x": np.zeros(2, "float32")})) | fields
+        graph["selftest"]["caution"] = "It cannot tell." if name == "unsure" else None
+        rewrite_graph(here / name, graph)
+    stable = here / "board/tunefarm/bundle"
+    with Rig(here / "rig") as rig:
+        tracker = rig.tracker()
+        rig.agent("k", tracker, env={"XDG_DATA_HOME": str(here / "board"), "TUNEFARM_CPU_ONLY": "1"})
+
+        def deploy(*words, status=0):
+            rig.wait_until_free(tracker, "k")
+            return run("deploy", *words, "--key", "k", "--tracker", tracker.address, "--json", status=status)
+
+        assert deploy("good").json[0]["selftest"] == "passed"
+        working = stable.resolve()
+        assert "--force" in deploy("random", status=2).err
+        (row,) = deploy("unsure", status=1).json
+        assert (row["ok"], row["selftest"]) == (False, "inconclusive") and "--force" in row["note"]
+        assert stable.resolve() == working
+        (row,) = deploy("unsure", "--force").json
+        assert (row["ok"], row["selftest"]) == (True, "inconclusive") and "passed" not in row["note"]
+        assert deploy("random", "--force").json[0]["ok"] and graph_of(stable)["random_weights"]
+
+
+def put_on_board(files):
+    """Deploys these texts, by name, with no agent. Gives the bundle's id."""
+    members = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in files.items()}
+    with closing(Deployment("bundle", lambda *_: None)) as deployment:
+        for name in deployment.offer(members, {name: len(text) for name, text in files.items()}):
+            deployment.write(name, 0, files[name].encode(), last=True)
+        deployment.switch("label", 0, "passed")
+    return bundle_id(members)
+
+
+def test_a_users_files_follow_the_stable_path(here, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(here))
+    stable = here / "tunefarm/bundle"
+    first = put_on_board({"run.py": "1", "sub/b": "1"})
+    theirs = ["run.py~", "sub/mine.py", "clips/day/one.mp4", "compiled/mine.engine", "../notes.txt"]
+    for name in theirs:
+        (stable / name).parent.mkdir(parents=True, exist_ok=True)
+        (stable / name).write_text(name)
+    (stable / "run.py").write_text("edited")
+    with (stable / "video.mp4").open("w") as recording:
+        put_on_board({"run.py": "2", "sub/b": "2"})
+        (here / "tunefarm/.bundle" / first / "late.txt").write_text("late.txt")
+        third = put_on_board({"run.py": "3"})
+        with closing(Deployment("bundle", lambda *_: None)) as deployment:
+            deployment.roll_back(third)
+        recording.write("video.mp4")
+    for name in [*theirs, "video.mp4", "late.txt"]:
+        assert (stable / name).read_text() == name
+    assert (stable / "run.py").read_text() == "2" and (stable / f"run.py.from-{first}").read_text() == "edited"
+    assert not (here / "tunefarm/.bundle" / first).exists()
+    with pytest.raises(DeployRefused, match=r"late\.txt"):
+        put_on_board({"run.py": "4", "late.txt": "the bundle's"})
 
 
 def test_nothing_leaves_its_folder(run, here, monkeypatch):
@@ -139,11 +199,7 @@ def test_a_power_cut_at_any_step_leaves_a_bundle_that_is_whole_and_on_the_card(h
         pass
 
     def deploy(content):
-        digest = hashlib.sha256(content).hexdigest()
-        with closing(Deployment("bundle", lambda *_: None)) as deployment:
-            for name in deployment.offer({"a": digest, "sub/b": digest}, dict.fromkeys(("a", "sub/b"), len(content))):
-                deployment.write(name, 0, content, last=True)
-            deployment.switch("label", 0)
+        put_on_board({"a": content.decode(), "sub/b": content.decode()})
 
     def sync(descriptor):
         if next(syncs) == cut_at:

@@ -17,7 +17,7 @@ commands = typer.Typer()
 
 def _as_json(one: "Outcome") -> dict[str, Any]:
     note = " ".join(filter(None, (f"{one.result.capitalize()}.", one.note, one.has and f"It has {one.has}.")))
-    return {"board": one.board, "ok": one.ok, "path": one.path, "note": note}
+    return {"board": one.board, "ok": one.ok, "path": one.path, "selftest": one.selftest, "note": note}
 
 
 @commands.command()
@@ -27,6 +27,9 @@ def deploy(
     name: Annotated[str, typer.Option(help="The stable path's last part. Give each model its own.")] = "bundle",
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Take back DIR, or else the latest deploy, wherever it is in use.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Deploy even random weights, or after an inconclusive self-test.")
     ] = False,
     retired: Annotated[
         list[str] | None, typer.Option("--forget", metavar="BOARD", help="A retired board, not to be missed any more.")
@@ -43,8 +46,7 @@ def deploy(
     from tunefarm.boards.session.deploying import Parcel
     from tunefarm.core.config import results_folder
     from tunefarm.device.onboard.executor import cautions
-    from tunefarm.farm.jobs.deploy import Rollout, forget
-    from tunefarm.store.database import Database
+    from tunefarm.farm.jobs.deploy import Rollout, forget, open_roster
 
     place = options.place(key, tracker, server_address)
     if place is None:
@@ -54,7 +56,7 @@ def deploy(
     if not (folder or rollback or retired):
         raise InputError("Name the bundle to deploy, a folder from `tunefarm export`.")
     parcel = Parcel(folder) if folder else None
-    with Database(results_folder(results), "create") as database:
+    with open_roster(results_folder(results), say) as database:
         rollout = Rollout(database, place, name, wait_s, say)
         if retired and key:
             forget(database, key, retired)
@@ -68,7 +70,7 @@ def deploy(
         else:
             for caution in cautions({**parcel.graph, "verified": True}):
                 say(f"note: {caution}")
-            outcomes = rollout.deploy(parcel)
+            outcomes = rollout.deploy(parcel, force)
     if as_json:
         print_json(list(map(_as_json, outcomes)))
     else:
@@ -76,5 +78,7 @@ def deploy(
         print_table(("board", "result", "has", "note"), rows)
         if paths := sorted({one.path for one in outcomes if one.ok and one.path}):
             print(plain(f"Programs load it from {' or '.join(paths)}."))
+    if any(one.selftest == "inconclusive" and not one.ok for one in outcomes):
+        say("error: The self-test is inconclusive, so the bundle is not deployed without --force.")
     if not any(one.ok for one in outcomes) or any(one.result in ("away", "failed") for one in outcomes):
         raise typer.Exit(1)

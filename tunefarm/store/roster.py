@@ -20,19 +20,20 @@ class KnownBoard(NamedTuple):
     identity: str
     name: str
     address: str
+    kind: str
     last_seen_at: float
     device: Device
 
 
 def known_boards(database: Database, key: str) -> list[KnownBoard]:
     query = (
-        select(*boards.c["identity", "name", "address", "last_seen_at"], devices.c.description)
+        select(*boards.c["identity", "name", "address", "kind", "last_seen_at"], devices.c.description)
         .join(devices, devices.c.key == boards.c.device)
         .where(boards.c.key == key, boards.c.last_seen_at > time.time() - REMEMBERED_S)
     )
     with database.reading() as connection:
         return [
-            KnownBoard(row.identity, row.name, row.address, row.last_seen_at, decode_device(row.description))
+            KnownBoard(row.identity, row.name, row.address, row.kind, row.last_seen_at, decode_device(row.description))
             for row in connection.execute(query)
         ]
 

@@ -90,7 +90,7 @@ def test_the_runtimes_sha256_is_right_at_every_length_of_a_block(own_bundle):
 def test_an_earlier_bundle_is_replaced_even_if_used_or_damaged(own_bundle, image):
     run_py(own_bundle, env={"PYTHONDONTWRITEBYTECODE": ""})
     (own_bundle / "compiled").mkdir()
-    (own_bundle / "compiled" / "kept").write_text("cubin")
+    (own_bundle / "compiled" / f"{'a' * 32}-{'b' * 8}-sm_53-10020").write_text("cubin")
     (own_bundle / "lib.so").write_text("cut")
     link = own_bundle.with_name("link")
     link.symlink_to(own_bundle)
@@ -100,12 +100,14 @@ def test_an_earlier_bundle_is_replaced_even_if_used_or_damaged(own_bundle, image
     assert sorted(path.name for path in own_bundle.parent.iterdir()) == ["bundle", "link"]
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "tunefarm_board/mine.py", "results/out.npz", "run.py", "example.cpp"])
+@pytest.mark.parametrize(
+    "name", ["notes.txt", "tunefarm_board/mine.py", "results/out.npz", "compiled/mine.engine", "run.py", "example.cpp"]
+)
 def test_a_users_file_or_edit_is_never_lost(own_bundle, image, name):
     (own_bundle / name).parent.mkdir(exist_ok=True)
     (own_bundle / name).write_text("mine")
     before = contents(own_bundle)
-    with pytest.raises(InputError, match=name):
+    with pytest.raises(InputError, match=name.removesuffix("/out.npz")):
         passing_bundle(own_bundle, image)
     assert contents(own_bundle) == before
 

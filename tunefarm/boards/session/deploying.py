@@ -4,7 +4,7 @@ import hashlib
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,11 +17,11 @@ from tunefarm.device.agent.deployment import bundle_id, is_plain_path
 from tunefarm.device.agent.shelves import CHUNK_BYTES
 from tunefarm.device.onboard import members
 
-Result = Literal["deployed", "rolled back", "unchanged", "other kind", "away", "failed"]
+Result = Literal["deployed", "rolled back", "unchanged", "other kind", "away", "not trusted", "failed"]
+Verdict = Literal["passed", "inconclusive", "failed"]
 
 _TRANSFERS_AT_ONCE = 4
 """More would only share the same link, and each would near its deadline for silence."""
-_OLD_AGENT = "Its agent is too old to deploy. Write a new one with `tunefarm agent`, copy it there, and restart it."
 
 
 class Parcel:
@@ -50,6 +50,8 @@ class Outcome:
     note: str = ""
     path: str | None = None
     has: str | None = None
+    selftest: Verdict | None = None
+    """Of the bundle that was just tried there, or else of the one that it has as asked."""
 
     @property
     def ok(self) -> bool:
@@ -67,11 +69,11 @@ class Recipient:
         self._runner, self._name, self.board = runner, name, runner.board
         self._state: dict[str, Any] = {}
 
-    def deploy(self, parcel: Parcel) -> Outcome:
+    def deploy(self, parcel: Parcel, force: bool = False) -> Outcome:
+        """With `force`, an inconclusive self-test will do."""
         try:
             if cause := misfit(parcel.target, self.board.device):
-                if "deploy" in self.board.features:
-                    self._ask("look")
+                self._ask("look")
                 return self._outcome("other kind", other_kind(self.board.device, cause))
             sizes = {name: len(content) for name, content in parcel.files.items()}
             lacking = self._ask("offer", files=parcel.digests, sizes=sizes)["lacking"]
@@ -80,8 +82,9 @@ class Recipient:
                 return self._outcome("unchanged")
             with parcel.turns:
                 sent = sum(self._send(name, parcel.files[name], *arrived) for name, arrived in lacking.items())
-            self._ask("switch", label=parcel.label, at=parcel.at)
-            return self._outcome("deployed", f"Sent {sent:,} bytes, and the self-test passed.")
+            verdict = self._ask("switch", label=parcel.label, at=parcel.at, force=force)["selftest"]
+            ended = "passed" if verdict == "passed" else f"was {verdict}"
+            return self._outcome("deployed", f"Sent {sent:,} bytes, and the self-test {ended}.")
         except (_Refused, BoardLost, BoardRefused) as error:
             return self._failure(error)
 
@@ -117,8 +120,6 @@ class Recipient:
         return len(content) - start
 
     def _ask(self, step: str, blobs: Sequence[bytes] = (), **fields: Any) -> dict[str, Any]:
-        if "deploy" not in self.board.features:
-            raise _Refused(_OLD_AGENT)
         self._state = self._runner.ask(
             {"request": "deploy", "name": self._name, "step": step, **fields}, blobs, {}
         ).fields
@@ -133,10 +134,14 @@ class Recipient:
         return self._outcome("failed", f"{error} Run this again." if isinstance(error, BoardLost) else str(error))
 
     def _outcome(self, result: Result, note: str = "") -> Outcome:
+        outcome = Outcome(self.board.name, result, note, selftest=self._state.get("selftest"))
         current = self._state.get("current")
         if not current:
-            return Outcome(self.board.name, result, note)
-        return Outcome(self.board.name, result, note, self._state["path"], f"{current['label']} ({current['id']})")
+            return outcome
+        selftest = outcome.selftest or (current.get("selftest") if outcome.ok else None)
+        return replace(
+            outcome, path=self._state["path"], has=f"{current['label']} ({current['id']})", selftest=selftest
+        )
 
 
 def other_kind(device: Device, cause: str) -> str:

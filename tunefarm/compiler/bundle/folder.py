@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.staging import copy_access, replacing, set_aside, staging_in
+from tunefarm.device.agent.user_files import bundle_entries
 from tunefarm.device.onboard import BundleError, members
 
 PACKAGE = "tunefarm_board"
-_MADE_BY_RUNNING = ("compiled/", f"{PACKAGE}/__pycache__/", "__pycache__/")
 _EDITABLE = (".py", ".cpp", ".h")
 
 
@@ -24,20 +24,16 @@ def _listed(folder: Path) -> dict[str, str]:
     return sums if members.RUNTIME in sums else {}
 
 
-def _is_ours(path: Path, name: str, sums: Mapping[str, str]) -> bool:
-    if name in sums and name.endswith(_EDITABLE):
-        return hashlib.sha256(path.read_bytes()).hexdigest() == sums[name]
-    return bool(sums) and (name in sums or name == members.SUMS or name.startswith(_MADE_BY_RUNNING))
-
-
-def _first_other_file(folder: Path, within: Path, sums: Mapping[str, str]) -> str | None:
-    for path in sorted(within.iterdir()):
-        name = path.relative_to(folder).as_posix()
-        if sums and path.is_dir() and not path.is_symlink():
-            if other := _first_other_file(folder, path, sums):
-                return other
-        elif not _is_ours(path, name, sums):
-            return f"changes to {name}" if name in sums else name
+def _first_other_file(folder: Path) -> str | None:
+    sums = _listed(folder)
+    if not sums:
+        return min(os.listdir(folder), default=None)
+    for name, owner in bundle_entries(folder, {*sums, members.SUMS}):
+        if owner == "user":
+            return name
+        is_source = owner == "member" and name.endswith(_EDITABLE)
+        if is_source and hashlib.sha256((folder / name).read_bytes()).hexdigest() != sums[name]:
+            return f"changes to {name}"
     return None
 
 
@@ -48,7 +44,7 @@ def check_destination(folder: Path) -> None:
         nearest = next(parent for parent in (*target.parents, target) if parent.exists())
         if not nearest.is_dir() or (target.exists() and not target.is_dir()):
             raise InputError(f"{folder} is a file, or lies inside one. A bundle is a folder: choose another path.")
-        if target.exists() and (other := _first_other_file(target, target, _listed(target))):
+        if target.exists() and (other := _first_other_file(target)):
             raise InputError(
                 f"{folder} holds other files than a bundle's ({other}), which an export would replace. "
                 "Choose a new or empty folder, or move them away."

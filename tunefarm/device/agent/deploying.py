@@ -1,7 +1,9 @@
 """The steps of a `deploy` request."""
 
+import json
 import sys
-from typing import Callable, Optional
+from contextlib import suppress
+from typing import Callable, List, Optional, Tuple
 
 from tunefarm.device.agent.deployment import Deployment, DeployRefused, deploy_folder
 from tunefarm.device.agent.programs import NoProgram, run_program
@@ -12,6 +14,23 @@ from tunefarm.device.onboard.power import PowerRail
 SELFTEST_LIMIT_S = 1200
 """A Nano may first have to compile every kernel."""
 SELFTEST_LINES = 4
+INCONCLUSIVE = (
+    "The self-test is inconclusive: it found no fault, but could miss one. "
+    "Check the bundle with `tunefarm accuracy`, and then deploy it with --force."
+)
+
+
+def selftest_report(output: str) -> Tuple[Fields, List[str]]:
+    """The JSON in what `run.py --selftest --json` printed, if any, and the last of its other lines but for notes."""
+    report: Fields = {}
+    others = []
+    for line in output.splitlines():
+        if line.startswith('{"'):
+            with suppress(ValueError):
+                report = json.loads(line)
+        elif not line.startswith("note:"):
+            others.append(line)
+    return report, others[-SELFTEST_LINES:]
 
 
 class DeploySteps:
@@ -56,24 +75,37 @@ class DeploySteps:
         if step == "write":
             deployment.write(fields["file"], fields["offset"], request.blobs[0], fields["last"])
         elif step == "switch":
-            self._selftest(deployment)
-            deployment.switch(fields["label"], fields["at"])
+            return self._switch(deployment, fields)
         elif step == "roll_back":
             deployment.roll_back(fields["undone"])
         elif step != "look":
             raise ValueError(f"{step!r} is not a step")
         return {}
 
-    def _selftest(self, deployment: Deployment) -> None:
-        """By the bundle's own run.py and runtime, which are what the board's programs will load."""
+    def _switch(self, deployment: Deployment, fields: Fields) -> Fields:
+        verdict, said = self._selftest(deployment)
+        if verdict == "failed":
+            return {"selftest": verdict, "refused": f"The self-test failed: {said}"}
+        if verdict == "inconclusive" and not fields["force"]:
+            return {"selftest": verdict, "refused": INCONCLUSIVE}
+        deployment.switch(fields["label"], fields["at"], verdict)
+        return {"selftest": verdict}
+
+    def _selftest(self, deployment: Deployment) -> Tuple[str, str]:
+        """The verdict, and why it failed. By the bundle's own run.py and runtime, as the board's programs load them."""
         self._station.end_worker()
-        command = [sys.executable, str(deployment.incoming / "run.py"), "--selftest"]
+        command = [sys.executable, str(deployment.incoming / "run.py"), "--selftest", "--json"]
         ran = run_program(command, {}, {"limit_s": SELFTEST_LIMIT_S, "on_gpu": False}, self._rail, self._wait)
-        if ran["status"] == 0:
-            return
-        said = [line for line in ran["output"].splitlines() if not line.startswith("note:")][-SELFTEST_LINES:]
-        if ran["status"] is None:
+        report, said = selftest_report(ran["output"])
+        if ran["status"] == 0 and report.get("passed"):
+            # The first release's bundles have no such field, nor any inconclusive test.
+            return "passed" if report.get("conclusive", True) else "inconclusive", ""
+        if report:
+            said.append(
+                f"It gives wrong results on this board. The outputs' errors are {json.dumps(report.get('errors'))}."
+            )
+        elif ran["status"] is None:
             said.append(f"It did not end within {SELFTEST_LIMIT_S} s.")
         elif ran["status"] < 0:
             said.append(f"It was ended by signal {-ran['status']}. The board may lack memory.")
-        raise DeployRefused("The self-test failed: " + " ".join(said).replace(f"error: {deployment.incoming}: ", ""))
+        return "failed", " ".join(said).replace(f"error: {deployment.incoming}: ", "")

@@ -2,6 +2,7 @@
 
 NAME is a symbolic link to `.NAME/ID`, a whole bundle, and `.NAME/ID.json` says what came before that one. Replacing
 the link is the only step that changes what a program loads, and all that it points to is on the card by then.
+Whatever else is found in a bundle's folder is a user's, and follows the link.
 """
 
 import fcntl
@@ -15,9 +16,17 @@ from pathlib import Path
 from typing import IO, Callable, Dict, List, Optional
 
 from tunefarm.device.agent.shelves import CHUNK_BYTES, file_digest
+from tunefarm.device.agent.user_files import (
+    UNFINISHED_SUFFIX,
+    bundle_entries,
+    carry_over,
+    is_real_folder,
+    move_over_nothing,
+)
 from tunefarm.device.agent.wire import Bytes, Fields
 
 PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+BUNDLE_ID = re.compile(r"[0-9a-f]{12}")
 SPARE_BYTES = 16 << 20
 """Left free for the board's own programs."""
 LOCK_POLL_S = 0.05
@@ -52,7 +61,7 @@ def sync_path(path: Path) -> None:
 
 def unfinished(path: Path) -> Path:
     """No bundle has a file of this name."""
-    return path.with_name(path.name + "~")
+    return path.with_name(path.name + UNFINISHED_SUFFIX)
 
 
 class Deployment:
@@ -68,6 +77,9 @@ class Deployment:
 
     def look(self) -> Fields:
         record = self._record(self._current())
+        with suppress(OSError):
+            undone_id = os.readlink(str(self._undo_mark(self._current())))
+            record.update(previous=None, undone=self._record(undone_id)["current"])
         return dict({part: record.get(part) for part in ("current", "previous", "undone")}, path=str(self.path))
 
     def offer(self, members: Members, sizes: Dict[str, int]) -> Dict[str, List[object]]:
@@ -76,6 +88,7 @@ class Deployment:
             raise ValueError("a file's path leaves its bundle")
         self._claim()
         self._members = members
+        self._check_names_are_free(members)
         self._clear_all_but(bundle_id(members))
         lacking = [name for name in members if not self._is_whole(self.incoming / name, members[name])]
         arrived = {name: self._size(unfinished(self.incoming / name)) for name in lacking}
@@ -111,19 +124,28 @@ class Deployment:
         if not self._is_whole(unfinished(path), digest):
             unfinished(path).unlink()
             raise DeployRefused(f"{name} does not match its checksum once written. Check the board's card or disk.")
+        if os.path.lexists(str(path)):
+            # It was whole once, so the change may be somebody's work.
+            move_over_nothing(path, Path(f"{path}.from-{self.incoming.name}"), self.incoming.name)
         unfinished(path).replace(path)
 
-    def switch(self, label: str, at: float) -> None:
+    def switch(self, label: str, at: float, selftest: str) -> None:
         """To the bundle on offer. If that is the current one, which has been mended, its past stays."""
-        incoming, before = self.incoming, self.look()["current"]
+        incoming = self.incoming
+        before = self.look()["current"]
         for folder in {(incoming / name).parent for name in self._members}:
             sync_path(folder)
         if before is None or before["id"] != incoming.name:
-            self._point_at({"id": incoming.name, "label": label, "at": at}, self._members, previous=before)
+            version = {"id": incoming.name, "label": label, "at": at, "selftest": selftest}
+            self._write_record({"current": version, "previous": before, "members": self._members})
+            self._point_at(incoming.name)
         self._clear_all_but("")
 
     def roll_back(self, undone_id: str) -> None:
-        """One step, and only from that bundle, so asking twice does no harm. The bundle stays on the card."""
+        """One step, and only from that bundle, so asking twice does no harm. The bundle stays on the card.
+
+        It makes only symbolic links, which a full disk still takes.
+        """
         self._claim()
         now = self.look()
         if not (now["previous"] and now["current"]["id"] == undone_id):
@@ -132,15 +154,18 @@ class Deployment:
         members = self._record(folder.name).get("members")
         if not (members and all(self._is_whole(folder / name, digest) for name, digest in members.items())):
             raise DeployRefused(f"The previous bundle, in {folder}, is damaged or gone. Deploy it again instead.")
-        self._point_at(now["previous"], members, undone=now["current"])
+        self._check_names_are_free(members)
+        self._replace_link(self._undo_mark(folder.name), Path(undone_id))
+        self._point_at(folder.name)
 
     def abandon(self) -> None:
         """Gives back the room of the bundle on offer."""
         if self._lock:
             with suppress(OSError):
                 self._clear_all_but("")
-                for part in self._kept.rglob("*~"):
-                    part.unlink()
+            for name in self._members:
+                with suppress(OSError):
+                    unfinished(self.incoming / name).unlink()
 
     def close(self) -> None:
         if self._lock:
@@ -173,14 +198,64 @@ class Deployment:
         now = self.look()
         return [now[part]["id"] for part in ("current", "previous", "undone") if now[part]]
 
+    def _undo_mark(self, kept_id: str) -> Path:
+        """A link to the bundle from which a rollback came to this one."""
+        return self._kept / f"{kept_id}.undid"
+
+    def _members_of(self, kept_id: str) -> Members:
+        """By its record, or if that is lost, by its own list."""
+        members: Members = self._record(kept_id).get("members", {})
+        if not members:
+            with suppress(OSError):
+                sums = (self._kept / kept_id / "SHA256SUMS").read_bytes()
+                members = {name: digest for digest, name in re.findall(r"(\w{64})  (\S+)", sums.decode("latin-1"))}
+                members["SHA256SUMS"] = hashlib.sha256(sums).hexdigest()
+        return members
+
+    def _kept_ids(self) -> List[str]:
+        return [path.name for path in self._kept.iterdir() if BUNDLE_ID.fullmatch(path.name) and is_real_folder(path)]
+
+    def _has_been_in_use(self, kept_id: str) -> bool:
+        return (self._kept / f"{kept_id}.json").exists() or kept_id in self._in_use()
+
+    def _check_names_are_free(self, members: Members) -> None:
+        present = self._members_of(self._current()) if self._current() else {}
+        for name in members:
+            if present and name not in present and os.path.lexists(str(self.path / name)):
+                raise DeployRefused(f"{self.path / name} is not the bundle's, and the next has such a file. Rename it.")
+
+    def _gather_user_files(self) -> None:
+        """Into the current bundle. A program that began in an earlier one may have written there since."""
+        current = self._current()
+        for kept_id in self._kept_ids():
+            if current and kept_id != current and self._has_been_in_use(kept_id):
+                with suppress(OSError):
+                    carry_over(self._kept / kept_id, self._members_of(kept_id), self._kept / current)
+
     def _clear_all_but(self, spared_id: str) -> None:
-        spared = {"lock", spared_id, *self._in_use()}
-        for path in self._kept.iterdir():
-            if path.stem in spared:
-                continue
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(str(path))
+        self._gather_user_files()
+        for kept_id in set(self._kept_ids()) - {spared_id, *self._in_use()}:
+            if self._has_been_in_use(kept_id):
+                with suppress(OSError):
+                    self._retire(kept_id)
             else:
+                shutil.rmtree(str(self._kept / kept_id))
+
+    def _retire(self, kept_id: str) -> None:
+        """Deletes what was deployed. A file that has been changed moves to the current bundle, under another name."""
+        folder = self._kept / kept_id
+        members = self._members_of(kept_id)
+        for name, owner in list(bundle_entries(folder, members)):
+            with suppress(OSError):
+                if owner == "folder":
+                    (folder / name).rmdir()
+                elif owner == "scratch" or (owner == "member" and self._is_whole(folder / name, members[name])):
+                    (folder / name).unlink()
+                elif owner == "member" and self._current():
+                    move_over_nothing(folder / name, self.path / f"{name}.from-{kept_id}", kept_id)
+        folder.rmdir()
+        for path in (self._undo_mark(kept_id), self._kept / f"{kept_id}.json"):
+            with suppress(FileNotFoundError):
                 path.unlink()
 
     def _size(self, path: Path) -> int:
@@ -203,14 +278,24 @@ class Deployment:
                 return True
         return False
 
-    def _point_at(self, version: Fields, members: Members, **past: Optional[Fields]) -> None:
-        record, link = self._kept / f"{version['id']}.json", self._kept / "link~"
-        unfinished(record).write_text(json.dumps(dict(past, current=version, members=members)))
-        sync_path(unfinished(record))
-        unfinished(record).replace(record)
-        sync_path(self._kept)
+    def _write_record(self, record: Fields) -> None:
+        kept_id = record["current"]["id"]
+        path = self._kept / f"{kept_id}.json"
+        unfinished(path).write_text(json.dumps(record))
+        sync_path(unfinished(path))
+        unfinished(path).replace(path)
+        with suppress(FileNotFoundError):
+            self._undo_mark(kept_id).unlink()
+
+    def _replace_link(self, path: Path, target: Path) -> None:
+        link = self._kept / "link~"
         with suppress(FileNotFoundError):
             link.unlink()
-        link.symlink_to(Path(self._kept.name, version["id"]))
-        link.replace(self.path)
+        link.symlink_to(target)
+        link.replace(path)
+
+    def _point_at(self, kept_id: str) -> None:
+        sync_path(self._kept)
+        self._replace_link(self.path, Path(self._kept.name, kept_id))
+        self._gather_user_files()
         sync_path(self.path.parent)

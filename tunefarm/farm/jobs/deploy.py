@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tunefarm.boards.catalog.fit import misfit
 from tunefarm.boards.session.connect import Place, why_no_board
@@ -15,6 +16,7 @@ from tunefarm.device.agent.deployment import PLAIN_NAME
 from tunefarm.store.database import Database
 from tunefarm.store.roster import KnownBoard, forget_boards, known_boards, note_seen
 
+_NOT_NOTED = "The boards are not noted for next time."
 _RETIRED = "If it is retired, name it to --forget."
 
 
@@ -23,6 +25,17 @@ def _absent(board: KnownBoard, parcel: Parcel | None, cause: str | None) -> Outc
         return Outcome(board.name, "other kind", other_kind(board.device, difference))
     seen = time.strftime("%Y-%m-%d %H:%M", time.localtime(board.last_seen_at))
     return Outcome(board.name, "away", cause or f"It was last seen at {board.address} on {seen}. {_RETIRED}")
+
+
+def open_roster(results: Path, say: Callable[[str], None]) -> Database:
+    """The database that remembers boards. A full disk on the host must not stand in the way of a rollback."""
+    try:
+        return Database(results, "create")
+    except (InputError, StoreUnavailable) as error:
+        roster = Database(results, "read")
+        if not roster.exists:
+            say(f"warning: {_NOT_NOTED} {error}")
+        return roster
 
 
 def forget(database: Database, key: str, names: Sequence[str]) -> None:
@@ -46,8 +59,14 @@ class Rollout:
         if not PLAIN_NAME.fullmatch(self.name):
             raise InputError(f"{self.name!r} cannot be a --name. Use a folder's name, of letters, digits, _, - and .")
 
-    def deploy(self, parcel: Parcel) -> list[Outcome]:
-        return self._everywhere(lambda recipient: recipient.deploy(parcel), parcel)
+    def deploy(self, parcel: Parcel, force: bool = False) -> list[Outcome]:
+        """`force` allows random weights, and an inconclusive self-test."""
+        if parcel.graph.get("random_weights") and not force:
+            raise InputError(
+                "The bundle's weights are random, so its outputs mean nothing, and it would replace the boards' model. "
+                "Export it with --weights, or deploy it all the same with --force."
+            )
+        return self._everywhere(lambda recipient: recipient.deploy(parcel, force), parcel)
 
     def roll_back(self, parcel: Parcel | None) -> list[Outcome]:
         """Takes back that bundle, or else the latest to be deployed. A board that never got it is left alone."""
@@ -71,7 +90,7 @@ class Rollout:
             try:
                 note_seen(self.database, place.key, [board for board, _ in met.results.values()])
             except StoreUnavailable as error:
-                self.say(f"warning: The boards were not noted for next time. {error}")
+                self.say(f"warning: {_NOT_NOTED} {error}")
         outcomes += [Outcome(address, "away", cause) for address, cause in met.unreached.items()]
         if not outcomes:
             tracker = place.tracker or DEFAULT_TRACKER
