@@ -5,8 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefarm.boards.session.connect import wait_for_board
-from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.session.connect import THIS_MACHINE, wait_for_board
 from tunefarm.core.runner import Runner
 
 
@@ -40,5 +39,5 @@ LAYERS = (Layer(3, 128, 256, 26), Layer(3, 64, 128, 52), Layer(1, 1024, 256, 13)
 
 @contextmanager
 def this_machine() -> Iterator[Runner]:
-    with private_farm() as place, closing(wait_for_board(place, lease_s=4 * 3600, say=print)) as runner:
+    with closing(wait_for_board(THIS_MACHINE, lease_s=4 * 3600, say=print)) as runner:
         yield runner

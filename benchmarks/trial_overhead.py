@@ -8,43 +8,25 @@ its reference and makes its inputs, so it is shown apart. Every trial sends a li
 
 import argparse
 import os
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
-from tunefarm.boards.agent_file import agent_source
+from tests.rig import Rig
 from tunefarm.boards.session.connect import Place, wait_for_board
-from tunefarm.boards.session.private_farm import private_farm
-from tunefarm.boards.session.token import load_token
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.space import space_for
-from tunefarm.core.address import Address
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.runner import Runner, Timing
 from tunefarm.core.tuning import Task
-from tunefarm.device.agent.settings import Settings
 from tunefarm.models import load_model
 
 TRIALS = 10
-
-
-@contextmanager
-def own_agent(folder: Path) -> Iterator[Place]:
-    (folder / "agent.py").write_text(agent_source(Settings("overhead", load_token(), cpu_only=True)))
-    with subprocess.Popen([sys.executable, folder / "agent.py"], stderr=subprocess.PIPE, text=True) as agent:
-        try:
-            yield Place(server=Address.parse(re.findall(r"on (\S+)\.", agent.stderr.readline())[0]))
-        finally:
-            agent.terminate()
 
 
 def overheads_ms(runner: Runner, task: Task) -> list[float]:
@@ -67,9 +49,11 @@ def main() -> None:
     parser.add_argument("--stock", action="store_true", help="through a stock TVM server, not an agent's own port")
     options = parser.parse_args()
     tasks = find_tasks(load_model(ModelSpec(options.model)))
-    with tempfile.TemporaryDirectory() as folder:
-        place = private_farm() if options.stock else own_agent(Path(folder))
-        with place as found, closing(wait_for_board(found, lease_s=1800, say=print)) as runner:
+    with tempfile.TemporaryDirectory() as folder, Rig(folder) as rig:
+        start = rig.stock_server if options.stock else rig.agent
+        board = start("overhead", env={"TUNEFARM_CPU_ONLY": "1"})
+        place = Place("overhead", server=board.address, seeded_only=True)
+        with closing(wait_for_board(place, lease_s=1800, say=print)) as runner:
             print(f"{runner.board.device.label}, load {os.getloadavg()[0]:.1f}\n{'task':44} first ms  later ms")
             medians = []
             for task in tasks:

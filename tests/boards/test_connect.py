@@ -4,6 +4,7 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -19,7 +20,7 @@ from tunefarm.core.errors import BoardLost, BoardRefused, InputError, NoBoard, T
 
 
 def once(place, wait_s=0):
-    return connect(place, lease_s=60, wait_s=wait_s)
+    return connect(replace(place, seeded_only=True), lease_s=60, wait_s=wait_s)
 
 
 @pytest.fixture
@@ -119,7 +120,9 @@ def test_a_server_address_that_is_no_board_is_explained(tracker):
 @pytest.mark.parametrize("kind", ["agent", "stock_server"])
 def test_a_server_address_needs_no_tracker(rig, kind):
     board = getattr(rig, kind)("solo")
-    with closing(wait_for_board(Place("solo", server=board.address), lease_s=60, say=print)) as runner:
+    with closing(
+        wait_for_board(Place("solo", server=board.address, seeded_only=True), lease_s=60, say=print)
+    ) as runner:
         assert runner.board.kind == kind.removesuffix("_server")
     if kind == "stock_server":
         with pytest.raises(BoardRefused, match="Add the --key"):

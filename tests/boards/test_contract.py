@@ -26,7 +26,8 @@ class Setting:
     board: Process
 
     def lease(self, lease_s=120):
-        return closing(wait_for_board(Place(self.kind, self.tracker.address), lease_s=lease_s, say=print))
+        place = Place(self.kind, self.tracker.address, trust_stock_servers=True)
+        return closing(wait_for_board(place, lease_s=lease_s, say=print))
 
 
 @pytest.fixture(scope="module", params=["stock", "agent", "proxied"])
@@ -144,7 +145,7 @@ def test_closing_from_another_thread_ends_a_trial_and_frees_the_board(setting, r
 def test_a_host_that_is_killed_frees_the_board(shared_rig, setting):
     script = (
         "import time; from tunefarm.boards.session.connect import *\n"
-        f"place = Place({setting.kind!r}, {setting.tracker.address!r})\n"
+        f"place = Place({setting.kind!r}, {setting.tracker.address!r}, seeded_only=True)\n"
         "runner = wait_for_board(place, lease_s=600, say=print); print('leased', flush=True); time.sleep(600)"
     )
     host = shared_rig.process("host", [sys.executable, "-c", script])

@@ -9,8 +9,7 @@ import pytest
 
 from tests.boards.cases import check_bundle
 from tunefarm.boards.catalog.profiles import profile
-from tunefarm.boards.session.connect import Place, connect
-from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.session.connect import THIS_MACHINE, Place, connect
 from tunefarm.core.config import tracker_address
 from tunefarm.farm.fleet.admission import Admission
 from tunefarm.sim import environment
@@ -30,15 +29,15 @@ def admitted_device(runner):
 
 def test_a_stock_server_with_a_simulated_gpu_is_admitted(rig, tracker, tmp_path):
     rig.stock_server("stock-gpu", tracker, env=environment(profile("jetson-orin-nano"), tmp_path / "sim"))
-    with closing(connect(Place("stock-gpu", tracker.address), lease_s=300, wait_s=60)) as runner:
+    with closing(connect(Place("stock-gpu", tracker.address, seeded_only=True), lease_s=300, wait_s=60)) as runner:
         device = admitted_device(runner)
     assert (runner.board.kind, device.gpu.arch, device.simulated) == ("stock", "sm_87", True)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
-def test_a_stock_server_with_this_machines_gpu(bundles):
-    with private_farm() as place, closing(connect(place, lease_s=300, wait_s=60)) as runner:
+def test_this_machines_gpu(bundles):
+    with closing(connect(THIS_MACHINE, lease_s=300, wait_s=60)) as runner:
         assert not admitted_device(runner).simulated
         check_bundle(runner, bundles)
 

@@ -15,8 +15,7 @@ from tests.boards import stand_ins
 from tests.rig import eventually, free_port
 from tests.rig.farm import queue_of
 from tests.rig.processes import alive
-from tunefarm.boards.session.connect import Place, connect
-from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.session.connect import THIS_MACHINE, Place, connect
 from tunefarm.boards.tvm_rpc.handshake import receive, receive_sized, sized
 from tunefarm.boards.tvm_rpc.services import start_proxy
 from tunefarm.boards.tvm_rpc.tracker import Queue, Server, request, summary
@@ -125,29 +124,20 @@ def test_the_proxy_names_and_counts_each_board_before_it_offers_it(rig):
     }
 
 
-def test_private_farm_is_this_machine_and_replaces_its_server():
+def test_this_machines_agent_ends_with_its_lease_and_keeps_its_identity():
     before = set(psutil.Process().children(recursive=True))
-    with private_farm() as place:
+    with closing(connect(THIS_MACHINE, lease_s=60, wait_s=0)) as first:
         family = set(psutil.Process().children(recursive=True)) - before
-        assert {host for host, _ in listening(family)} == {"127.0.0.1"}
-        first = connect(place, lease_s=60, wait_s=30)
-        first.close()
-        assert (first.board.kind, first.board.is_host) == ("stock", True)
-        server = serving(family, "server")
-        server.kill()
-        eventually(lambda: not alive([server]), "the server to end")
-        connect(place, lease_s=60, wait_s=30).close()
-    eventually(lambda: not alive(family), "the farm to end")
-    with private_farm() as place, closing(connect(place, lease_s=60, wait_s=30)) as again:
+        assert family and first.board.is_host and first.board.trusted
+    assert not alive(family)
+    with closing(connect(THIS_MACHINE, lease_s=60, wait_s=0)) as again:
         assert again.board.identity == first.board.identity
 
 
-def test_private_farm_and_its_session_end_when_their_owner_is_killed(rig):
+def test_this_machines_agent_ends_when_its_owner_is_killed(rig):
     script = (
-        "import time; from tunefarm.boards.session.private_farm import private_farm\n"
-        "from tunefarm.boards.session.connect import connect\n"
-        "with private_farm() as place:\n"
-        "    runner = connect(place, lease_s=600, wait_s=60); print('leased', flush=True); time.sleep(600)"
+        "import time; from tunefarm.boards.session.connect import THIS_MACHINE, connect\n"
+        "runner = connect(THIS_MACHINE, lease_s=600, wait_s=60); print('leased', flush=True); time.sleep(600)"
     )
     owner = rig.process("owner", [sys.executable, "-c", script])
     eventually(lambda: "leased" in owner.log, rig.logs)

@@ -24,7 +24,7 @@ from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.registry import traits_of
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu, Device, tvm_version
-from tunefarm.core.errors import BoardLost, NoBoard
+from tunefarm.core.errors import BoardLost, NoBoard, TunefarmError
 from tunefarm.core.operands import PackedAxis, Packing
 from tunefarm.core.program import SelfTest
 from tunefarm.core.runner import Board, BundleRun, Check, Checks, Expected, Measurement, Sensors
@@ -113,6 +113,7 @@ class SyntheticBoard:
     def __init__(self, name, device=DEVICE, trial_s=0.0, slowdown=1.0, behave=None):
         self.board = Board(name, name, name, "agent", device, is_host=False)
         self.trial_s, self.slowdown, self.behave = trial_s, slowdown, behave
+        self.can_profile = False
         self.requests, self.busy = [], []
         self.register, self.wrong_when_flat = None, set()
 
@@ -156,6 +157,8 @@ class _Lease:
         return self._source.measure(request)
 
     def run_bundle(self, folder, inputs, repeat, profile=0):
+        if profile and not self._source.can_profile:
+            raise TunefarmError("This board gives no profile.")
         return self._source.run_bundle(folder, inputs, repeat)
 
     def close(self):

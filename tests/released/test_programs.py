@@ -1,4 +1,4 @@
-"""The release's agent, bundle and C program work with this one. They are made from its commit, for this machine."""
+"""The release's job, bundle and C program work with this one. They are made from its commit, for this machine."""
 
 import json
 import os
@@ -15,16 +15,11 @@ from tests.released.save import TUNEFARM, network
 from tests.rig.farm import Rig
 from tests.rig.processes import free_port
 from tunefarm import Bundle
-from tunefarm.boards.session.connect import Place
-from tunefarm.core.config import tracker_address
-from tunefarm.farm.compare import contestants, race
-from tunefarm.store.database import Database
-from tunefarm.store.jobs import find_job
 
 
 @pytest.fixture(scope="module")
 def old(release, tmp_path_factory):
-    """A folder where the release has tuned a job on its own agent, which still runs, and exported it."""
+    """A folder where the release has tuned a job and exported it. Its agent still runs, beside a new one."""
     folder = tmp_path_factory.mktemp("old")
     onnx.save(network(16), folder / "net.onnx")
     with Rig(folder / "rig") as rig, pytest.MonkeyPatch.context() as patch:
@@ -41,12 +36,16 @@ def old(release, tmp_path_factory):
         rig.process("agent", [sys.executable, folder / "agent.py", *listening], env={"XDG_CACHE_HOME": str(folder)})
         released("submit", "net.onnx", "--key", "old", "--trials", 6)
         released("export", "net", "-o", "bundle")
+        rig.agent("old", tracker, env={"TUNEFARM_CPU_ONLY": "1"})
+        rig.wait_until_free(tracker, "old", 2)
         yield folder
 
 
-def test_its_job_goes_on_with_its_agent_and_exports(old, cli):
+def test_its_job_goes_on_with_a_new_agent_and_exports(old, cli):
     before = json.loads(cli("trials", "net").stdout)
-    status = json.loads(cli("resume", "net", "--trials", 12, "--json", few_turns=True).stdout)
+    resumed = cli("resume", "net", "--trials", 12, "--json", few_turns=True)
+    assert "is older than this tunefarm" in resumed.stderr and "`tunefarm agent`" in resumed.stderr
+    status = json.loads(resumed.stdout)
     after = json.loads(cli("trials", "net").stdout)
     assert status["state"] == "done" and status["speedup"] > 0
     assert after[:6] == before and [one["outcome"] for one in after] == ["ok"] * 12
@@ -54,7 +53,7 @@ def test_its_job_goes_on_with_its_agent_and_exports(old, cli):
     call(sys.executable, old / "new" / "run.py", "--selftest")
 
 
-def test_its_bundle_runs_here_and_on_its_agent(old, cli):
+def test_its_bundle_runs_here_and_on_a_new_agent(old, cli):
     inputs = {"image": np.random.default_rng(0).random((1, 3, 16, 16), dtype=np.float32)}
     np.savez("in.npz", **inputs)
     call(sys.executable, "bundle/run.py", "--inputs", "in.npz", "--outputs", "own.npz")
@@ -77,23 +76,5 @@ def test_its_c_program_runs_a_new_bundle_without_being_rebuilt(old, cli):
         np.testing.assert_array_equal(np.fromfile(f"{runtime}.bin", np.float32), wanted.ravel())
 
 
-def test_what_its_agent_and_its_bundle_cannot_do_is_said(old, cli, monkeypatch):
-    assert "too old" in cli("profile", "bundle", "--key", "old", status=1).stderr
+def test_what_its_bundle_cannot_do_is_said(old, cli):
     assert "Export it again" in cli("profile", "bundle").stdout
-    monkeypatch.setattr(race, "TURNS", 2)
-    monkeypatch.setattr(contestants, "TIMED_S", 0.05)
-    with Database(old / "results") as database:
-        rows = race.compare_job(database, find_job(database, "net"), Place("old", tracker_address(None)), print).rows
-    assert all(row.median_ms for row in rows[:2]) and all("`tunefarm agent`" in row.note for row in rows[2:])
-
-
-def test_its_agent_tunes_and_checks_a_float16_job(old, cli):
-    options = ("--key", "old", "--precision", "float16", "--trials", 2, "--json")
-    status = json.loads(cli("submit", "net.onnx", *options, few_turns=True).stdout)
-    assert (status["state"], status["precision"]) == ("done", "float16") and status["model_ms"]
-    assert [one["outcome"] for one in json.loads(cli("trials", status["name"]).stdout)] == ["ok"] * 2
-
-
-def test_a_deploy_says_that_its_agent_must_be_replaced(old, cli):
-    (row,) = json.loads(cli("deploy", "bundle", "--key", "old", "--json", status=1).stdout)
-    assert not row["ok"] and "`tunefarm agent`" in row["note"]

@@ -18,6 +18,7 @@ from pathlib import Path
 from tests.rig.processes import Process, eventually, free_port
 from tests.rig.relay import Link, Relay
 from tunefarm.boards.agent_file import agent_source
+from tunefarm.boards.session.keys import with_keys
 from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc.tracker import Queue, summary
 from tunefarm.core.address import Address
@@ -93,7 +94,15 @@ class Rig:
         elif official:
             command += [*_binding(address), *_flags(tracker=upstream, custom_addr=custom_addr)]
         else:
-            command = [*_SERVE, "server", "{fd}", upstream or "", key, custom_addr]
+            command = [
+                sys.executable,
+                "-P",
+                Path(__file__).with_name("stock_server.py"),
+                "{fd}",
+                upstream or "",
+                key,
+                custom_addr,
+            ]
         server = self.process("stock", command, address=address, listens=not (proxy or official), env=env)
         server.link = link
         return server
@@ -104,7 +113,7 @@ class Rig:
         upstream, custom_addr, link = self._wire(address, tracker, proxy, relayed, custom_addr)
         home = self.folder / f"home{len(self.processes)}"
         home.mkdir(parents=True)
-        (home / "agent.py").write_text(agent_source(Settings(key, token or load_token())), encoding="utf-8")
+        (home / "agent.py").write_text(agent_source(with_keys(Settings(key), token or load_token())), encoding="utf-8")
         flags = _flags(host=address.host, port=address.port, tracker=upstream, custom_addr=custom_addr)
         command = [python or sys.executable, "-S", home / "agent.py", *(_flags(proxy=upstream) if proxy else flags)]
         agent = self.process("agent", command, address=address, env=env)

@@ -43,7 +43,8 @@ def assert_matches(outputs, reference_path):
 
 
 def test_the_bundle_gives_darknets_outputs_on_the_board(tuned, cli, darknet_case):
-    ran = cli("run", "bundle", "--key", "cpu", "--inputs", "in.npz", "--outputs", "out.npz", "--json")
+    board = ("--key", "cpu", "--trust-stock-servers")
+    ran = cli("run", "bundle", *board, "--inputs", "in.npz", "--outputs", "out.npz", "--json")
     assert json.loads(ran.stdout)["median_ms"] > 0
     outputs = np.load(tuned / "out.npz")
     assert_matches([outputs["output0"], outputs["output1"]], darknet_case("yolov3-tiny")[3])

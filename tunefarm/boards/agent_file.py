@@ -12,8 +12,8 @@ _HEAD = '''\
 #!/usr/bin/env python3
 """The tunefarm agent: offers this board for tuning. Start it with `python3 agent.py`; --help lists its flags.
 
-It needs Python 3.6 or later and nothing else. `tunefarm agent` wrote it. Keep it private: whoever has the token below
-can run code on this board.
+It needs Python 3.6 or later and nothing else. `tunefarm agent` wrote it. Keep it private: whoever has the key below
+can pose as one of your boards, and be sent your models.
 """
 
 WRITTEN = {{
@@ -28,7 +28,7 @@ if __name__ == "__main__":
 
 
 def agent_source(settings: Settings | None = None) -> str:
-    """With no settings, a file that holds no token and serves only with `--stdio`."""
+    """With no settings, a file that holds no keys and serves only with `--stdio`."""
     lines = "".join(f"    {name!r}: {value!a},\n" for name, value in (settings or Settings())._asdict().items())
     return _HEAD.format(settings=lines) + _joined() + _TAIL
 

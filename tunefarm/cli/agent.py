@@ -1,16 +1,16 @@
 """`tunefarm agent`: writes the one file that a board needs."""
 
-import os
 import shlex
 import socket
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tunefarm.cli.text import plain, say
 from tunefarm.core.address import DEFAULT_TRACKER, Address
 from tunefarm.core.errors import InputError
+from tunefarm.core.staging import replacing
 
 if TYPE_CHECKING:
     from tunefarm.device.agent.settings import Settings
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _FIRST_PORT = 9090
+_SHORT_TOKEN = 20
 
 
 @commands.command()
@@ -38,8 +39,9 @@ def agent(
     custom_addr: Annotated[str, typer.Option(help="The board's address, where the tracker sees another.")] = "",
     cpu_only: Annotated[bool, typer.Option("--cpu-only", help="Offer the board's CPU, not its GPU.")] = False,
 ) -> None:
-    """Write the file to copy to a board, with your token inside. There, run `python3 agent.py`."""
+    """Write the file to copy to a board, with keys made from your token. There, run `python3 agent.py`."""
     from tunefarm.boards.agent_file import agent_source
+    from tunefarm.boards.session.keys import with_keys
     from tunefarm.boards.session.token import load_token
     from tunefarm.device.agent.settings import Settings, check_settings
 
@@ -47,13 +49,16 @@ def agent(
         raise InputError("Give only one of --tracker, --proxy and --no-tracker. A proxy has its own tracker.")
     found, is_guess = (None, False) if proxy is not None or no_tracker else _tracker_for_boards(tracker)
     via = "" if proxy is None else str(Address.parse(proxy))
-    settings = Settings(key, load_token(), str(found or ""), via, host, port, custom_addr, cpu_only)
+    token = load_token()
+    settings = with_keys(Settings(key, str(found or ""), via, host, port, custom_addr, cpu_only), token)
     try:
         check_settings(settings)
     except ValueError as error:
         raise InputError(str(error)) from error
     _write_private(output, agent_source(settings))
-    print(f"Wrote {output}. It holds your token: whoever reads it can run code on the board.")
+    print(plain(f"Wrote {output}. Keep it private: whoever reads it can pose as your board."))
+    if len(token) < _SHORT_TOKEN:
+        say("warning: So short a token can be guessed by whoever reaches the board. Share a long, random one.")
     print(_next_steps(settings, output, found if is_guess else None))
 
 
@@ -91,11 +96,8 @@ def _write_private(path: Path, text: str) -> None:
     try:
         if path.exists() and not (path.is_file() and _is_replaceable(path)):
             raise InputError(f"{path} exists and is not a tunefarm agent. Choose another name with -o.")
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "agent.py")
-            draft.touch(mode=0o600)
-            draft.write_text(text, encoding="utf-8")
-            os.replace(draft, path)
+        with replacing(path, mode=0o600) as file:
+            file.write(text.encode())
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from error
 

@@ -7,7 +7,7 @@ import typer
 
 from tunefarm.cli import options
 from tunefarm.cli.farms import server_url
-from tunefarm.cli.text import one_line, print_json, print_table, say
+from tunefarm.cli.text import one_line, plain, print_json, print_table, say
 from tunefarm.core.errors import InputError
 
 commands = typer.Typer()
@@ -52,6 +52,6 @@ def compare(
         print(one_line(f"{found.name} on {result.board}, {result.device}"))
         print_table(comparison.HEADERS, map(comparison.cells, result.rows), comparison.HEADERS[2:])
         notes = [f"{row.engine} {row.precision}: {row.note}" for row in result.rows if row.note]
-        print("", *map(one_line, notes), "", *comparison.sentences(result), sep="\n")
+        print("", *map(one_line, notes), "", *map(plain, comparison.sentences(result)), sep="\n")
     if result.rows[0].median_ms is None:
         raise typer.Exit(1)

@@ -25,6 +25,7 @@ from tunefarm.cli.options import (
 from tunefarm.cli.results import print_summary
 from tunefarm.cli.text import command, plain, print_json, say
 from tunefarm.core.errors import TunefarmError
+from tunefarm.report.data.quantities import counted
 
 if TYPE_CHECKING:
     from tunefarm.core.records import Job, JobStatus
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from tunefarm.farm.jobs.shared_history import SharedHistory
 
 commands = typer.Typer()
+
+_LIMITS = ("trials_per_task", "early_stopping", "time_limit", "hours", "builders", "max_weights")
 
 
 def _option(panel: str, metavar: str, help_: str) -> Any:
@@ -59,8 +62,8 @@ MaxWeights = Annotated[
 Board = Annotated[str | None, _option("Target", "PROFILE", "The board to expect, such as jetson-nano.")]
 Arch = Annotated[str | None, _option("Target", "sm_NN", "The GPU to expect.")]
 Trials = Annotated[int | None, _option("Budget", "N", "The job's total, over all tasks. A new job's default: 1000.")]
-TrialsPerTask = Annotated[int | None, _option("Budget", "N", "The most that one task gets.")]
-EarlyStopping = Annotated[int | None, _option("Budget", "N", "End a task after N of its trials bring no gain.")]
+TrialsPerTask = Annotated[str | None, _option("Budget", "N", "The most that one task gets.")]
+EarlyStopping = Annotated[str | None, _option("Budget", "N", "End a task after N of its trials bring no gain.")]
 UntilConverged = Annotated[
     bool | None,
     typer.Option(
@@ -261,9 +264,7 @@ def resume(
     """Go on from a job's last stored trial. The options given replace the job's own; 'none' lifts a limit."""
     accept_ctrl_c()
     changes = _settings(context)
-    changes |= {
-        name: None for name in ("time_limit", "hours", "builders", "max_weights") if changes.get(name) == "none"
-    }
+    changes |= {name: None for name in _LIMITS if changes.get(name) == "none"}
     if distrust_stock_servers:
         changes["trust_stock_servers"] = False
     if not server_url(results, server):
@@ -275,12 +276,17 @@ def resume(
         _report([status if detach else follow(farm, status.name, after_event)], as_json)
 
 
+def _print_state(status: "JobStatus") -> None:
+    budget = counted(status.trials_budget, "trial")
+    print(plain(f"{status.name} is {status.state} at {status.trials_done} of {budget}."))
+
+
 @commands.command()
 def pause(job: JobName, results: Results = None, server: Server = None) -> None:
     """Stop a job and free its boards, until it is resumed."""
     with open_farm(results, server, "write") as farm:
         status = farm.pause(job)
-    print(plain(f"{status.name} is {status.state} at {status.trials_done} of {status.trials_budget} trials."))
+    _print_state(status)
 
 
 @commands.command()
@@ -288,4 +294,4 @@ def cancel(job: JobName, results: Results = None, server: Server = None) -> None
     """End a job. Its trials stay in the history, and it can still be exported."""
     with open_farm(results, server, "write") as farm:
         status = farm.cancel(job)
-    print(plain(f"{status.name} is {status.state} at {status.trials_done} of {status.trials_budget} trials."))
+    _print_state(status)

@@ -41,7 +41,7 @@ def _end(metavar: str, help_: str) -> Any:
     return typer.Option(metavar=metavar, help=help_, rich_help_panel="Pictures and answers", show_default=False)
 
 
-Head = Annotated[str | None, _end("KIND", "yolov5, yolov8 (also 11 and 26), end2end, yolox or classifier.")]
+Head = Annotated[str | None, _end("KIND", "yolov5 (also 6), yolov8 (also 11 and 26), end2end, yolox or classifier.")]
 Mean = Annotated[str | None, _end("R,G,B", "Subtracted from a picture's values of 0 to 1.")]
 Std = Annotated[str | None, _end("R,G,B", "Divides the values, after --mean.")]
 Names = Annotated[str | None, _end("FILE", "A class name a line, or `coco`.")]

@@ -1,6 +1,7 @@
 """`tunefarm run`: a bundle's outputs and its speed, here or on a board."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,9 +49,10 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run and time a bundle, on this machine or on a board."""
-    from tunefarm.bundle import read_graph, read_inputs, write_outputs
+    from tunefarm.bundle import our_errors, read_graph, read_inputs, write_outputs
     from tunefarm.device.onboard.detect_options import is_image
     from tunefarm.device.onboard.executor import cautions
+    from tunefarm.device.onboard.outputs import check_outputs_file
     from tunefarm.device.onboard.picture_run import output_lines, printable_outputs
     from tunefarm.device.onboard.power import NO_ENERGY
     from tunefarm.device.onboard.run import timing_line, timing_summary
@@ -59,8 +61,13 @@ def run(
     place = options.place(key, tracker, server_address, trust_stock_servers)
     graph = read_graph(folder)
     arrays = read_inputs(graph, inputs)
+    if place and graph["random_weights"] and not inputs:
+        place = replace(place, seeded_only=True)
     if outputs and (outputs.is_dir() or not outputs.parent.is_dir()):
         raise InputError(f"{outputs} cannot be written. Name a file in a folder that exists.")
+    if outputs:
+        with our_errors():
+            check_outputs_file(str(outputs), str(folder), str(inputs or ""))
 
     result, board = _run_there(place, folder, arrays, repeat) if place else (_run_here(folder, arrays, repeat), None)
     if outputs:

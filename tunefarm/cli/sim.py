@@ -20,6 +20,7 @@ def _agent_command(
     folder: Path, python: str | None, key: str, tracker: str | None, proxy: str | None, port: int | None
 ) -> list[str]:
     from tunefarm.boards.agent_file import agent_source
+    from tunefarm.boards.session.keys import with_keys
     from tunefarm.boards.session.token import load_token
     from tunefarm.core.address import Address
     from tunefarm.core.config import tracker_address
@@ -30,7 +31,7 @@ def _agent_command(
     if interpreter is None:
         raise InputError(f"--python {python} is not a program that can be run. Name a Python 3.6 or later.")
     way = f"--proxy={Address.parse(proxy)}" if proxy else f"--tracker={tracker_address(tracker)}"
-    source = agent_source(Settings(token=load_token())).encode()
+    source = agent_source(with_keys(Settings(), load_token())).encode()
     agent = folder / f"agent-{hashlib.sha256(source).hexdigest()[:16]}.py"
     write_whole(agent, source)
     return [interpreter, str(agent), f"--key={key}", way, *([f"--port={port}"] if port else [])]

@@ -45,6 +45,10 @@ class Untrusted(BoardRefused):
     """A board has not proved the token, so it gets none of the user's weights or pictures."""
 
 
+class OutOfRange(TunefarmError):
+    """A value left float16's range while a bundle ran. That is no fault of a kernel or of a board."""
+
+
 class Rejected(TunefarmError):
     """A candidate cannot launch on the device, or spills so badly that it is not worth a board's time."""
 

@@ -43,8 +43,9 @@ class Board:
     """It shares its cores with this process."""
     notes: tuple[str, ...] = ()
     """What the board noticed about itself, with remedies: a GPU that it cannot open, a low power mode."""
-    features: frozenset[str] = frozenset()
-    """What its agent can do beyond the first release: `profile` and `programs`."""
+    features: frozenset[str] = frozenset({"deploy"})
+    trusted: bool = True
+    """It may have the user's weights and pictures: it proved the token, or the user trusts stock servers."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class BundleRun:
     memory_bytes: int | None = None
     energy: Mapping[str, float | None] | None = None
     profile: Mapping[str, Any] | None = None
-    """These three are None from an agent without the feature `profile`. docs/agent-protocol.md has their fields."""
+    """docs/agent-protocol.md has the fields of these two."""
 
 
 class Answer(Protocol):
@@ -161,11 +162,22 @@ class Runner(Protocol):
     ) -> BundleRun:
         """With `repeat` timed runs after the first, and `profile` rounds in which each call is timed.
 
-        The bundle stays loaded, so a second call moves only tensors.
+        The bundle stays loaded, so a second call moves only tensors. A board that is not trusted runs only a bundle
+        with seeded weights, on its self-test's inputs; anything else raises Untrusted.
         """
 
-    def ask(self, fields: dict[str, Any], blobs: Sequence[bytes], files: Mapping[str, Callable[[], bytes]]) -> Answer:
-        """Any request of the agent's protocol. Of the `files` that it names by digest, those not yet there are sent."""
+    def ask(
+        self,
+        fields: dict[str, Any],
+        blobs: Sequence[bytes],
+        files: Mapping[str, Callable[[], bytes]],
+        *,
+        public: bool = False,
+    ) -> Answer:
+        """Any request of the agent's protocol. Of the `files` that it names by digest, those not yet there are sent.
+
+        Only a `public` one, which holds nothing of the user's, goes to a board that is not trusted.
+        """
 
     def close(self) -> None:
         """Frees the board. Safe to call twice, and from another thread, where it ends a wait with BoardLost."""

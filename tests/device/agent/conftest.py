@@ -8,6 +8,7 @@ import pytest
 from tests.conftest import TOOLS
 from tests.device.agent.rig import TOKEN, Agent
 from tunefarm.boards.agent_file import agent_source
+from tunefarm.boards.session.keys import with_keys
 from tunefarm.core.device import Cpu
 from tunefarm.device.agent.settings import Settings
 from tunefarm.target import runtime
@@ -17,7 +18,7 @@ from tunefarm.target.cross_compiler import cached_shared
 @pytest.fixture(scope="session")
 def agent_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("agent") / "agent.py"
-    path.write_text(agent_source(Settings(key="bench", token=TOKEN, cpu_only=True)))
+    path.write_text(agent_source(with_keys(Settings(key="bench", cpu_only=True), TOKEN)))
     return path
 
 
@@ -25,7 +26,7 @@ def agent_file(tmp_path_factory):
 def gpu_file(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEFARM_CUDA_PATH", "")
     path = tmp_path / "agent.py"
-    path.write_text(agent_source(Settings(key="gpu", token=TOKEN)))
+    path.write_text(agent_source(with_keys(Settings(key="gpu"), TOKEN)))
     return path
 
 

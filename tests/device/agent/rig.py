@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from tunefarm.boards.session.agent_transport import AgentTransport
+from tunefarm.boards.session.agent_transport import AgentTransport, secure
 from tunefarm.boards.session.client import BoardClient
 from tunefarm.boards.tvm_rpc.handshake import greet
 from tunefarm.core.arrays import TOLERANCES, make
@@ -80,15 +80,19 @@ class Agent:
         return socket.create_connection(("127.0.0.1", self.port), 20)
 
     def greeted(self, lease_s=300):
+        """The socket, and the salt in the agent's greeting."""
         sock = self.dial()
-        assert greet(sock, "", lease_s, time.monotonic() + 20) == "agent"
-        return sock
+        return sock, greet(sock, "", lease_s, time.monotonic() + 20).salt
+
+    def secured(self, lease_s=300, token=TOKEN):
+        sock, salt = self.greeted(lease_s)
+        return secure(sock, f"127.0.0.1:{self.port}", token, salt)
 
     def transport(self, lease_s=300, token=TOKEN):
-        return AgentTransport(self.greeted(lease_s), token)
+        return AgentTransport(self.secured(lease_s, token), f"127.0.0.1:{self.port}")
 
     def client(self, lease_s=300, transport=None):
-        return BoardClient(transport or self.transport(lease_s), f"127.0.0.1:{self.port}", "agent", lease_s)
+        return BoardClient(transport or self.transport(lease_s), f"127.0.0.1:{self.port}", "agent", lease_s, True)
 
     def stop(self):
         self.process.kill()

@@ -1,4 +1,4 @@
-"""The file that `tunefarm agent` writes, and the token in it."""
+"""The file that `tunefarm agent` writes, and the token that its keys come from."""
 
 import ast
 import runpy
@@ -16,6 +16,7 @@ import pytest
 
 from tests.device.agent.trees import write_tree
 from tunefarm.boards.agent_file import agent_source
+from tunefarm.boards.session.keys import with_keys
 from tunefarm.boards.session.token import load_token, token_path
 from tunefarm.cli import agent as agent_command
 from tunefarm.core.errors import InputError
@@ -44,10 +45,12 @@ def test_the_written_file_serves_under_python_36(cli, start, python36, tmp_path,
     file, port = tmp_path / "agent.py", free_port()
     said = cli("agent", "--key", "it's\\\"", "--no-tracker", "--port", port, "--cpu-only", "-o", file).stdout
     assert file.stat().st_mode & 0o777 == 0o600
-    assert f"--server-address 127.0.0.1:{port}" in said and load_token() not in said
+    assert f"--server-address 127.0.0.1:{port}" in said and load_token() not in said + file.read_text()
+    file.chmod(0o644)
     agent = start(file=file, python=python36)
     with closing(agent.client(transport=agent.transport(token=load_token()))) as client:
         assert client.board.address == f"127.0.0.1:{port}"
+    assert file.stat().st_mode & 0o777 == 0o600
     second = start(file=file, python=python36)
     assert second.process.wait(20) == 2 and f"Cannot listen on 127.0.0.1:{port}" in second.log
     (worker,) = agent.children
@@ -114,7 +117,7 @@ def test_the_systemd_unit_repeats_the_command(agent_file, python36, tmp_path):
 def test_nvrtc_is_put_on_the_loaders_path(start, tmp_path):
     root = write_tree(tmp_path / "root", {"usr/local/cuda/lib64/libnvrtc-builtins.so": ""})
     file = tmp_path / "agent.py"
-    file.write_text(agent_source(Settings("k", "token")))
+    file.write_text(agent_source(with_keys(Settings("k"), "token")))
     agent = start(file=file, env={"TUNEFARM_SYSROOT": str(root), "LD_LIBRARY_PATH": "/mine"})
     assert agent.port
     assert psutil.Process(agent.process.pid).environ()["LD_LIBRARY_PATH"] == f"/mine:{root}/usr/local/cuda/lib64"

@@ -1,6 +1,7 @@
 """The agent's guards, tried on agents that these tests start."""
 
 import os
+import ssl
 import struct
 import time
 import uuid
@@ -11,20 +12,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.device.agent.rig import TOKEN, request, until
-from tunefarm.boards.session import client as client_module
+from tunefarm.boards.session.keys import with_keys
 from tunefarm.core.errors import BoardLost, BoardRefused
 from tunefarm.device.agent.callers import MOST_CALLERS
 from tunefarm.device.agent.registration import RPC_MAGIC, pack_int, pack_text
+from tunefarm.device.agent.settings import Settings
+from tunefarm.device.agent.tls import pinned_context
 from tunefarm.device.agent.wire import (
     LAST,
     PIECE_BYTES,
-    REFUSED,
     Hangup,
     add_piece,
     frame_bytes,
     pack_message,
-    prove,
-    read_frame,
     split_message,
     unpack_message,
 )
@@ -62,20 +62,23 @@ def test_a_damaged_message_is_a_hangup_or_a_message(position, noise):
 def test_nothing_is_run_or_kept_without_the_token(agent):
     with pytest.raises(BoardRefused, match=r"another token.*TUNEFARM_TOKEN.*tunefarm agent"):
         agent.transport(token="another")
+    put = frame_bytes(LAST + pack_message({"request": "put", "needed": []}, [b"code"]))
+    sock, _ = agent.greeted()
+    sock.sendall(put)
+    rest_of(sock)
 
-    with agent.greeted() as sock:
-        old_proof = prove(TOKEN, read_frame(sock.recv))
-    sock = agent.greeted()
-    read_frame(sock.recv)
-    sock.sendall(frame_bytes(old_proof))
-    assert rest_of(sock) == frame_bytes(REFUSED)
-
-    sock = agent.greeted()
-    read_frame(sock.recv)
-    sock.sendall(frame_bytes(LAST + pack_message({"request": "put", "needed": []}, [b"code"])))
-    assert rest_of(sock) == b""
+    # Neither a client with no key gets in, nor one with all that another board's file holds.
+    stolen = with_keys(Settings(), TOKEN)
+    keyless = ssl.create_default_context(cadata=stolen.certificate)
+    keyless.check_hostname = False
+    keyless.verify_flags = ssl.VERIFY_DEFAULT
+    for context in (keyless, pinned_context(False, stolen.private_key, stolen.certificate, stolen.certificate)):
+        with context.wrap_socket(agent.greeted()[0]) as secured, suppress(OSError):
+            secured.sendall(put)
+            assert secured.recv(1) == b""
+    until(lambda: agent.log.count("did not prove the token") == 4)
+    assert "Leased" not in agent.log
     assert not agent.children and [path.name for path in agent.files] == ["lock"]
-    assert TOKEN not in agent.log
 
 
 def test_a_bad_handshake_closes_the_connection_and_harms_nothing(agent, library):
@@ -108,20 +111,12 @@ def test_a_bad_frame_closes_the_connection_and_harms_nothing(agent, library):
         frame_bytes(LAST + pack_message({"request": "measure"})),
         frame_bytes(LAST + pack_message({"request": "open", "runtime": "../lock"})),
     ]:
-        sock = agent.greeted()
-        sock.sendall(frame_bytes(prove(TOKEN, read_frame(sock.recv))))
-        read_frame(sock.recv)
+        sock = agent.secured()
         sock.sendall(data)
         assert rest_of(sock) == b""
     with closing(agent.client()) as client:
         assert client.measure(request(library, "good")).outcome == "ok"
     assert "Traceback" not in agent.log
-
-
-def test_an_agent_of_another_release_is_refused_with_the_remedy(agent, monkeypatch):
-    monkeypatch.setattr(client_module, "PROTOCOL", 2)
-    with pytest.raises(BoardRefused, match=r"protocol 1.*tunefarm agent"):
-        agent.client()
 
 
 def test_an_idle_host_keeps_the_board_and_a_silent_one_loses_it(start, library):
@@ -184,7 +179,9 @@ def test_peers_that_stall_at_any_step_do_not_keep_a_host_waiting(agent, library)
     idle = [agent.dial() for _ in range(MOST_CALLERS + 8)]
     for sock in idle[-4:]:
         sock.sendall(pack_int(RPC_MAGIC)[:3])
-    idle += [agent.greeted() for _ in range(4)]
+    idle += [agent.greeted()[0] for _ in range(4)]
+    for sock in idle[-2:]:
+        sock.sendall(b"\x16\x03\x01\x01\x00\x01")  # The start of TLS's first record.
     with closing(agent.client()) as client:
         assert client.measure(request(library, "good")).outcome == "ok"
     for sock in idle:

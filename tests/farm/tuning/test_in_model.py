@@ -1,7 +1,6 @@
 """What counts is a kernel's time inside the whole model. The boards are synthetic, so that time can be planted."""
 
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -9,15 +8,16 @@ from tests.farm.synthetic import SyntheticBoard, planted_gain
 from tunefarm.core.records import Standing
 from tunefarm.core.tuning import Schedule
 from tunefarm.farm.jobs import control
-from tunefarm.farm.tuning import lineups, timing, whole_model
+from tunefarm.farm.tuning import lineups, timing
 
 
 class Contrary(SyntheticBoard):
     """Inside a model, what is faster alone is slower, and a default takes `default_ms`."""
 
-    def __init__(self, default_ms, features=("profile",)):
+    def __init__(self, default_ms, can_profile=True):
         super().__init__("contrary")
-        self.board, self._default_ms = replace(self.board, features=frozenset(features)), default_ms
+        self.can_profile = can_profile
+        self._default_ms = default_ms
 
     def in_model_ms(self, call):
         return self._default_ms if call["ms"] == 4 else 4 - call["ms"]
@@ -27,7 +27,6 @@ class Contrary(SyntheticBoard):
 def _short_jobs(monkeypatch):
     monkeypatch.setattr(timing, "_TRIALS_WORTH_LINEUPS", 1)
     monkeypatch.setattr(lineups, "_CONTENDER", 2)
-    monkeypatch.setattr(whole_model, "_profile", lambda *_: None)
 
 
 def slowest_finalists_ms(lab, job):
@@ -45,11 +44,11 @@ def test_the_finalist_that_is_fastest_in_the_model_wins_and_stays(lab):
     assert status.reason == "" and control.resume(lab.database, job, {}).state == "done"
 
 
-def test_an_agent_that_cannot_time_single_calls_costs_only_the_contest(lab):
-    lab.farm.add(Contrary(default_ms=9, features=()))
+def test_a_failed_profile_costs_only_the_contest(lab):
+    lab.farm.add(Contrary(default_ms=9, can_profile=False))
     job = lab.submit(trials_per_task=3)
     assert lab.run(job, ms=planted_gain) == "done"
-    assert lab.status(job).speedup > 3 and any("too old" in note for note in lab.events(job, "note"))
+    assert lab.status(job).speedup > 3 and any("gives no profile" in note for note in lab.events(job, "note"))
 
 
 def test_a_tuned_model_that_is_slower_gives_way_to_the_defaults(lab):

@@ -17,7 +17,7 @@ from tunefarm.farm.builders import calls
 from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.shared_history import history_of
 from tunefarm.farm.jobs.submit import create_job
-from tunefarm.farm.tuning import timing, whole_model
+from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.merging import compare_merges
 from tunefarm.farm.tuning.selection import job_model
 from tunefarm.store.jobs import job_tasks
@@ -36,7 +36,7 @@ class Profiling(SyntheticBoard):
 
     def __init__(self, device=DEVICE):
         super().__init__(device.model, device)
-        self.board = replace(self.board, features=frozenset({"profile"}))
+        self.can_profile = True
 
     def in_model_ms(self, call):
         return {1.5: 2.5, 2.5: 1.5}.get(round(call["ms"], 1), call["ms"])
@@ -46,7 +46,6 @@ class Profiling(SyntheticBoard):
 def _short_jobs(monkeypatch):
     monkeypatch.setattr(timing, "_TRIALS_WORTH_LINEUPS", 8)
     monkeypatch.setattr(timing, "_TRIALS_A_MERGE", 2)
-    monkeypatch.setattr(whole_model, "_profile", lambda *_: None)
 
 
 def submit(lab, shared=None, **settings):
@@ -125,7 +124,8 @@ def test_another_device_decides_for_itself(lab):
     first = lab.farm.add(Profiling())
     job = submit(lab, trials=12)
     run(lab, job)
-    first.board = replace(first.board, features=frozenset(), device=replace(DEVICE, model="another"))
+    first.can_profile = False
+    first.board = replace(first.board, device=replace(DEVICE, model="another"))
     first.in_model_ms = lambda call: call["ms"]
     assert lab.run(control.resume(lab.database, job, {}, retarget=True), ms=planted_ms) == "done"
     assert merged(lab, job) == [BLOCK, EXPANDED]

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from tunefarm.bundle import read_graph
+from tunefarm.bundle import read_graph, read_inputs
 from tunefarm.core.arrays import Array
 from tunefarm.core.errors import InputError
 from tunefarm.device.onboard import members
@@ -17,6 +17,7 @@ class BundleFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         graph = read_graph(folder)
+        self._graph = graph
         self._stamps = _stamps(folder)
         self._inputs = {port["name"]: Port(tuple(port["shape"]), port["dtype"]) for port in graph["inputs"]}
         self.on_gpu = graph["target"]["gpu"] is not None
@@ -37,6 +38,10 @@ class BundleFiles:
         except BundleError as error:
             raise InputError(str(error)) from None
         return {name: array.tobytes() for name, array in inputs.items()}
+
+    def is_seeded(self, tensors: Mapping[str, bytes]) -> bool:
+        """Whether neither the weights nor these inputs are the user's."""
+        return bool(self._graph["random_weights"]) and tensors == self.input_bytes(read_inputs(self._graph, None))
 
     def _read(self, name: str) -> bytes:
         try:

@@ -16,11 +16,12 @@ from tunefarm.boards.catalog.description import Facts, Probed, describe_board, d
 from tunefarm.boards.session.bundle_files import BundleFiles
 from tunefarm.boards.session.conversation import Conversation
 from tunefarm.core.arrays import Array
-from tunefarm.core.errors import BoardLost, BoardRefused, InputError, TunefarmError
+from tunefarm.core.errors import BoardLost, BoardRefused, InputError, OutOfRange, TunefarmError, Untrusted
 from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport
 from tunefarm.core.tuning import Outcome
 from tunefarm.device.agent.asking import Files, FilesLost, ask_supplying
-from tunefarm.device.agent.wire import PROTOCOL, Bytes, Fields, Message
+from tunefarm.device.agent.native import OVERFLOW
+from tunefarm.device.agent.wire import Bytes, Fields, Message
 from tunefarm.target.runtime import runtime_library
 
 _USER_ERRORS = (1, 2, 3)
@@ -28,10 +29,25 @@ _USER_ERRORS = (1, 2, 3)
 _REMEMBERED_LIBRARIES = 8
 
 
-class BoardClient:
-    """Takes the transport over. BoardRefused from any method means a fault of the board itself, such as a full disk."""
+def distrust(address: str) -> Untrusted:
+    return Untrusted(
+        f"{address} is a stock TVM server, which anyone can pose as, so it gets none of your weights or pictures. "
+        "Run the file from `tunefarm agent` there, or add --trust-stock-servers if you trust the whole network.",
+        address,
+    )
 
-    def __init__(self, transport: Transport, address: str, kind: Literal["agent", "stock"], lease_s: float) -> None:
+
+class BoardClient:
+    """Takes the transport over. BoardRefused from any method means a fault of the board itself, such as a full disk.
+
+    All that goes to a board passes `ask`, or is a trial, whose inputs are seeds. So this is where a board that is not
+    `trusted` is kept from the user's data, whoever the caller is.
+    """
+
+    def __init__(
+        self, transport: Transport, address: str, kind: Literal["agent", "stock"], lease_s: float, trusted: bool = False
+    ) -> None:
+        self._trusted = trusted
         self._address = str(address)
         self._ends_at = time.monotonic() + lease_s
         self._conversation = Conversation(transport, self._address)
@@ -77,7 +93,7 @@ class BoardClient:
         if answer is None or "missing" in answer.fields:
             references = {expected.digest: partial(bytes, expected.data) for expected in request.expected}
             self._libraries.append(library)
-            answer = self.ask(fields, [request.library], references)
+            answer = self.ask(fields, [request.library], references, public=True)
         with self._understanding():
             found = answer.fields
             return Measurement(
@@ -106,10 +122,13 @@ class BoardClient:
             "energy": energy,
         }
         files = {digest: partial(bundle.read, digest) for digest in bundle.digests.values()}
-        answer = self.ask(fields, list(tensors.values()), files)
+        public = not self._trusted and bundle.is_seeded(tensors)
+        answer = self.ask(fields, list(tensors.values()), files, public=public)
         with self._understanding():
             if answer.fields.get("killed"):
                 raise BoardLost(f"{folder} was stopped on {self._board.name}: {answer.fields['error']}")
+            if answer.fields.get("status") == OVERFLOW:
+                raise OutOfRange(answer.fields["error"])
             if "error" in answer.fields:
                 kind = InputError if answer.fields.get("status") in _USER_ERRORS else TunefarmError
                 raise kind(f"{folder} does not run on {self._board.name}: {answer.fields['error']}")
@@ -122,7 +141,9 @@ class BoardClient:
             }
             return BundleRun(outputs, tuple(map(float, answer.fields["samples_ms"])), **extras)
 
-    def ask(self, fields: Fields, blobs: Sequence[Bytes], files: Files) -> Message:
+    def ask(self, fields: Fields, blobs: Sequence[Bytes], files: Files, *, public: bool = False) -> Message:
+        if not (public or self._trusted):
+            raise distrust(self._address)
         try:
             return ask_supplying(self._ask, fields, blobs, {self._runtime_digest: lambda: self._runtime, **files})
         except FilesLost as error:
@@ -135,22 +156,16 @@ class BoardClient:
 
     def _open(self, kind: Literal["agent", "stock"]) -> Board:
         hello = self._ask({"request": "hello"}).fields
-        if hello.get("protocol") != PROTOCOL:
-            raise BoardRefused(
-                f"The agent at {self._address} speaks protocol {hello.get('protocol')}, and this tunefarm speaks "
-                f"{PROTOCOL}. Give the board a new file from `tunefarm agent`.",
-                self._address,
-            )
         with self._understanding():
             facts = Facts.model_validate(hello["facts"])
             self._conversation.keep_alive(float(hello["silence_s"]) / 4)
             cpu = describe_cpu(facts, self._address)
         self._runtime = runtime_library(cpu)
         self._runtime_digest = hashlib.sha256(self._runtime).hexdigest()
-        answer = self.ask({"request": "open", "runtime": self._runtime_digest}, (), {})
+        answer = self.ask({"request": "open", "runtime": self._runtime_digest}, (), {}, public=True)
         with self._understanding():
             board = describe_board(facts, Probed.model_validate(answer.fields), self._address, kind)
-            return replace(board, features=frozenset(hello.get("features", ())))
+            return replace(board, trusted=self._trusted)
 
     def _ask(self, fields: Fields, blobs: Sequence[Bytes] = ()) -> Message:
         answer = self._conversation.ask(fields, blobs)

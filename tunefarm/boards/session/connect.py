@@ -4,21 +4,24 @@ import shlex
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Self
 
-from tunefarm.boards.session.agent_transport import AgentTransport
-from tunefarm.boards.session.client import BoardClient
+from tunefarm.boards.session import this_machine
+from tunefarm.boards.session.agent_transport import AgentTransport, secure
+from tunefarm.boards.session.client import BoardClient, distrust
 from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc import tracker
-from tunefarm.boards.tvm_rpc.handshake import KeyMismatch, Kind, WrongPeer, dial, greet, reason
+from tunefarm.boards.tvm_rpc.handshake import Greeting, KeyMismatch, WrongPeer, dial, greet, reason
 from tunefarm.boards.tvm_rpc.stock_server import launch_agent
 from tunefarm.core.address import DEFAULT_TRACKER, Address
 from tunefarm.core.config import tracker_address, trusts_stock_servers
-from tunefarm.core.errors import BoardLost, BoardRefused, InputError, NoBoard
+from tunefarm.core.errors import BoardLost, BoardRefused, InputError, NoBoard, Untrusted
 from tunefarm.core.runner import Runner, Transport
+from tunefarm.device.agent.wire import PROTOCOL
 
 ANSWER_S = 5.0
 _SHORTEST_WAIT_S = 1.0
@@ -35,6 +38,9 @@ class Place:
     tracker: Address | None = None
     server: Address | None = None
     trust_stock_servers: bool = False
+    seeded_only: bool = False
+    """The caller can do without the user's weights and pictures, so an untrusted stock server serves too."""
+    is_local: bool = False
 
     @classmethod
     def named(cls, key: str | None, tracker: str | None, server: str | None, trust_stock_servers: bool | None) -> Self:
@@ -43,13 +49,18 @@ class Place:
         return cls(key, tracker_address(tracker), address, trusts_stock_servers(trust_stock_servers))
 
     def __post_init__(self) -> None:
-        if not (self.key or self.server):
+        if not (self.key or self.server or self.is_local):
             raise InputError("Name the boards with --key, or one board with --server-address.")
         if self.key and (self.key.split() != [self.key] or not self.key.isprintable()):
             raise InputError(f"{self.key!r} cannot be a key: TVM's handshake allows no spaces in one.")
 
     def __str__(self) -> str:
+        if self.is_local:
+            return "this machine"
         return str(self.server) if self.server else f"key {self.key} at {self.tracker or DEFAULT_TRACKER}"
+
+
+THIS_MACHINE = Place(is_local=True)
 
 
 @dataclass(frozen=True)
@@ -58,8 +69,23 @@ class Session:
 
     sock: socket.socket
     address: Address
-    kind: Kind
+    greeting: Greeting
     ends_at: float
+    place: Place
+
+    def refusal(self) -> Untrusted | None:
+        """Why the peer cannot be used, as far as its greeting shows."""
+        if self.greeting.kind == "stock":
+            usable = self.place.trust_stock_servers or self.place.seeded_only
+            return None if usable else distrust(str(self.address))
+        if self.greeting.protocol == PROTOCOL:
+            return None
+        age = "older" if self.greeting.protocol < PROTOCOL else "newer"
+        return Untrusted(
+            f"The agent at {self.address} is {age} than this tunefarm: it speaks protocol {self.greeting.protocol}, "
+            f"not {PROTOCOL}. Write a new file with `tunefarm agent`, copy it to the board, and restart it.",
+            str(self.address),
+        )
 
 
 def why_no_board(key: str, address: Address, queues: Mapping[str, tracker.Queue]) -> str:
@@ -85,13 +111,13 @@ def why_no_board(key: str, address: Address, queues: Mapping[str, tracker.Queue]
     )
 
 
-def _greeted(sock: socket.socket, address: Address, key: str, lease_s: float, wait_s: float) -> Session:
+def _greeted(sock: socket.socket, address: Address, place: Place, key: str, lease_s: float, wait_s: float) -> Session:
     try:
-        kind = greet(sock, key, lease_s, time.monotonic() + wait_s)
+        greeting = greet(sock, key, lease_s, time.monotonic() + wait_s)
     except OSError:
         sock.close()
         raise
-    return Session(sock, address, kind, time.monotonic() + lease_s)
+    return Session(sock, address, greeting, time.monotonic() + lease_s, place)
 
 
 def _dial_granted(granted: Address, tracker_host: str) -> tuple[socket.socket, Address]:
@@ -111,7 +137,9 @@ def _dial_granted(granted: Address, tracker_host: str) -> tuple[socket.socket, A
     )
 
 
-def _session_by_key(key: str, address: Address, lease_s: float, wait_s: float, stop: threading.Event) -> Session:
+def _session_by_key(place: Place, lease_s: float, wait_s: float, stop: threading.Event) -> Session:
+    key = place.key or ""
+    address = place.tracker or DEFAULT_TRACKER
     deadline = time.monotonic() + wait_s
     for _ in range(_STALE_GRANTS):
         grant = tracker.request(address, key, max(deadline - time.monotonic(), _SHORTEST_WAIT_S), stop)
@@ -119,7 +147,7 @@ def _session_by_key(key: str, address: Address, lease_s: float, wait_s: float, s
             raise NoBoard(why_no_board(key, address, tracker.summary(address)))
         sock, board = _dial_granted(grant.address, address.host)
         try:
-            return _greeted(sock, board, grant.match_key, lease_s, ANSWER_S)
+            return _greeted(sock, board, place, grant.match_key, lease_s, ANSWER_S)
         except KeyMismatch:
             continue
         except WrongPeer as error:
@@ -140,7 +168,7 @@ def _session_by_key(key: str, address: Address, lease_s: float, wait_s: float, s
     )
 
 
-def _session_by_address(server: Address, key: str, lease_s: float, wait_s: float) -> Session:
+def _session_by_address(place: Place, server: Address, lease_s: float, wait_s: float) -> Session:
     try:
         sock = dial(server, ANSWER_S)
     except OSError as error:
@@ -149,7 +177,7 @@ def _session_by_address(server: Address, key: str, lease_s: float, wait_s: float
             f"`python -m tvm.exec.rpc_server --port {server.port} --port-end {server.port + 1}`."
         ) from error
     try:
-        return _greeted(sock, server, key, lease_s, max(wait_s, ANSWER_S))
+        return _greeted(sock, server, place, place.key or "", lease_s, max(wait_s, ANSWER_S))
     except KeyMismatch as error:
         raise BoardRefused(
             f"The server at {server} wants another key. Add the --key that it was started with; if it is registered "
@@ -171,23 +199,35 @@ def _session_by_address(server: Address, key: str, lease_s: float, wait_s: float
 
 def open_session(place: Place, *, lease_s: float, wait_s: float, stop: threading.Event) -> Session:
     if place.server:
-        return _session_by_address(place.server, place.key or "", lease_s, wait_s)
-    return _session_by_key(place.key or "", place.tracker or DEFAULT_TRACKER, lease_s, wait_s, stop)
+        return _session_by_address(place, place.server, lease_s, wait_s)
+    return _session_by_key(place, lease_s, wait_s, stop)
 
 
 def open_runner(session: Session) -> Runner:
     """Takes the session over, and closes it on any failure."""
+    address = str(session.address)
+    kind = session.greeting.kind
     try:
-        if session.kind == "agent":
-            transport: Transport = AgentTransport(session.sock, load_token())
+        if refusal := session.refusal():
+            raise refusal
+        if kind == "agent":
+            secured = secure(session.sock, address, load_token(), session.greeting.salt)
+            transport: Transport = AgentTransport(secured, address)
         else:
             transport = launch_agent(session.sock, session.address)
-        return BoardClient(transport, str(session.address), session.kind, session.ends_at - time.monotonic())
+        trusted = kind == "agent" or session.place.trust_stock_servers
+        return BoardClient(transport, address, kind, session.ends_at - time.monotonic(), trusted)
     except BaseException as error:
         session.sock.close()
         if isinstance(error, BoardRefused):
-            error.address = str(session.address)
+            error.address = address
         raise
+
+
+def _lease(place: Place, lease_s: float, wait_s: float, stop: threading.Event) -> Runner:
+    if place.is_local:
+        return BoardClient(this_machine.OwnAgentTransport(), this_machine.ADDRESS, "agent", lease_s, trusted=True)
+    return open_runner(open_session(place, lease_s=lease_s, wait_s=wait_s, stop=stop))
 
 
 def _close_unwanted(attempt: "Future[Runner]") -> None:
@@ -206,7 +246,7 @@ def connect(place: Place, *, lease_s: float, wait_s: float, stop: threading.Even
 
     def work() -> None:
         try:
-            attempt.set_result(open_runner(open_session(place, lease_s=lease_s, wait_s=wait_s, stop=abandoned)))
+            attempt.set_result(_lease(place, lease_s, wait_s, abandoned))
         except BaseException as error:
             attempt.set_exception(error)
 
@@ -223,31 +263,40 @@ def connect(place: Place, *, lease_s: float, wait_s: float, stop: threading.Even
         raise
 
 
-def wait_for_board(place: Place, *, lease_s: float, say: Callable[[str], None]) -> Runner:
-    """Waits for as long as it takes, and says each reason once. Raises BoardRefused if no other board could serve."""
+def wait_for_board(
+    place: Place, *, lease_s: float, say: Callable[[str], None], refusals: Counter[str] | None = None
+) -> Runner:
+    """Waits for as long as it takes, and says each reason once. Raises BoardRefused if no other board could serve.
+
+    It adds to `refusals`, by address.
+    """
     said: set[str] = set()
-    refused: set[str] = set()
+    refusals = Counter() if refusals is None else refusals
     while True:
         started = time.monotonic()
         try:
             return connect(place, lease_s=lease_s, wait_s=30.0 if said else _SHORTEST_WAIT_S)
         except (NoBoard, BoardLost, BoardRefused) as error:
             if isinstance(error, BoardRefused):
+                refusals[error.address] += 1
                 # One refusal may be a board that was switched off just then; a second one is not.
-                if error.address in refused and _all_refused(place, refused):
+                if refusals[error.address] > 1 and _all_refused(place, refusals):
                     raise
-                refused.add(error.address)
             if str(error) not in said:
                 said.add(str(error))
                 say(f"{error} Waiting.")
         time.sleep(max(0.0, started + 1.0 - time.monotonic()))
 
 
-def _all_refused(place: Place, refused: set[str]) -> bool:
-    if place.server:
+def _all_refused(place: Place, refusals: Counter[str]) -> bool:
+    if not place.key or place.server:
         return True
+    # For the board that was just refused to be free again.
+    time.sleep(_SHORTEST_WAIT_S)
     try:
-        queue = tracker.summary(place.tracker or DEFAULT_TRACKER).get(place.key or "", tracker.Queue())
+        queue = tracker.summary(place.tracker or DEFAULT_TRACKER).get(place.key, tracker.Queue())
     except NoBoard:
         return False
-    return len(queue.servers) <= len(refused)
+    # The boards behind a proxy share its address. They have all been met once all are free and each has had its turn.
+    proxied = sum(server.boards for server in queue.servers if server.proxied)
+    return len(queue.servers) <= len(refusals) and queue.free >= proxied and refusals.total() > proxied

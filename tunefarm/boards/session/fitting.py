@@ -1,6 +1,7 @@
 """Leasing a board that a bundle fits, where a key has boards of several kinds."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -33,11 +34,12 @@ def wait_for_fitting_board(place: connect.Place, bundle: Path, lease_s: float, s
 def wait_for_board_like(place: connect.Place, target: Device, lease_s: float, say: Callable[[str], None]) -> Runner:
     """If no board of the key fits, it gives the last, which may yet run the bundle or else says why it cannot."""
     passed_over: set[str] = set()
+    refusals: Counter[str] = Counter()
     while True:
-        runner = connect.wait_for_board(place, lease_s=lease_s, say=say)
+        runner = connect.wait_for_board(place, lease_s=lease_s, say=say, refusals=refusals)
         board = runner.board
         difference = misfit(target, board.device)
-        if not difference or len(passed_over | {board.identity}) >= _board_count(place):
+        if not difference or len(passed_over | {board.identity}) + len(refusals) >= _board_count(place):
             return runner
         runner.close()
         if board.identity in passed_over:

@@ -12,14 +12,11 @@ from tunefarm.device.onboard import peaks
 from tunefarm.device.onboard.power import NO_ENERGY
 from tunefarm.device.onboard.profile import PROFILE_S, explain, profile_rounds
 
-NEW_AGENT = "Give it a new file from `tunefarm agent`."
 _PROBE_TIMEOUT_S = 60
 
 
 def profile_on_board(runner: Runner, folder: Path, energy: bool = True, span_s: float = PROFILE_S) -> dict[str, Any]:
     board, graph, probes = runner.board, read_graph(folder), read_probes(folder)
-    if "profile" not in board.features:
-        raise TunefarmError(f"The agent on {board.name} is too old to time single calls. {NEW_AGENT}")
 
     def probe(kernel: str, read: int, written: int) -> float:
         assert probes is not None

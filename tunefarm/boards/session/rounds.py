@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from tunefarm.boards.session.connect import Place, Session, open_runner, open_session
 from tunefarm.boards.tvm_rpc import tracker
 from tunefarm.core.address import DEFAULT_TRACKER, Address
-from tunefarm.core.errors import BoardLost, BoardRefused, NoBoard
+from tunefarm.core.errors import BoardLost, BoardRefused, NoBoard, Untrusted
 from tunefarm.core.runner import Runner
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ class Round(Generic[T]):
     """By the board's identity."""
     unreached: dict[str, str] = field(default_factory=dict)
     """Why, by address."""
+    untrusted: dict[str, str] = field(default_factory=dict)
+    """Why, by address, for those that did not prove the token."""
 
 
 class _Visits(Generic[T]):
@@ -40,10 +42,26 @@ class _Visits(Generic[T]):
         held.callback(self._threads.shutdown, wait=False)
         self._lock, self._met = threading.Lock(), set[str]()
         self._work: list[Future[None]] = []
+        self._refusals_in_a_row = 0
 
     def start(self, session: Session) -> None:
         self._held.callback(session.sock.close)
-        self._work.append(self._threads.submit(self._meet, session))
+        if refusal := session.refusal():
+            # It is held like the others, so that it is not handed out again.
+            self.note_refusal(str(session.address), refusal)
+        else:
+            self._work.append(self._threads.submit(self._meet, session))
+
+    def note_refusal(self, address: str, error: BoardLost | BoardRefused) -> None:
+        reasons = self.round.untrusted if isinstance(error, Untrusted) else self.round.unreached
+        with self._lock:
+            reasons[address] = str(error)
+            self._refusals_in_a_row += 1
+
+    def may_meet_more(self, queue: tracker.Queue) -> bool:
+        """A board that refuses us cannot be held, and is offered again and again. The tracker takes them in turn."""
+        others = max(queue.free, sum(server.boards for server in queue.servers) - len(self._met))
+        return bool(queue.free) and self._refusals_in_a_row <= 2 * others
 
     def finish(self) -> Round[T]:
         for work in self._work:
@@ -54,13 +72,14 @@ class _Visits(Generic[T]):
         try:
             runner = open_runner(session)
         except (BoardLost, BoardRefused) as error:
-            self.round.unreached[str(session.address)] = str(error)
+            self.note_refusal(str(session.address), error)
             return
         with self._lock:
             self._held.callback(runner.close)
             if runner.board.identity in self._met:
                 return
             self._met.add(runner.board.identity)
+            self._refusals_in_a_row = 0
         self.round.results[runner.board.identity] = self._visit(runner)
 
 
@@ -82,13 +101,14 @@ def visit_each(place: Place, visit: Callable[[Runner], T], wait_s: float, say: C
             visits.start(open_session(place, lease_s=_LEASE_S, wait_s=wait_s, stop=stop))
             return visits.finish()
         address, unreached = place.tracker or DEFAULT_TRACKER, visits.round.unreached
-        deadline, met, repeats, said = time.monotonic() + wait_s, list[Address](), 0, False
+        deadline = time.monotonic() + wait_s
+        met: list[Address] = []
+        said = False
         time.sleep(_SETTLE_S)
         while True:
             queue = tracker.summary(address).get(place.key or "", tracker.Queue())
             unmet, left_s = _unmet(queue, met, address.host), deadline - time.monotonic()
-            # A board that refuses us cannot be held, and is offered again and again.
-            if not (queue.free and repeats <= 2 * len(unreached)) and not (unmet and left_s > 0):
+            if not visits.may_meet_more(queue) and not (unmet and left_s > 0):
                 break
             if not (queue.free or said):
                 said = True
@@ -100,11 +120,11 @@ def visit_each(place: Place, visit: Callable[[Runner], T], wait_s: float, say: C
             except NoBoard:
                 continue
             except BoardRefused as error:
-                where, unreached[error.address] = Address.parse(error.address), str(error)
+                where = Address.parse(error.address)
+                visits.note_refusal(error.address, error)
             else:
                 where = session.address
                 visits.start(session)
-            repeats = repeats + 1 if str(where) in unreached and where in met else 0
             met.append(where)
         for one in unmet:
             which = "a board behind this proxy" if one.proxied else "it"

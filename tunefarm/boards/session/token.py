@@ -1,4 +1,4 @@
-"""The secret that a host proves to an agent."""
+"""The secret that hosts and agents prove to each other."""
 
 import os
 import secrets

@@ -1,9 +1,10 @@
 """TVM's connection handshake, and the socket calls with deadlines that it and the tracker client are made of."""
 
+import re
 import socket
 import struct
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tunefarm.core.address import Address
 
@@ -12,7 +13,16 @@ Kind = Literal["agent", "stock"]
 MAGIC = 0xFF271
 _MISMATCH = MAGIC + 2
 _LONGEST_KEY_BYTES = 4096
+_AGENT = re.compile(rb"\stunefarm/(\d{1,9})(?: salt=([0-9a-f]{1,64}))?")
 _INT = struct.Struct("<i")
+
+
+class Greeting(NamedTuple):
+    """What a server says of itself. Anyone can say any of it."""
+
+    kind: Kind
+    protocol: int = 0
+    salt: str = ""
 
 
 class WrongPeer(OSError):
@@ -76,7 +86,7 @@ def reason(error: OSError) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else (error.strerror or str(error)).lower()
 
 
-def greet(sock: socket.socket, match_key: str, lease_s: float, deadline: float) -> Kind:
+def greet(sock: socket.socket, match_key: str, lease_s: float, deadline: float) -> Greeting:
     """Opens a session, which the server ends after `lease_s` even if this host has vanished by then."""
     send(sock, _INT.pack(MAGIC) + sized(f"client:{match_key} -timeout={lease_s:g}".encode()), deadline)
     code = receive_int(sock, deadline)
@@ -84,5 +94,7 @@ def greet(sock: socket.socket, match_key: str, lease_s: float, deadline: float) 
         raise KeyMismatch("it waits for another key")
     if code != MAGIC:
         raise WrongPeer("it speaks another protocol")
-    options = receive_sized(sock, _LONGEST_KEY_BYTES, deadline).split()[1:]
-    return "agent" if any(option.startswith(b"tunefarm/") for option in options) else "stock"
+    agent = _AGENT.search(receive_sized(sock, _LONGEST_KEY_BYTES, deadline))
+    if not agent:
+        return Greeting("stock")
+    return Greeting("agent", int(agent[1]), (agent[2] or b"").decode())

@@ -1,8 +1,7 @@
-"""A child process that runs TVM's tracker, proxy or server on a listening socket that it is handed."""
+"""A child process that runs TVM's tracker or proxy on a listening socket that it is handed."""
 
 import asyncio
 import inspect
-import logging
 import secrets
 import socket
 import sys
@@ -137,22 +136,9 @@ def _proxy(listener: socket.socket, tracker: str) -> None:
     Proxy(listener, port, 0, _PAIRING_S, _PAIRING_S, Address.parse(tracker)).run()
 
 
-def _server(listener: socket.socket, tracker: str, key: str, custom_host: str = "") -> None:
-    """On the main thread, so that the process ends, and can be replaced, when TVM's listener gives up."""
-    import_rpc()
-    from tvm.rpc.server import _listen_loop, logger
-
-    logger.setLevel(logging.WARNING)
-    address = tuple(Address.parse(tracker)) if tracker else None
-    _listen_loop(listener, listener.getsockname()[1], key, address, None, custom_host or None)
-
-
 def main(role: str, descriptor: str, *arguments: str) -> None:
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
-    if role == "server":
-        _server(listener, *arguments)
-        return
     asyncio.set_event_loop(asyncio.new_event_loop())
     if role == "tracker":
         _tracker(listener)

@@ -1,4 +1,4 @@
-"""TVM's tracker, proxy and server as child processes that are restarted when they die, and end with their owner."""
+"""TVM's tracker and proxy as child processes that are restarted when they die, and end with their owner."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from tunefarm.core.address import Address
@@ -52,17 +52,15 @@ class Service:
         address: Address,
         arguments: Sequence[str] = (),
         *,
-        env: Mapping[str, str] | None = None,
         say: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self._role, self._arguments, self._env, self._say = role, arguments, env, say
+        self._role, self._arguments, self._say = role, arguments, say
         self._listener = _listen(address, role)
         self.address = Address(address.host, self._listener.getsockname()[1])
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._closing = threading.Event()
         self._lock = threading.Lock()
         self._child = self._start()
-        self.restarts = 0
         self._keeper = threading.Thread(target=self._keep, name=role, daemon=True)
         self._keeper.start()
 
@@ -80,7 +78,7 @@ class Service:
     def _start(self) -> Child:
         listener = self._listener.fileno()
         arguments = [self._role, str(listener), *self._arguments]
-        return Child("tunefarm.boards.tvm_rpc.serve", arguments, pass_fds=[listener], env=self._env, stderr=self._log)
+        return Child("tunefarm.boards.tvm_rpc.serve", arguments, pass_fds=[listener], stderr=self._log)
 
     def _keep(self) -> None:
         pause_s = 0.0
@@ -98,7 +96,6 @@ class Service:
                 if self._closing.is_set():
                     return
                 self._child = self._start()
-                self.restarts += 1
 
     def close(self) -> None:
         with self._lock:

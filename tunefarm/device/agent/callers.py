@@ -1,11 +1,11 @@
 """Peers that have connected but not yet proved the token. None of them can keep another waiting."""
 
-import hmac
-import os
 import select
 import socket
+import ssl
 import time
-from typing import Callable, Dict, Generator, NamedTuple, Optional
+from contextlib import suppress
+from typing import Callable, Generator, List, NamedTuple, Optional
 
 from tunefarm.device.agent.registration import (
     MAX_TEXT_BYTES,
@@ -20,7 +20,7 @@ from tunefarm.device.agent.registration import (
     server_greeting,
 )
 from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent.wire import CHALLENGE_BYTES, REFUSED, Hangup, Stream, frame_bytes, prove
+from tunefarm.device.agent.wire import Hangup
 
 MOST_CALLERS = 128
 
@@ -30,22 +30,12 @@ class Wish(NamedTuple):
     lease_s: Optional[float]
 
 
-# A handshake yields how many bytes it needs next, and is sent them.
-def demand_proof(token: str, write: Callable[[bytes], None]) -> Generator[int, bytes, None]:
-    """Nothing but the proof is read from a peer until that is right."""
-    challenge = os.urandom(CHALLENGE_BYTES)
-    write(frame_bytes(challenge))
-    size = int.from_bytes((yield 8), "little")
-    if size > CHALLENGE_BYTES:
-        raise Hangup(f"its proof has {size} bytes")
-    if not hmac.compare_digest((yield size), prove(token, challenge)):
-        write(frame_bytes(REFUSED))
-        raise Hangup("its token is not the one in this file")
+Handshake = Generator[int, bytes, Wish]
+"""It yields how many bytes it needs next, and is sent them."""
 
 
-def handshake(
-    settings: Settings, registration: Optional[Registration], write: Callable[[bytes], None]
-) -> Generator[int, bytes, Wish]:
+def handshake(settings: Settings, registration: Optional[Registration], write: Callable[[bytes], None]) -> Handshake:
+    """TVM's handshake, which comes before that of TLS."""
     if (yield 4) != pack_int(RPC_MAGIC):
         raise Hangup("it is not an RPC client")
     size = int.from_bytes((yield 4), "little")
@@ -55,82 +45,117 @@ def handshake(
     if registration and wish.match_key not in (registration.match_key, "", settings.key):
         write(pack_int(RPC_MISMATCH))
         raise Hangup("it asked for another key, or its grant is out of date")
-    write(server_greeting(settings.key))
-    yield from demand_proof(settings.token, write)
+    write(server_greeting(settings))
     return wish
 
 
+def why_turned_away(error: Exception) -> str:
+    if isinstance(error, ssl.SSLError):
+        return f"it did not prove the token that this file was written with ({error.reason or 'it hung up'})"
+    return str(error)
+
+
+class Admitted(NamedTuple):
+    """A host that has proved the token."""
+
+    connection: ssl.SSLSocket
+    peer: str
+    wish: Wish
+
+
 class Caller:
-    def __init__(
-        self, connection: socket.socket, peer: str, settings: Settings, registration: Optional[Registration]
-    ) -> None:
-        self.connection, self.peer = connection, peer
-        self.stream: Stream = open_stream(connection)
+    def __init__(self, connection: socket.socket, peer: str, steps: Handshake, tls: ssl.SSLContext) -> None:
+        connection.setblocking(False)
+        self.connection = connection
+        self.peer = peer
         self.due_at = time.monotonic() + NETWORK_LIMIT_S
         self.has_spoken = False
-        self.wish: Optional[Wish] = None
-        """Set once the caller has proved the token."""
-        self._steps = handshake(settings, registration, self.stream.write)
-        self._needed, self._heard = next(self._steps), b""
+        self._steps = steps
+        self._tls = tls
+        self._needed = next(steps)
+        self._heard = b""
+        self._securing: Optional[Admitted] = None
 
-    def listen(self) -> None:
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def listen(self) -> Optional[Admitted]:
         """Takes what has arrived, and waits for nothing."""
         self.has_spoken = True
+        if self._securing is None:
+            self._hear_greeting()
+            return None
+        try:
+            self._securing.connection.do_handshake()
+        except ssl.SSLWantReadError:
+            return None
+        return self._securing
+
+    def _hear_greeting(self) -> None:
         data = self.connection.recv(self._needed - len(self._heard))
         if not data:
             raise Hangup("it closed the connection")
         self._heard += data
         try:
             while len(self._heard) == self._needed:
-                self._needed, self._heard = self._steps.send(self._heard), b""
+                self._needed = self._steps.send(self._heard)
+                self._heard = b""
         except StopIteration as end:
-            self.wish = end.value
+            secured = self._tls.wrap_socket(self.connection, server_side=True, do_handshake_on_connect=False)
+            self.connection = secured
+            self._securing = Admitted(secured, self.peer, end.value)
 
 
 class Callers:
-    def __init__(self, listener: socket.socket, settings: Settings, registration: Optional[Registration]) -> None:
-        self._listener, self._settings, self._registration = listener, settings, registration
-        self._waiting: Dict[socket.socket, Caller] = {}
+    def __init__(
+        self, listener: socket.socket, settings: Settings, registration: Optional[Registration], tls: ssl.SSLContext
+    ) -> None:
+        self._listener = listener
+        self._settings = settings
+        self._registration = registration
+        self._tls = tls
+        self._waiting: List[Caller] = []
 
-    def admit(self, wait_s: float) -> Optional[Caller]:
+    def admit(self, wait_s: float) -> Optional[Admitted]:
         """One that has just proved the token, if any. It is then the receiver's to close."""
-        for connection in select.select([self._listener, *self._waiting], [], [], wait_s)[0]:
-            caller = self._waiting.get(connection)
+        ready = select.select([self._listener, *self._waiting], [], [], wait_s)[0]
+        for caller in [caller for caller in self._waiting if caller in ready]:
             try:
-                if connection is self._listener:
-                    self._accept()
-                elif caller:
-                    caller.listen()
+                admitted = caller.listen()
             except (Hangup, OSError) as error:
-                if caller:
-                    self._turn_away(caller, str(error))
-            if caller and caller.wish:
-                del self._waiting[connection]
+                self._turn_away(caller, why_turned_away(error))
+                continue
+            if admitted:
+                self._waiting.remove(caller)
                 self._drop_silent()
-                return caller
-        for caller in [caller for caller in self._waiting.values() if caller.due_at < time.monotonic()]:
+                return admitted
+        if self._listener in ready:
+            with suppress(OSError):
+                self._accept()
+        for caller in [caller for caller in self._waiting if caller.due_at < time.monotonic()]:
             self._turn_away(caller, "its time ran out")
         return None
 
     def resume(self) -> None:
         """After a lease, which those who waited through it are not to blame for."""
-        for caller in self._waiting.values():
+        for caller in self._waiting:
             caller.due_at = time.monotonic() + NETWORK_LIMIT_S
 
     def _accept(self) -> None:
         connection, (peer, *_) = self._listener.accept()
         if len(self._waiting) >= MOST_CALLERS:
-            oldest = min(self._waiting.values(), key=lambda caller: (caller.has_spoken, caller.due_at))
+            oldest = min(self._waiting, key=lambda caller: (caller.has_spoken, caller.due_at))
             self._turn_away(oldest, "too many are waiting")
-        self._waiting[connection] = Caller(connection, peer, self._settings, self._registration)
+        steps = handshake(self._settings, self._registration, open_stream(connection).write)
+        self._waiting.append(Caller(connection, peer, steps, self._tls))
 
     def _drop_silent(self) -> None:
-        speaking = select.select(list(self._waiting), [], [], 0)[0]
-        for caller in list(self._waiting.values()):
-            if not caller.has_spoken and caller.connection not in speaking:
+        speaking = select.select(self._waiting, [], [], 0)[0]
+        for caller in list(self._waiting):
+            if not caller.has_spoken and caller not in speaking:
                 self._turn_away(caller, "it said nothing")
 
     def _turn_away(self, caller: Caller, reason: str) -> None:
         log(f"Turned {caller.peer} away: {reason}.")
-        del self._waiting[caller.connection]
+        self._waiting.remove(caller)
         caller.connection.close()

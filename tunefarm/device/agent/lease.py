@@ -13,12 +13,10 @@ from tunefarm.device.agent.programs import NoProgram, program_command, run_progr
 from tunefarm.device.agent.sensors import SensorFiles
 from tunefarm.device.agent.station import Station
 from tunefarm.device.agent.trial import COOL_LIMIT_S, Steps, TrialRun, run_bundle_steps
-from tunefarm.device.agent.wire import PROTOCOL, Fields, Hangup, Message, Stream, pack_message
+from tunefarm.device.agent.wire import Fields, Hangup, Message, Stream, pack_message
 from tunefarm.device.agent.worker import BoardFault, WorkerDied, WorkerTimeout
 
 OPEN_LIMIT_S = 60.0
-FEATURES = ["profile", "programs", "deploy"]
-"""What the first agents of this protocol lack. They hang up on a request that they do not know."""
 
 
 class LeaseServer:
@@ -71,7 +69,7 @@ class LeaseServer:
     def _hello(self, _: Message) -> Answer:
         station = self._station
         facts = dict(board_facts(station.root), instance=station.instance)
-        return {"protocol": PROTOCOL, "silence_s": station.settings.silence_s, "facts": facts, "features": FEATURES}, ()
+        return {"silence_s": station.settings.silence_s, "facts": facts}, ()
 
     def _read_sensors(self, _: Message) -> Answer:
         reading = self._sensors.read()

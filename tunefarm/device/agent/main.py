@@ -8,9 +8,10 @@ import os
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import List
 
+from tunefarm.device.agent.registration import log
 from tunefarm.device.agent.serving import serve_port, serve_proxy, serve_stdio
 from tunefarm.device.agent.settings import Settings, check_settings
 from tunefarm.device.agent.shelves import open_cache
@@ -101,6 +102,18 @@ def restart_with_nvrtc_in_reach() -> None:
         os.execv(sys.executable, [sys.executable, "-S", *sys.argv])
 
 
+def keep_private(path: str) -> None:
+    """The file holds a private key, and a copy by way of a memory stick or a download loses its mode."""
+    with suppress(FileNotFoundError):
+        found = os.stat(path)
+        if not found.st_mode & 0o077:
+            return
+        try:
+            os.chmod(path, found.st_mode & 0o700)
+        except OSError as error:
+            log(f"Others can read the key in {path}, and its mode cannot be changed to 600: {error.strerror}.")
+
+
 def run_agent(settings: Settings, stdio: bool) -> None:
     if not settings.cpu_only:
         restart_with_nvrtc_in_reach()
@@ -123,6 +136,7 @@ def main(written: Settings) -> int:
     try:
         if not flags.stdio:
             check_settings(settings)
+            keep_private(sys.argv[0])
         if flags.systemd:
             command = [sys.executable, os.path.abspath(sys.argv[0])] + [a for a in sys.argv[1:] if a != "--systemd"]
             unit = systemd_unit(command, os.environ.get("SUDO_USER") or getpass.getuser())

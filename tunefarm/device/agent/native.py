@@ -6,6 +6,7 @@ from typing import Any, Dict, Tuple
 NO_GPU = 4
 NO_MEMORY = 5
 COMPILE_FAILED = 6
+OVERFLOW = 8
 
 
 class NativeError(Exception):
@@ -43,6 +44,8 @@ SIGNATURES: Dict[str, Tuple[Any, ...]] = {
     "tunefarm_set_input": (STATUS, POINTER, POINTER, POINTER, SIZE),
     "tunefarm_run": (STATUS, POINTER, POINTER),
     "tunefarm_get_output": (STATUS, POINTER, POINTER, POINTER, SIZE),
+    "tf_bundle_picture_error": (STATUS, POINTER, POINTER),
+    "tf_bundle_time": (STATUS, POINTER, SIZE, POINTER),
     "tf_gpu_query": (STATUS, POINTER),
     "tf_thread_count": (ctypes.c_int32,),
     "tf_library_open": (STATUS, POINTER, SIZE, POINTER),

@@ -106,6 +106,10 @@ class NativeCalls:
         return {"run_ms": self._run_ms}, ()
 
     def sample(self, samples: int, min_sample_ms: float, cutoff_ms: Optional[float]) -> Answer:
+        if self._run == self._run_bundle:
+            samples_ms = (ctypes.c_double * samples)()
+            self._runtime.check(self._c.tf_bundle_time(self._bundle, samples, samples_ms))
+            return {"samples_ms": list(samples_ms)}, ()
         return {"samples_ms": take_samples(self._run, self._run_ms, samples, min_sample_ms, cutoff_ms)}, ()
 
     def load_bundle(self, folder: str) -> Answer:
@@ -131,6 +135,11 @@ class NativeCalls:
 
     def profile(self, rounds: int) -> Answer:
         return time_calls(self._c, self._bundle, rounds, self._runtime.check), ()
+
+    def picture_error(self) -> Answer:
+        """The error of the bundle's picture kernel against the CPU's code; None if it has no such kernel."""
+        error = self._runtime.number(self._c.tf_bundle_picture_error, self._bundle)
+        return {"picture_error": None if error < 0 else error}, ()
 
     def energy(self) -> Answer:
         return dict(frame_energy(PowerRail(system_root()), lambda: self._run_bundle(1))), ()

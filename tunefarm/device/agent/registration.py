@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Callable, List, Optional, Tuple
 
 from tunefarm.device.agent.settings import Settings, split_address
-from tunefarm.device.agent.wire import GREETING, Hangup, Stream
+from tunefarm.device.agent.wire import PROTOCOL, Hangup, Stream
 
 RPC_MAGIC = 0xFF271
 RPC_MISMATCH = RPC_MAGIC + 2
@@ -49,9 +49,9 @@ def read_text(stream: Stream) -> str:
     return stream.read(size).decode("utf-8", "replace")
 
 
-def server_greeting(key: str) -> bytes:
-    """TVM reads the key up to the space. What follows tells a tunefarm host that this is an agent."""
-    return pack_int(RPC_MAGIC) + pack_text(f"server:{key} {GREETING}")
+def server_greeting(settings: Settings) -> bytes:
+    """TVM reads the key up to the space. What follows tells a host that this is an agent, and which keys it has."""
+    return pack_int(RPC_MAGIC) + pack_text(f"server:{settings.key} tunefarm/{PROTOCOL} salt={settings.salt}")
 
 
 def parse_client_key(text: str) -> Tuple[str, Optional[float]]:

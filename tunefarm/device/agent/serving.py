@@ -4,12 +4,12 @@ import errno
 import os
 import select
 import socket
+import ssl
 import time
 import traceback
-from contextlib import suppress
 from typing import Optional
 
-from tunefarm.device.agent.callers import MOST_CALLERS, Callers, demand_proof
+from tunefarm.device.agent.callers import MOST_CALLERS, Callers, why_turned_away
 from tunefarm.device.agent.lease import LeaseServer
 from tunefarm.device.agent.registration import (
     NETWORK_LIMIT_S,
@@ -26,20 +26,25 @@ from tunefarm.device.agent.registration import (
 )
 from tunefarm.device.agent.settings import Settings, listen_host, split_address
 from tunefarm.device.agent.station import Station
-from tunefarm.device.agent.wire import (
-    ACCEPTED,
-    Hangup,
-    Stream,
-    frame_bytes,
-)
+from tunefarm.device.agent.tls import TlsStream, pinned_context
+from tunefarm.device.agent.wire import Hangup, Stream
 
 DEFAULT_PORTS = range(9090, 9190)
 
 
-def serve_host(station: Station, stream: Stream, peer: str, lease_s: Optional[float]) -> None:
+def agent_context(settings: Settings) -> ssl.SSLContext:
+    try:
+        return pinned_context(True, settings.private_key, settings.certificate, settings.host_certificate)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{ssl.OPENSSL_VERSION} cannot load this file's keys ({error}). If that is older than 1.1.1, run "
+            "`sudo apt update && sudo apt install libssl1.1`. Otherwise write the file again with `tunefarm agent`."
+        ) from error
+
+
+def serve_host(station: Station, connection: ssl.SSLSocket, peer: str, lease_s: Optional[float]) -> None:
     """For one that has proved the token."""
-    stream.write(frame_bytes(ACCEPTED))
-    stream.silence_s = station.settings.silence_s
+    stream = TlsStream(connection, station.settings.silence_s)
     stream.deadline = None if lease_s is None else time.monotonic() + lease_s
     log(f"Leased to {peer}.")
     try:
@@ -73,26 +78,27 @@ def open_listener(settings: Settings) -> socket.socket:
 
 def serve_port(station: Station) -> None:
     settings = station.settings
+    tls = agent_context(settings)
     with open_listener(settings) as listener:
         host, port = listener.getsockname()[:2]
         log(f"Listening on {host}:{port}.")
         registration = Registration(settings, port) if settings.tracker else None
-        callers = Callers(listener, settings, registration)
+        callers = Callers(listener, settings, registration, tls)
         while True:
             station.rest()
             caller = callers.admit(registration.tend() if registration else POLL_S)
-            if caller is None or caller.wish is None:
+            if caller is None:
                 continue
             if registration:
                 registration.lend(caller.wish.match_key)
-            with caller.connection, suppress(Hangup):
-                serve_host(station, caller.stream, caller.peer, caller.wish.lease_s)
+            with caller.connection:
+                serve_host(station, caller.connection, caller.peer, caller.wish.lease_s)
             callers.resume()
 
 
 def await_proxied_host(station: Station, stream: Stream, backoff: Backoff) -> Optional[float]:
     """The proxy stays silent until it has a host for this board. Returns the length of that host's lease."""
-    stream.write(server_greeting(station.settings.key))
+    stream.write(server_greeting(station.settings))
     log(f"Waiting at the proxy {station.settings.proxy} under the key {station.settings.key}.")
     while not select.select([stream.read_fd], [], [], POLL_S)[0]:
         backoff.succeeded()
@@ -102,29 +108,29 @@ def await_proxied_host(station: Station, stream: Stream, backoff: Backoff) -> Op
     return parse_client_key(read_text(stream))[1]
 
 
-def await_proof(station: Station, stream: Stream) -> None:
-    stream.deadline = time.monotonic() + NETWORK_LIMIT_S
-    steps = demand_proof(station.settings.token, stream.write)
-    needed = next(steps)
-    with suppress(StopIteration):
-        while True:
-            needed = steps.send(stream.read(needed))
+def serve_proxied_host(
+    station: Station, connection: socket.socket, tls: ssl.SSLContext, lease_s: Optional[float]
+) -> None:
+    """The connection's time-out bounds the whole of TLS's handshake."""
+    try:
+        secured = tls.wrap_socket(connection, server_side=True)
+    except OSError as error:
+        log(f"Turned a host away: {why_turned_away(error)}.")
+        return
+    with secured:
+        serve_host(station, secured, "a host at the proxy", lease_s)
 
 
 def serve_proxy(station: Station) -> None:
     address, backoff = station.settings.proxy, Backoff()
+    tls = agent_context(station.settings)
     while True:
         station.rest()
         try:
             with socket.create_connection(split_address(address), NETWORK_LIMIT_S) as connection:
-                stream = open_stream(connection)
-                lease_s = await_proxied_host(station, stream, backoff)
+                lease_s = await_proxied_host(station, open_stream(connection), backoff)
                 backoff.succeeded()
-                try:
-                    await_proof(station, stream)
-                    serve_host(station, stream, "a host at the proxy", lease_s)
-                except Hangup as error:
-                    log(f"Turned a host away: {error}.")
+                serve_proxied_host(station, connection, tls, lease_s)
         except (Hangup, OSError) as error:
             time.sleep(backoff.failed(f"The proxy at {address} does not answer ({error}). Trying until it does."))
 

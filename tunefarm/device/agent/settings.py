@@ -8,7 +8,6 @@ from typing import NamedTuple, Tuple
 
 class Settings(NamedTuple):
     key: str = ""
-    token: str = ""
     tracker: str = ""
     """HOST:PORT. With neither this nor a proxy, the agent waits for hosts that know its address."""
     proxy: str = ""
@@ -21,6 +20,11 @@ class Settings(NamedTuple):
     cpu_only: bool = False
     silence_s: float = 30.0
     """A host that says nothing for this long loses the board."""
+    salt: str = ""
+    """With this, a host makes the keys below from its token."""
+    private_key: str = ""
+    certificate: str = ""
+    host_certificate: str = ""
 
 
 def split_address(text: str) -> Tuple[str, int]:
@@ -35,8 +39,8 @@ def check_settings(settings: Settings) -> None:
     # TVM's handshake splits on spaces.
     if not re.fullmatch(r"[!-~]{1,100}", settings.key):
         raise ValueError(f"{settings.key!r} cannot be a key. Use up to 100 ASCII characters with no spaces.")
-    if not settings.token:
-        raise ValueError("This file holds no token. Write it again with `tunefarm agent`.")
+    if not settings.private_key:
+        raise ValueError("This file holds no keys. Write it again with `tunefarm agent`.")
     if not 0 <= settings.port < 65536:
         raise ValueError(f"{settings.port} is not a port. Use one from 1 to 65535.")
     if not 2 <= settings.silence_s <= 86400:

@@ -157,6 +157,8 @@ def run_bundle_steps(steps: Steps, folder: Path, request: Message) -> Tuple[Fiel
             answer["profile"] = steps.call("run", limit_s, "profile", rounds=rounds).fields
         if request.fields.get("energy"):
             answer["energy"] = steps.call("run", BUNDLE_RUN_LIMIT_S, "energy").fields
+        if request.fields.get("check_picture"):
+            answer.update(steps.call("check", BUNDLE_RUN_LIMIT_S, "picture_error").fields)
     except WorkerTimeout as error:
         return {"error": f"The bundle was stopped: {error}."}, ()
     except WorkerDied as error:

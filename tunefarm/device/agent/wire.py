@@ -1,7 +1,5 @@
-"""The bytes between host and board: frames, messages, and the proof of the token."""
+"""The bytes between host and board: frames and messages."""
 
-import hashlib
-import hmac
 import json
 import os
 import select
@@ -12,9 +10,8 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Un
 Bytes = Union[bytes, bytearray, memoryview]
 Fields = Dict[str, Any]
 
-GREETING = "tunefarm/1"
-PROTOCOL = 1
-"""The version of the messages, and of the runtime's functions that the agent calls."""
+PROTOCOL = 2
+"""The version of the handshake, of the messages, and of the runtime's functions that the agent calls."""
 
 # A frame's first byte. MORE also asks for a frame in return, so alone it serves as "still here" and as "go on".
 LAST = b"\x00"
@@ -22,10 +19,6 @@ MORE = b"\x01"
 PIECE_BYTES = 512 * 1024
 MAX_FRAME_BYTES = 1 + PIECE_BYTES
 MAX_MESSAGE_BYTES = 1 << 30
-
-CHALLENGE_BYTES = 32
-ACCEPTED = b"accepted"
-REFUSED = b"refused"
 
 
 class Hangup(Exception):
@@ -85,10 +78,6 @@ def read_frame(read: Callable[[int], bytes], limit_bytes: int = MAX_FRAME_BYTES)
     return read(size)
 
 
-def prove(token: str, challenge: bytes) -> bytes:
-    return hmac.new(token.encode("utf-8", "surrogateescape"), GREETING.encode() + challenge, hashlib.sha256).digest()
-
-
 class Stream:
     """Two descriptors, or one socket's twice, where no wait outlasts `silence_s` or passes `deadline`."""
 
@@ -110,12 +99,18 @@ class Stream:
             self.patience_s()
             raise Hangup(f"it was silent for {self.silence_s:g} s")
 
+    def _receive(self, count: int) -> bytes:
+        return os.read(self.read_fd, count)
+
+    def _send(self, data: memoryview) -> int:
+        return os.write(self._write_fd, data)
+
     def read(self, count: int) -> bytes:
         chunks = []
         while count:
             self._await([self.read_fd], [])
             try:
-                chunk = os.read(self.read_fd, min(count, MAX_FRAME_BYTES))
+                chunk = self._receive(min(count, MAX_FRAME_BYTES))
             except BlockingIOError:
                 continue
             except OSError as error:
@@ -131,7 +126,7 @@ class Stream:
         while rest:
             self._await([], [self._write_fd])
             try:
-                rest = rest[os.write(self._write_fd, rest) :]
+                rest = rest[self._send(rest) :]
             except BlockingIOError:
                 continue
             except OSError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Callable, Optional, Sequence
 
 from tunefarm.device.agent.memory import MemoryWatch
-from tunefarm.device.agent.native import NativeError
+from tunefarm.device.agent.native import OVERFLOW, NativeError
 from tunefarm.device.agent.native_calls import NativeCalls
 from tunefarm.device.agent.wire import (
     MAX_MESSAGE_BYTES,
@@ -128,7 +128,7 @@ class Worker:
     def call(
         self, wait: Callable[[float, int], bool], limit_s: float, request: Fields, blobs: Sequence[Bytes] = ()
     ) -> Message:
-        """Asks for one of `NativeCalls`. Whatever goes wrong also ends the worker, as its state is then unknown."""
+        """Asks for one of `NativeCalls`. What goes wrong also ends the worker, as its state is then unknown."""
         try:
             self._send(pack_message(request, blobs))
             if not wait(limit_s, self._stream.read_fd):
@@ -138,8 +138,10 @@ class Worker:
                 raise BoardFault(f"The runtime cannot work on this board: {answer.fields['fault']}.")
             if "error" in answer.fields:
                 raise NativeError(answer.fields["status"], answer.fields["error"])
-        except BaseException:
-            self.end()
+        except BaseException as error:
+            # After an overflow the bundle is still whole, and loading it again would compile every kernel.
+            if not (isinstance(error, NativeError) and error.status == OVERFLOW):
+                self.end()
             raise
         return answer
 

@@ -4,14 +4,16 @@ import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from tunefarm.core.errors import BoardLost, BoardRefused
+from tunefarm.core.errors import BoardLost, BoardRefused, Untrusted
 from tunefarm.core.runner import MeasureRequest, Runner
 from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.drift import AdmittedBoard
 from tunefarm.farm.fleet.members import Members
 
 _MARGIN_S = 15.0
+_MAKE_WAY_S = 0.5
 
 
 @dataclass
@@ -36,10 +38,14 @@ class WorkQueue:
         self.inbox.put(counted)
 
     def fail(self, error: Exception) -> None:
-        def reraise() -> None:
-            raise error
+        self.inbox.put(partial(_raise, error))
 
-        self.inbox.put(reraise)
+    def has_trusted_board(self) -> bool:
+        return any(runner.board.trusted for runner in tuple(self.admitted))
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Lease:
@@ -96,9 +102,20 @@ class Lease:
             else:
                 work_queue.waiting.put(work)
             raise
+        except Untrusted as error:
+            self._pass_on(work, error)
+            return
         except BoardRefused:
             work_queue.waiting.put(work)
             raise
         leased.health.losses = 0
         work_queue.control = leased.proven or control
         work_queue.finish(followup)
+
+    def _pass_on(self, work: BoardWork, error: Untrusted) -> None:
+        """Work that needs the user's weights goes to a trusted board. With none, the job's thread gets the error."""
+        if self._queue.has_trusted_board():
+            self._queue.waiting.put(work)
+            self._queue.stop.wait(_MAKE_WAY_S)
+        else:
+            self._queue.finish(partial(_raise, error))

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from datetime import datetime
 
 from tunefarm.boards.session.connect import Place, connect
@@ -28,7 +28,7 @@ class Fleet:
 
     def __init__(
         self,
-        open_place: Callable[[], AbstractContextManager[Place]],
+        place: Place,
         members: Members,
         inbox: "queue.SimpleQueue[Followup]",
         stop: threading.Event,
@@ -39,7 +39,8 @@ class Fleet:
         """Why the last attempt to get a board failed."""
         self.wanted = members.job.settings.allows(datetime.now().time())
         self._queue = WorkQueue(inbox, stop)
-        self._open_place, self._connect = open_place, connector
+        self._place = place
+        self._connect = connector
         self._contested = False
         self._shunned: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -57,6 +58,10 @@ class Fleet:
     def working(self) -> int:
         """Those that have been admitted."""
         return len(self._queue.admitted)
+
+    @property
+    def has_only_untrusted(self) -> bool:
+        return bool(self.working) and not self._queue.has_trusted_board()
 
     @property
     def unfinished(self) -> int:
@@ -92,16 +97,16 @@ class Fleet:
             thread.start()
 
     def _scout(self) -> None:
-        with self._open_place() as place:
-            while True:
-                for _ in range(self._leases_to_ask_for(place) if self.wanted else 0):
-                    with self._lock:
-                        self._asking += 1
-                    self._start(lambda: self._lease(place))
-                if self._queue.stop.wait(_SURVEY_S):
-                    return
+        while True:
+            for _ in range(self._leases_to_ask_for() if self.wanted else 0):
+                with self._lock:
+                    self._asking += 1
+                self._start(self._lease)
+            if self._queue.stop.wait(_SURVEY_S):
+                return
 
-    def _leases_to_ask_for(self, place: Place) -> int:
+    def _leases_to_ask_for(self) -> int:
+        place = self._place
         listed = tracker.Queue()
         if place.tracker and not place.server:
             with suppress(NoBoard):
@@ -118,11 +123,11 @@ class Fleet:
             hidden = not listed.free and any(server.proxied for server in listed.servers)
             return int((others > 0 or hidden) and not self._asking)
 
-    def _lease(self, place: Place) -> None:
+    def _lease(self) -> None:
         try:
             # The first wait is short, so that a user soon hears why nothing happens.
             wait_s = _QUEUE_S if self.reason or self._runners else 1.0
-            runner = self._connect(place, lease_s=self._queue.lease_s, wait_s=wait_s, stop=self._queue.stop)
+            runner = self._connect(self._place, lease_s=self._queue.lease_s, wait_s=wait_s, stop=self._queue.stop)
         except BoardRefused as error:
             self._shun(error.address, str(error))
             self.members.turned_down(None, str(error))

@@ -22,6 +22,9 @@ _LEASE_S = 600.0
 _FULL_LEASE_S = 7200.0
 _BUILD_S = 180.0
 _NEAR_LIMIT_C = 10.0
+_STOCK_ADVICE = (
+    "A stock server can prove no token. It tunes, but gets your weights and pictures only with --trust-stock-servers."
+)
 _REMEDIES = {
     "compile": "`tunefarm toolchain list` shows this host's CUDA compilers, and which boards each serves.",
     "launch": "Reboot the board and try again; its log may say more. On a Jetson, check that the agent's user is in "
@@ -123,14 +126,17 @@ class Doctor:
         step = "connection"
         try:
             lease_s = _FULL_LEASE_S if self._full else _LEASE_S
+            place = replace(place, seeded_only=True)
             session = open_session(place, lease_s=lease_s, wait_s=self._wait_s, stop=threading.Event())
-            kind = "the tunefarm agent" if session.kind == "agent" else "a stock TVM server"
+            kind = "the tunefarm agent" if session.greeting.kind == "agent" else "a stock TVM server"
             with closing(session.sock):
                 yield Finding(step, "ok", f"{session.address} answers as {kind}.")
                 step = "versions"
                 with closing(open_runner(session)) as runner:
                     yield Finding(step, "ok", _versions(runner.board))
                     yield from (Finding("advice", "note", note) for note in runner.board.notes)
+                    if not runner.board.trusted:
+                        yield Finding("advice", "note", _STOCK_ADVICE)
                     step = "launch"
                     sensors = runner.sensors()
                     if device := (yield from self._known_answer(runner)):

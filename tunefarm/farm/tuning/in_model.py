@@ -49,8 +49,6 @@ class _Rounds:
         return bool(self.failure) or timing.enough_rounds(len(self.times_ms), self._spent_s)
 
     def _take_rounds(self, board: AdmittedBoard) -> Followup:
-        if "profile" not in board.runner.board.features:
-            return self._give_up(board.runner.board, "Its agent is too old to time single calls.")
         while True:
             started = time.monotonic()
             try:

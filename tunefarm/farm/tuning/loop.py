@@ -3,13 +3,14 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tunefarm.boards.session.connect import Place, connect
-from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.session.connect import THIS_MACHINE, Place, connect
 from tunefarm.core.address import DEFAULT_TRACKER, Address
+from tunefarm.core.config import trusts_stock_servers
+from tunefarm.core.errors import Untrusted
 from tunefarm.core.records import Job, TrialKind
 from tunefarm.core.runner import Checks, Runner
 from tunefarm.core.settings import JobSettings
@@ -41,6 +42,10 @@ from tunefarm.store.trials import allow_retry
 
 _LOOKS_A_DOUBLING = 20
 _FINISHING = "The search is over. Timing the finalists again, which may raise the sum, and then the whole model."
+_SEEDED = (
+    "The job's boards are stock TVM servers, so the whole model is timed and checked there with seeded weights. "
+    "For a check with your own, use the agent or --trust-stock-servers."
+)
 
 
 @dataclass(frozen=True)
@@ -52,14 +57,26 @@ class Parts:
     tactics: Tactics | None = None
 
 
-def _place(settings: JobSettings) -> AbstractContextManager[Place]:
-    if settings.server_address:
-        return nullcontext(Place(server=Address.parse(settings.server_address)))
-    if settings.key:
-        return nullcontext(
-            Place(settings.key, Address.parse(settings.tracker) if settings.tracker else DEFAULT_TRACKER)
-        )
-    return private_farm()
+def _place(settings: JobSettings) -> Place:
+    if not (settings.key or settings.server_address):
+        return THIS_MACHINE
+    return Place(
+        settings.key,
+        Address.parse(settings.tracker) if settings.tracker else DEFAULT_TRACKER,
+        Address.parse(settings.server_address) if settings.server_address else None,
+        trusts_stock_servers(settings.trust_stock_servers),
+        seeded_only=True,
+    )
+
+
+def _on_whole_model(database: Database, job: Job, fleet: Fleet, phase: Callable[[bool], None]) -> None:
+    """Runs a phase that sends bundles. It is told to seed their weights if no board may have the user's."""
+    if not fleet.has_only_untrusted:
+        with suppress(Untrusted):
+            phase(False)
+            return
+    events.note_once(database, job.id, _SEEDED)
+    phase(True)
 
 
 def _builders(database: Database, job: Job, workers: int, cores: HostCores) -> Builders:
@@ -102,7 +119,7 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         builders = parts.builders() if parts.builders else _builders(database, job, workers, cores)
         admission = Admission(builders, settings.precision)
         members = Members(database, job, admission, cores)
-        fleet = Fleet(partial(_place, settings), members, inbox, ending, parts.connector)
+        fleet = Fleet(_place(settings), members, inbox, ending, parts.connector)
         monitor = Monitor(database, job, fleet, builders, stop, on_progress)
         running.callback(monitor.save)
         running.callback(fleet.close)
@@ -127,7 +144,7 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
             if layers := merging.unmeasured_layers(database, trials.job):
                 _measure_defaults(*preparer.prepare(trials.job, layers))
             if not monitor.out_of_time() and (offers := merging.untried_merges(database, trials.job)):
-                _choose_merges(trials.job, offers, preparer, local_builders)
+                _choose_merges(trials.job, offers, preparer, fleet, local_builders)
                 trials, restored = preparer.prepare(members.job)
                 monitor.rank_correlation = restored.search.rank_correlation
             _choose_kernels(trials, restored, monitor)
@@ -137,15 +154,19 @@ def tune(database: Database, job: Job, stop: threading.Event, on_progress: Calla
         # A board may yet join, or come back.
         admission.builders = local
         builders.shutdown(cancel_futures=True)
-        time_whole_model(database, trials.job, pipeline, local, restored.search.spent, shared)
+        last_phase = partial(time_whole_model, database, trials.job, pipeline, local, restored.search.spent, shared)
+        _on_whole_model(database, job, fleet, last_phase)
 
 
-def _choose_merges(job: Job, offers: merging.Offers, preparer: _Preparer, builders: Callable[[], Builders]) -> None:
+def _choose_merges(
+    job: Job, offers: merging.Offers, preparer: _Preparer, fleet: Fleet, builders: Callable[[], Builders]
+) -> None:
     jobs.add_spare_tasks(preparer.database, job.id, list(offers))
     _measure_defaults(*preparer.prepare(job, list(offers)))
     local = builders()
     try:
-        merging.decide_merges(preparer.database, job, offers, preparer.pipeline, local)
+        decide = partial(merging.decide_merges, preparer.database, job, offers, preparer.pipeline, local)
+        _on_whole_model(preparer.database, job, fleet, decide)
     finally:
         local.shutdown(wait=False, cancel_futures=True)
 

@@ -128,13 +128,15 @@ class _Contest:
             return False
         return True
 
-    def time(self, merged: Sequence[Task], pipeline: Pipeline, local: Builders) -> dict[Task, tuple[float, float]]:
+    def time(
+        self, merged: Sequence[Task], pipeline: Pipeline, local: Builders, seeded: bool
+    ) -> dict[Task, tuple[float, float]]:
         """A board that cannot profile a model decides by the kernels' own timings."""
         call_all, folder = partial(pipeline.call_all, builders=local), self._job.folder / "final-run"
         without, together = (
             Selection(self._database, self._job, call_all, tasks=tasks) for tasks in (self.now, self.tasks_with(merged))
         )
-        together.model = replace(together.model, plan=self.plan.to_json())
+        together.model = replace(together.model, plan=self.plan.to_json(), seeded=seeded)
         before, after = without.best(), together.best()
         bundles = {folder / "apart": before, folder / "merged": after}
         try:
@@ -156,7 +158,9 @@ class _Contest:
         return {call.outputs: alone_ms[call.workload] for call in self._calls(kernels)}
 
 
-def decide_merges(database: Database, job: Job, offers: Offers, pipeline: Pipeline, local: Builders) -> None:
+def decide_merges(
+    database: Database, job: Job, offers: Offers, pipeline: Pipeline, local: Builders, seeded: bool
+) -> None:
     """Their defaults have been measured. `local` builders can read the job's folder."""
     contest = _Contest(database, job, offers)
     with database.reading() as connection:
@@ -164,7 +168,7 @@ def decide_merges(database: Database, job: Job, offers: Offers, pipeline: Pipeli
     if not all(results[task.workload].best for task in contest.now):
         return
     working = [task for task in offers if results[task.workload].best]
-    timed = contest.time(working, pipeline, local) if working and contest.fits(working) else {}
+    timed = contest.time(working, pipeline, local, seeded) if working and contest.fits(working) else {}
     taken = [task for task, (_, share) in timed.items() if share < 1 - NOTABLE_GAIN]
     taken = taken if contest.fits(taken) else []
     jobs.set_tasks(database, job.id, contest.tasks_with(taken), contest.plan.to_json())

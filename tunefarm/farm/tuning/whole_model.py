@@ -6,14 +6,14 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunefarm.boards.session.profiling import profile_on_board
 from tunefarm.core.arrays import Array, make, mean_error, relative_error
-from tunefarm.core.errors import BoardLost, BoardRefused, TunefarmError
+from tunefarm.core.errors import BoardLost, BoardRefused, OutOfRange, TunefarmError
 from tunefarm.core.model_timing import ModelTiming, timed_alone, timed_in_turn
 from tunefarm.core.program import SelfTest
 from tunefarm.core.records import Job, Standing
@@ -129,9 +129,8 @@ def _profile(folder: Path, pipeline: Pipeline, warnings: list[str]) -> dict[str,
 
     def measure(board: AdmittedBoard) -> Followup:
         try:
-            if "profile" in board.runner.board.features:
-                with board.quiet():
-                    profiles.append(profile_on_board(board.runner, folder, energy=False, span_s=_PROFILE_S))
+            with board.quiet():
+                profiles.append(profile_on_board(board.runner, folder, energy=False, span_s=_PROFILE_S))
         except (BoardLost, BoardRefused):
             raise
         except TunefarmError as error:
@@ -187,11 +186,18 @@ def _measure_briefly(selection: Selection, folder: Path, pipeline: Pipeline) -> 
 
 
 def time_whole_model(
-    database: Database, job: Job, pipeline: Pipeline, local: Builders, trials: int, shared: Mapping[Task, Standing]
+    database: Database,
+    job: Job,
+    pipeline: Pipeline,
+    local: Builders,
+    trials: int,
+    shared: Mapping[Task, Standing],
+    seeded: bool,
 ) -> None:
     """`local` builders can read the job's folder. `shared` winners stand, and are not compared with the defaults."""
     selection, folder = Selection(database, job, partial(pipeline.call_all, builders=local)), job.folder / "final-run"
     shutil.rmtree(folder, ignore_errors=True)
+    selection.model = replace(selection.model, seeded=seeded)
     selection.choose(shared)
     try:
         if timing.worth_lineups(trials) and (note := confirm(selection, folder, pipeline)):
@@ -207,6 +213,8 @@ def time_whole_model(
         message = f"Each kernel is right alone, but the whole model's {error}. Do not deploy it; please report this."
         jobs.set_wrong_output(database, job.id, message)
         raise TunefarmError(message) from error
+    except OutOfRange as error:
+        raise OutOfRange(f"The whole model cannot be timed, since even seeded inputs overflow it. {error}") from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     for warning in selection.warnings:
