@@ -39,7 +39,7 @@ def accuracy(
     as_json: options.Json = False,
 ) -> None:
     """Check that a bundle finds what its source model finds in your pictures. With --key, a board runs the bundle."""
-    from tunefarm.bundle import loaded_here, read_graph
+    from tunefarm.bundle import loaded_here, our_errors, read_graph
     from tunefarm.core.model import ModelSpec
     from tunefarm.device.onboard.system_files import is_simulated
     from tunefarm.farm.jobs.ends_options import stated_ends
@@ -58,7 +58,7 @@ def accuracy(
     if place:
         from tunefarm.boards.session.inference import BoardInference
 
-        with closing(BoardInference(place, bundle, say)) as board:
+        with our_errors(), closing(BoardInference(place, bundle, say)) as board:
             result = check.run(board.infer, say)
         on_simulator = board.simulated
     else:
