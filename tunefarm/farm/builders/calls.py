@@ -92,15 +92,19 @@ def write_bundle(
     """If `source` has other weights than the job's, it must have the plan that `replan` gives for them."""
     from tunefarm.compiler import bundle
     from tunefarm.compiler.bundle.assemble import assemble
+    from tunefarm.compiler.bundle.seeded import seeded_model
     from tunefarm.farm.builders.planning import PlannedModel
     from tunefarm.farm.builders.selftests import SelfTestSource
 
     planned = PlannedModel(source, list(kernels))
     model, network = planned.model, planned.network
+    plan = planned.plan()
+    if source.seeded:
+        model, network = seeded_model(model, network, plan, kernels)
     selftest = SelfTestSource(model, network, planned.precision, planned.kept).selftest(source.folder)
     bundle.write_bundle(
         folder,
-        assemble(model, network, planned.plan(), {task: kernel.code.packings for task, kernel in kernels.items()}),
+        assemble(model, network, plan, {task: kernel.code.packings for task, kernel in kernels.items()}),
         {task.kernel: kernel for task, kernel in kernels.items()},
         source.device,
         job=source.job,

@@ -119,7 +119,9 @@ def create_job(
     """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
     device = offline_device(settings)
     model = load_model(spec, progress=progress)
-    check_head(model, spec)
+    # A shared head that does not fit is only left out, since its trials are still of use.
+    if not shared:
+        check_head(model, spec)
     name = checked_name(database, name, model.name)
     network = Network(model.onnx)
     choice = HalfChoice()
