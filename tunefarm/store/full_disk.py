@@ -14,14 +14,26 @@ from pathlib import Path
 from typing import IO
 
 from tunefarm.core.errors import StoreUnavailable
+from tunefarm.core.staging import replacing
 from tunefarm.store.disks import free_bytes, scratch_folder
 
-_LOG, _INDEX, _LINK = "-wal", "-shm", "-pending"
+_LOG = "-wal"
+_INDEX = "-shm"
+_LINK = "-pending"
+_NEARBY_COPY = "-new"
 _MARGIN_BYTES = 1 << 20
 
 
 def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _stored_bytes(path: Path) -> int:
@@ -32,7 +44,7 @@ def _stored_bytes(path: Path) -> int:
 def _write_back(path: Path, file: IO[bytes]) -> None:
     """`file` is `path`, locked."""
     link = _beside(path, _LINK)
-    copy = link.readlink()
+    copy = path.parent / link.readlink()
     with copy.open("rb") as source:
         # After a restart, another user could have made a file of that name.
         if os.fstat(source.fileno()).st_uid != link.lstat().st_uid:
@@ -44,6 +56,7 @@ def _write_back(path: Path, file: IO[bytes]) -> None:
     file.truncate()
     os.fsync(file.fileno())
     link.unlink()
+    _sync(path.parent)
     copy.unlink()
     with suppress(OSError):
         copy.parent.rmdir()
@@ -90,6 +103,39 @@ def _make_fit(copy: Path, room_bytes: int) -> None:
         raise StoreUnavailable(f"The disk is full, and the database needs {lacking:,} bytes more. Free that much.")
 
 
+def _point_at(copy: Path, path: Path) -> None:
+    """If the change has made room, the copy moves to this disk first, since its own may not outlast a power cut."""
+    nearby = _beside(path, _NEARBY_COPY)
+    size_bytes = copy.stat().st_size
+    growth_bytes = max(0, size_bytes - path.stat().st_size)
+    if free_bytes(path.parent) > size_bytes + growth_bytes + _MARGIN_BYTES:
+        with replacing(nearby, mode=0o600) as file, copy.open("rb") as source:
+            shutil.copyfileobj(source, file)
+        _beside(path, _LINK).symlink_to(nearby.name)
+    else:
+        _sync(copy.parent)
+        _beside(path, _LINK).symlink_to(copy)
+    _sync(path.parent)
+
+
+@contextmanager
+def _written_back(path: Path, file: IO[bytes], copy: Path) -> Iterator[None]:
+    try:
+        with copy.open("wb") as target:
+            shutil.copyfileobj(file, target)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(_beside(path, _LOG), _beside(copy, _LOG))
+        yield
+        _make_fit(copy, _stored_bytes(path) + free_bytes(path.parent))
+        _point_at(copy, path)
+        _write_back(path, file)
+    except OSError as error:
+        raise _unfinished(path, error) from error
+    finally:
+        if os.path.realpath(_beside(path, _LINK)) != os.path.realpath(copy):
+            shutil.rmtree(copy.parent, ignore_errors=True)
+
+
 @contextmanager
 def copy_if_cramped(path: Path) -> Iterator[Path | None]:
     """A copy of the database, which replaces it if the block ends well. This process must not have it open.
@@ -101,21 +147,8 @@ def copy_if_cramped(path: Path) -> Iterator[Path | None]:
         yield None
         return
     with path.open("r+b") as file:
-        copy = _place_for_copy(path, file)
-        if copy:
-            try:
-                with copy.open("wb") as target:
-                    shutil.copyfileobj(file, target)
-                with suppress(FileNotFoundError):
-                    shutil.copyfile(_beside(path, _LOG), _beside(copy, _LOG))
+        if copy := _place_for_copy(path, file):
+            with _written_back(path, file, copy):
                 yield copy
-                _make_fit(copy, _stored_bytes(path) + free_bytes(path.parent))
-                _beside(path, _LINK).symlink_to(copy)
-                _write_back(path, file)
-            except OSError as error:
-                raise _unfinished(path, error) from error
-            finally:
-                if not _beside(path, _LINK).is_symlink():
-                    shutil.rmtree(copy.parent, ignore_errors=True)
             return
     yield None
