@@ -122,6 +122,16 @@ def _varied(kind: TensorType, floats: _Range) -> _Range:
     return _VARIED.get(kind.dtype, _Range(-100, 100) if kind.dtype.startswith("int") else _WHOLE)
 
 
+def _scalar_range(nodes: Sequence[Node], name: str, positive: bool) -> _Range:
+    """One value must serve the whole check, so it is neither a factor near zero nor a bound that hides the rest."""
+    for node in (node for node in nodes if name in node.inputs):
+        if node.op == "Max" or (node.op, node.inputs.index(name)) == ("Clip", 1):
+            return _STEP
+        if node.op in ("Clip", "Min") and positive:
+            return _Range(1.5, 2)
+    return _Range(0.25, 0.75)
+
+
 def task_inputs(definition: Definition, flat: bool = False) -> dict[str, Operand]:
     """By argument, before any packing, in ranges that keep every result finite and of a size near one.
 
@@ -141,6 +151,8 @@ def task_inputs(definition: Definition, flat: bool = False) -> dict[str, Operand
             values = _Range(-2 / conv.depth**0.5, 2 / conv.depth**0.5)
         elif argument.name in valid:
             values = valid[argument.name]
+        elif argument.weight and argument.size == 1 and _is_float(kind):
+            values = _scalar_range(definition.nodes, argument.name, positive)
         elif flat and not argument.weight and argument.dtype != "bool":
             values = _FLAT_FLOATS if _is_float(kind) else _FLAT_INTEGERS
         else:

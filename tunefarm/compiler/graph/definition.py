@@ -198,8 +198,16 @@ class Matrices:
 
 
 @dataclass(frozen=True)
+class Factor:
+    """An argument with one element, by which a result is multiplied or divided."""
+
+    source: str
+    divides: bool = False
+
+
+@dataclass(frozen=True)
 class BatchedProduct:
-    """`result = left @ right * scale + bias`, where the right matrices may be computed too."""
+    """`result = left @ right * scale * factors + bias`, where the right matrices may be computed too."""
 
     shape: tuple[int, ...]
     """Of the result."""
@@ -209,6 +217,7 @@ class BatchedProduct:
     result: Matrices
     scale: float = 1
     bias: Matrices | None = None
+    factors: tuple[Factor, ...] = ()
     kind: Literal["product"] = "product"
 
     @property

@@ -215,11 +215,11 @@ def layer(name: str) -> Model:
 
 
 def layer_task(name: str, precision: Precision = "float32") -> Task:
-    """In float16, as in the middle of a model: its inputs and outputs are stored in half too."""
+    """With its scalars compiled in. In float16, its inputs and outputs are in half too, as in the middle of a model."""
     network = Network(layer(name).onnx)
     if precision == "float16":
         network.half_ports = frozenset((*network.inputs, *network.outputs))
-    (task,), _ = with_merges(*partition(network, precision), wanted=lambda _: True)
+    (task,), _ = with_merges(*partition(network, precision, scalars=()), wanted=lambda _: True)
     return task
 
 

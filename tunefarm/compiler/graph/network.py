@@ -34,6 +34,8 @@ class Network:
                 self.types.setdefault(value.name, known)
         self.inputs = tuple(value.name for value in graph.input if value.name not in self.constants)
         self.outputs = tuple(value.name for value in graph.output)
+        self.scalars: dict[str, str] = {}
+        """Constants with one element that kernels take as arguments, each with the file's name for its value."""
         self.labels: dict[str, str] = {}
         """The user's name for the node that makes each value."""
         self.nodes = _needed(list(self._read(graph.node)), self.outputs)

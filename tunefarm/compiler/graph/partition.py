@@ -24,6 +24,7 @@ from tunefarm.compiler.graph.halves import choose_halves
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, turns_image
 from tunefarm.compiler.graph.plan import Plan, PlannedCall
+from tunefarm.compiler.graph.scalars import Use, trained_scalars, with_arguments
 from tunefarm.compiler.graph.views import Views, find_views
 from tunefarm.core.model import Model
 from tunefarm.core.precision import Precision
@@ -37,12 +38,20 @@ _TENSORS = ("source", "weights", "bias")
 
 
 def partition(
-    network: Network, precision: Precision = "float32", kept: Collection[str] = (), first_rules: bool = False
+    network: Network,
+    precision: Precision = "float32",
+    kept: Collection[str] = (),
+    first_rules: bool = False,
+    scalars: Collection[Use] | None = None,
 ) -> tuple[list[Task], Plan]:
     """Each distinct fused operator once, in the order in which the model first runs it. The same for every device.
 
-    `first_rules` are those of release 0.1, whose jobs stored no plan and are cut again.
+    `first_rules` are those of release 0.1, whose jobs stored no plan and are cut again. `scalars` are those that
+    kernels take as arguments: by default, all that may have been trained.
     """
+    if scalars is None:
+        scalars = () if first_rules else trained_scalars(network)
+    network = with_arguments(network, scalars)
     groups = fuse(network, first_rules)
     channels_last, aliases = _choose_layouts(network, groups)
     views = Views(groups) if first_rules else find_views(network, groups, channels_last, aliases)
@@ -62,7 +71,7 @@ def partition(
             definitions[call.workload] = replace(definition, origin=origin)
         calls.append(call)
     tasks = list(named_tasks(definitions, Counter(call.workload for call in calls)))
-    return tasks, replace(plan, calls=tuple(calls))
+    return tasks, replace(plan, calls=tuple(calls), aliases=aliases | network.scalars)
 
 
 def find_tasks(model: Model, precision: Precision = "float32") -> list[Task]:
@@ -103,6 +112,8 @@ def _choose_layouts(network: Network, groups: list[Group]) -> tuple[set[str], di
 def _stays_inside(network: Network, name: str, nodes: list[Node]) -> bool:
     """Constants that shape the code are part of the task; trained values are arguments."""
     value = network.constants[name]
+    if name in network.scalars:
+        return False
     if value.dtype.kind != "f":
         return value.size <= _LARGEST_INTEGER_CONSTANT
     return value.size <= 1 or any(node.op == "Resize" and name in node.inputs[1:] for node in nodes)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tunefarm.compiler.graph.definition import Attention, BatchedProduct, Matrices
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, recognise, turns_image
-from tunefarm.compiler.graph.strides import Strided, dense, order_of, scaling, seen_through
+from tunefarm.compiler.graph.strides import UNSCALED, Strided, dense, order_of, scaling, seen_through
 
 
 class Found(NamedTuple):
@@ -59,20 +59,21 @@ class _Finder:
         if any(kind.dtype != "float32" or len(kind.shape) < 2 or not math.prod(kind.shape) for kind in kinds):
             return None
         (left, right), shape = map(self._operand, node.inputs), kinds[2].shape
-        own, views, scale, bias = [index], left.nodes + right.nodes, left.scale * right.scale, None
+        own, views, scale, bias = [index], left.nodes + right.nodes, left.scale.times(right.scale), None
         while bias is None and (after := self._after(own[-1])) is not None:
             node, value = network.nodes[after], network.nodes[own[-1]].outputs[0]
             added = [self._operand(name) for name in node.inputs if name != value and node.op == "Add"]
             if scaled := scaling(node, network):
-                scale *= scaled[1]
-            elif added and added[0].scale == 1 and network.shape(node.outputs[0]) == shape:
+                scale = scale.times(scaled[1])
+            elif added and added[0].scale == UNSCALED and network.shape(node.outputs[0]) == shape:
                 bias, views = _matrices(added[0], len(shape)), views + added[0].nodes
             else:
                 break
             own.append(after)
         result = dense(network.nodes[own[-1]].outputs[0], shape)
         one, other, stored = (_matrices(view, len(shape)) for view in (left, right, result))
-        return Found(BatchedProduct(shape, left.shape[-1], one, other, stored, scale, bias), tuple(own), views)
+        product = BatchedProduct(shape, left.shape[-1], one, other, stored, scale.number, bias, scale.factors)
+        return Found(product, tuple(own), views)
 
     def transposed_as_stored(self, found: Found) -> Found:
         """Takes in the transposes of the result."""

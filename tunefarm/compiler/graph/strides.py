@@ -2,10 +2,24 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from tunefarm.compiler.graph.definition import Node
+from tunefarm.compiler.graph.definition import Factor, Node
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, turns_image
+
+
+class Scale(NamedTuple):
+    """A number that is compiled in, times the factors that are arguments."""
+
+    number: float = 1
+    factors: tuple[Factor, ...] = ()
+
+    def times(self, other: "Scale") -> "Scale":
+        return Scale(self.number * other.number, self.factors + other.factors)
+
+
+UNSCALED = Scale()
 
 
 @dataclass(frozen=True)
@@ -16,7 +30,7 @@ class Strided:
     shape: tuple[int, ...]
     steps: tuple[int, ...]
     first: int = 0
-    scale: float = 1
+    scale: Scale = UNSCALED
     nodes: tuple[int, ...] = ()
     """The indices of those that it stands for."""
 
@@ -51,14 +65,18 @@ def order_of(transpose: Node, network: Network) -> list[int]:
     return list(transpose.attributes.get("perm", reversed(range(len(network.shape(transpose.inputs[0]))))))
 
 
-def scaling(node: Node, network: Network) -> tuple[str, float] | None:
+def scaling(node: Node, network: Network) -> tuple[str, Scale] | None:
     """If the node multiplies a value by a number: that value, and the number."""
     sides = {"Mul": (node.inputs, node.inputs[::-1]), "Div": (node.inputs,)}.get(node.op, ())
     for value, factor in sides:
         number = network.constants.get(factor)
-        amount = float(number.item()) if number is not None and number.size == 1 else 0
-        if 0 < abs(amount) < math.inf and network.shape(value) == network.shape(node.outputs[0]):
-            return value, amount if node.op == "Mul" else 1 / amount
+        if number is None or number.size != 1 or network.shape(value) != network.shape(node.outputs[0]):
+            continue
+        if factor in network.scalars:
+            return value, Scale(factors=(Factor(factor, divides=node.op == "Div"),))
+        amount = float(number.item())
+        if 0 < abs(amount) < math.inf:
+            return value, Scale(amount if node.op == "Mul" else 1 / amount)
     return None
 
 
@@ -70,7 +88,7 @@ def seen_through(name: str, network: Network) -> Strided:
     node = network.nodes[index]
     if scaled := scaling(node, network):
         inner = seen_through(scaled[0], network)
-        return replace(inner, scale=inner.scale * scaled[1], nodes=(*inner.nodes, index))
+        return replace(inner, scale=inner.scale.times(scaled[1]), nodes=(*inner.nodes, index))
     moves = node.op in RESHAPES or node.op in ("Gather", "Slice", "Split", "Transpose")
     if not moves or any(turns_image(node, network, order) for order in (TO_LAST, TO_FIRST)):
         return plain

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from tunefarm.compiler.graph.counterparts import counterparts
 from tunefarm.compiler.graph.halves import precision_of
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.graph.plan import Plan, read_plan
+from tunefarm.compiler.graph.scalars import Use, changed_scalars, scalars_of
 from tunefarm.compiler.rounding.survey import Survey, stays_in_range, survey
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders.calls import JobModel, Replanned
@@ -30,7 +32,7 @@ class PlannedModel:
 
     def plan(self) -> Plan:
         """With a call for each run of a task. A job of database format 1 stored none, and is cut again."""
-        return (self._stored or self._cut(self.network, self.kept)[1]).taking(self._workloads)
+        return (self._stored or self._layers(self.network, self.kept)[1]).taking(self._workloads)
 
     def replanned(self) -> Replanned | None:
         """None if the job's own plan serves.
@@ -41,11 +43,26 @@ class PlannedModel:
         found = self._new_survey()
         if not (found or self._source.weights):
             return None
-        tasks, plan = self._cut(self.network, found.kept if found else self.kept)
-        is_tuned = all(task.workload in self._workloads for task in tasks)
-        if not (found or is_tuned) and self._stored and self._is_cut_like_own(plan):
+        kept = found.kept if found else self.kept
+        notes = found.kept_notes if found else ()
+        tasks, plan = with_merges(*self._layers(self.network, kept), self._has)
+        if all(map(self._has, tasks)):
+            return Replanned(tasks, plan.to_json(), notes)
+        return self._like_own(kept, notes)
+
+    def _like_own(self, kept: Collection[str], notes: Sequence[str]) -> Replanned | None:
+        """Cut as the job's own model was, with the same merges. A scalar that has changed becomes an argument."""
+        own = Network(load_model(self._source.spec, base=self._source.folder).onnx, self.network.widened)
+        own_plan = self._stored or self._layers(own, self.kept)[1]
+        own_scalars = scalars_of(own_plan, own)
+        layers, plan = self._layers(self.network, kept, own_scalars | changed_scalars(own, self.network))
+        if self._stored and plan == self._layers(own, self.kept, own_scalars)[1]:
+            # At most the rules for cutting have changed since the job was made.
             return None
-        return Replanned(tasks, plan.to_json(), found.kept_notes if found else ())
+        pairs = counterparts(with_merges(layers, plan, bool)[1], self.network, own_plan, own)
+        inherited = {new: old for new, old in pairs if old in self._workloads and new not in self._workloads}
+        tasks, plan = with_merges(layers, plan, lambda task: self._has(task) or task.workload in inherited)
+        return Replanned(tasks, plan.to_json(), notes)
 
     def _new_survey(self) -> Survey | None:
         if self.precision != "float16" or not self.model.has_weights:
@@ -55,11 +72,10 @@ class PlannedModel:
             return None
         return survey(self.model, self.network, inputs, self.kept)
 
-    def _cut(self, network: Network, kept: Collection[str]) -> tuple[list[Task], Plan]:
-        layers, plan = partition(network, self.precision, kept, first_rules=not self._stored)
-        return with_merges(layers, plan, lambda task: task.workload in self._workloads)
+    def _has(self, task: Task) -> bool:
+        return task.workload in self._workloads
 
-    def _is_cut_like_own(self, plan: Plan) -> bool:
-        """If so, only the rules for cutting have changed since the job was made, and its stored plan still fits."""
-        own = load_model(self._source.spec, base=self._source.folder)
-        return plan == self._cut(Network(own.onnx, self.network.widened), self.kept)[1]
+    def _layers(
+        self, network: Network, kept: Collection[str], scalars: Collection[Use] | None = None
+    ) -> tuple[list[Task], Plan]:
+        return partition(network, self.precision, kept, first_rules=not self._stored, scalars=scalars)
