@@ -39,6 +39,7 @@ def deploy(
     ] = 120,
     tracker: options.Tracker = None,
     server_address: options.ServerAddress = None,
+    trust_stock_servers: options.TrustStockServers = None,
     as_json: options.Json = False,
     results: options.Results = None,
 ) -> None:
@@ -48,7 +49,7 @@ def deploy(
     from tunefarm.device.onboard.executor import cautions
     from tunefarm.farm.jobs.deploy import Rollout, forget, open_roster
 
-    place = options.place(key, tracker, server_address)
+    place = options.place(key, tracker, server_address, trust_stock_servers)
     if place is None:
         raise InputError("Name the boards with --key, or one board with --server-address.")
     if retired and not key:

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -262,6 +262,9 @@ class Database:
             kind = StoreUnavailable if isinstance(error, StoreUnavailable) else TunefarmError
             cause = str(error).partition("\n")[0]
             raise kind(f"{self.path} could not be upgraded to format {REVISION}, and is as it was: {cause}") from error
+        if revision:
+            with suppress(StoreUnavailable):
+                self.outside_transaction("PRAGMA wal_checkpoint(TRUNCATE)")
         if kept:
             logging.getLogger(__name__).warning(
                 "%s is now in format %s. The earlier file stays as %s until `tunefarm prune`.",

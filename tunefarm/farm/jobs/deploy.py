@@ -11,7 +11,7 @@ from tunefarm.boards.session.deploying import Outcome, Parcel, Recipient, other_
 from tunefarm.boards.session.rounds import visit_each
 from tunefarm.boards.tvm_rpc.tracker import summary
 from tunefarm.core.address import DEFAULT_TRACKER
-from tunefarm.core.errors import InputError, NoBoard, StoreUnavailable
+from tunefarm.core.errors import BoardRefused, InputError, NoBoard, StoreUnavailable
 from tunefarm.device.agent.deployment import PLAIN_NAME
 from tunefarm.store.database import Database
 from tunefarm.store.roster import KnownBoard, forget_boards, known_boards, note_seen
@@ -77,6 +77,8 @@ class Rollout:
         survey = visit_each(self.place, lambda runner: Recipient(runner, self.name).latest(), self.wait_s, self.say)
         if latest := max(filter(None, survey.results.values()), default=None):
             return latest[1]
+        if survey.untrusted and not survey.results:
+            raise BoardRefused(" ".join(survey.untrusted.values()))
         raise NoBoard(f"No board that answers ({self.place}) has a bundle deployed as {self.name!r}. Check --name.")
 
     def _everywhere(self, act: Callable[[Recipient], Outcome], parcel: Parcel | None) -> list[Outcome]:
@@ -85,13 +87,17 @@ class Rollout:
         outcomes = [outcome for _, outcome in met.results.values()]
         if place.key and not place.server:
             for board in known_boards(self.database, place.key):
-                if board.identity not in met.results:
-                    outcomes.append(_absent(board, parcel, met.unreached.pop(board.address, None)))
+                # A stock server that a job once used is no part of the fleet, unless it is trusted.
+                if board.identity in met.results or (board.kind == "stock" and not place.trust_stock_servers):
+                    continue
+                cause = met.unreached.pop(board.address, None) or met.untrusted.pop(board.address, None)
+                outcomes.append(_absent(board, parcel, cause))
             try:
                 note_seen(self.database, place.key, [board for board, _ in met.results.values()])
             except StoreUnavailable as error:
                 self.say(f"warning: {_NOT_NOTED} {error}")
         outcomes += [Outcome(address, "away", cause) for address, cause in met.unreached.items()]
+        outcomes += [Outcome(address, "not trusted", cause) for address, cause in met.untrusted.items()]
         if not outcomes:
             tracker = place.tracker or DEFAULT_TRACKER
             raise NoBoard(why_no_board(place.key or "", tracker, summary(tracker)))
