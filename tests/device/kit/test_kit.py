@@ -2,11 +2,14 @@
 
 import json
 import os
+import signal
 import socket
 import sys
 import tarfile
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
+from subprocess import PIPE, Popen
 
 import pytest
 from scipy.stats import spearmanr
@@ -59,6 +62,7 @@ def scope(tmp_path_factory):
         str(cfg),
         4,
         ["float32"],
+        [Gpu("sm_86", 1, "12.2", "cubin")],
     )
 
 
@@ -109,6 +113,11 @@ def test_it_passes_on_each_generations_oldest_jetpack(kit, tmp_path, python36, b
     ran = {tuple(name.split()[:3:2]) for name in names if " for sm_" in name}
     assert ran == {(one["variant"], one["generation"]) for one in kit.manifest["variants"] if one["generation"] in runs}
     assert ran >= {(OWN[arch], arch) for arch in runs}
+    skipped = [each["name"] for each in report["skipped"]]
+    absent = [f"the kernels of {arch}" for arch in kit.manifest["generations"] if arch not in runs]
+    assert [name for name in skipped if "layers" not in name] == [*absent, "a cubin"]
+    assert "all passed" not in said and "Skipped a cubin: the kit has none for" in said
+    assert {"the picture kernel", "a kernel compiled by this machine's NVRTC"} <= set(names) and report["graph_launch"]
     assert "a whole model" in names and report["peaks"]["gflops"] > 0 and report["peaks"]["launch_ms"] > 0
     (timed,) = report["layers"]
     assert len(timed["trials"]) == 4 and timed["best_ms"] <= timed["default_ms"] and timed["share_of_peak"] > 0
@@ -119,10 +128,45 @@ def test_it_passes_on_each_generations_oldest_jetpack(kit, tmp_path, python36, b
     assert tactics.replay(tactics.recorded_tasks(report), tactics.RANDOM, 4, 0) == 1
 
 
+def test_a_desktop_ampere_runs_the_orins_kernels_and_a_cubin_or_fails_for_its_driver(kit, tmp_path):
+    desktop = f'triple = "{THIS_CPU.triple}"\nmcpu = "generic"\ncores = 1\narch = "sm_86"\nsms = 2\n'
+    boards = [f'[boards.{name}]\n{desktop}cuda_version = "{cuda}"\n' for name, cuda in (("new", 12.2), ("old", 11.2))]
+    (tmp_path / "tunefarm.toml").write_text("".join(boards))
+    (module,) = read_library(kit.files[kit.manifest["cubins"][0]["libraries"][os.uname().machine]], "lib.so").cuda
+    assert read_image(module.code).format == "cubin"
+    tensor_cores = [case for case in kit.manifest["variants"] if case["variant"] == OWN["sm_87"]]
+    unpacked(replace(kit, manifest={**kit.manifest, "variants": tensor_cores[:1], "layers": []}), tmp_path)
+    said, report = run_kit(tmp_path, "new")
+    assert f"ok      {OWN['sm_87']} for sm_87" in said and "ok      a cubin" in said
+    assert "all passed" in said and report["skipped"] == []
+    said, _ = run_kit(tmp_path, "old", status=1)
+    assert f"FAILED  the kernels of sm_87: This GPU could run {OWN['sm_87']}" in said
+    assert "they need a driver for CUDA 11.4" in said
+
+
+def test_a_wrong_picture_kernel_fails_and_a_stopped_run_spares_the_last_report(kit, tmp_path):
+    changed = deepcopy(kit)
+    changed.manifest.update(variants=[], layers=[])
+    files = changed.manifest["model"]["files"][os.uname().machine]
+    graph = json.loads(changed.files[files["graph.json"]])
+    graph["picture"]["channels"] = "bgr"
+    files["graph.json"] = changed.keep(json.dumps(graph).encode())
+    folder = unpacked(changed, tmp_path)
+    said, report = run_kit(tmp_path, "jetson-nano", status=1)
+    assert "1 FAILED: the picture kernel" in said
+    environment = os.environ | sim.environment(profile("jetson-nano"), tmp_path / "sim")
+    with Popen([sys.executable, folder / "run.py"], cwd=tmp_path, env=environment, stdout=PIPE) as run:
+        run.stdout.readline()
+        run.send_signal(signal.SIGINT)
+        assert run.wait() == 130
+    assert json.loads((tmp_path / "report.json").read_text()) == report
+
+
 def test_its_code_is_ptx_that_jetpack_4_reads(kit):
     for case in kit.manifest["variants"]:
         (module,) = read_library(kit.files[next(iter(case["libraries"].values()))], "lib.so").cuda
         image = read_image(module.code)
+        assert image.arch in {"sm_53": ("sm_52", "sm_53"), "sm_72": ("sm_70",), "sm_87": ("sm_80",)}[case["generation"]]
         assert image.format == "ptx" and image.version <= ((7, 4) if case["generation"] == "sm_87" else (6, 5))
 
 
@@ -157,7 +201,8 @@ def test_what_stops_it_from_starting_is_said(kit, tmp_path):
         return call(sys.executable, folder / "run.py", *flags, cwd=tmp_path, status=2, env={"CUDA_VISIBLE_DEVICES": ""})
 
     assert "There is no GPU to check" in refusal().stderr and not (tmp_path / "report.json").exists()
-    assert "cannot be written" in refusal("-o", tmp_path).stderr
+    for output in (tmp_path, folder / "manifest.json"):
+        assert "cannot be written" in refusal("-o", output).stderr
     (folder / "files" / kit.manifest["runtimes"][os.uname().machine]).write_bytes(b"cut")
     assert "Unpack the archive again" in refusal().stderr
 
@@ -174,7 +219,7 @@ def test_what_stops_it_from_being_written_is_said_at_once(scope, tmp_path, monke
 
 @pytest.mark.parametrize(
     ("arch", "sms", "rated"),
-    [(one.arch, one.sms, one.arch) for one in {one.arch: one for one in JETSONS}.values()] + [("sm_86", 82, "sm_72")],
+    [(one.arch, one.sms, one.arch) for one in {one.arch: one for one in JETSONS}.values()] + [("sm_86", 82, "sm_87")],
 )
 def test_the_kit_for_one_gpu_has_defaults_that_it_can_build(arch, sms, rated):
     scope = scope_for(replace(profile("jetson-nano"), gpu=Gpu(arch, sms, "12.2")))
@@ -196,7 +241,8 @@ def test_doctor_runs_the_same_through_an_agent(scope, kit, tmp_path, monkeypatch
     checks = [(one.verdict, one.message) for one in findings if one.step == "kit"]
     assert checks == [("ok", check["name"]) for check in report["checks"]]
     variants = sum(case["generation"] == "sm_53" for case in kit.manifest["variants"])
-    assert len(checks) == variants + len(["a whole model", "peaks"]) + len(report["layers"])
+    others = ["a kernel compiled by this machine's NVRTC", "a whole model", "the picture kernel", "peaks"]
+    assert [name for _, name in checks[variants : -len(report["layers"])] if name != "a cubin"] == others
     assert [layer["precision"] for layer in report["layers"] if layer["default_ms"]] == ["float32", "float16"]
 
 

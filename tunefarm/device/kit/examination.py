@@ -14,6 +14,7 @@ from tunefarm.device.agent.asking import Files
 from tunefarm.device.agent.wire import Fields, Message
 from tunefarm.device.kit.figures import layer_figures, nearest_rated
 from tunefarm.device.onboard import members, peaks
+from tunefarm.device.onboard.executor import PICTURE_LIMIT
 from tunefarm.device.peers import script_result
 
 REPORT_FORMAT = 1
@@ -24,12 +25,22 @@ _ONCE = {"samples": 1, "min_sample_ms": 0, "cutoff_ms": 0}
 _TIMED = {"samples": 3, "min_sample_ms": 5, "cutoff_ms": None}
 _IDENTITY = ("compatible", "model", "l4t", "power_mode", "power_modes", "gpu_clock_node", "machine", "glibc")
 """The facts that go into a report. The others could tell whose board it is."""
+_NO_NVRTC = "libnvrtc.so is neither"
+"""From the runtime's message."""
 
 Ask = Callable[[Fields, Sequence[bytes], Files], Message]
 
 
 class Failed(Exception):
     """A step did not work. The others still run."""
+
+
+class Skipped(Exception):
+    """A check cannot be made here. It counts neither as passed nor as failed."""
+
+
+def _cuda(driver_version: int) -> str:
+    return f"{driver_version // 1000}.{driver_version % 1000 // 10}"
 
 
 def _without_folders(text: str) -> str:
@@ -71,6 +82,8 @@ class Examination:
             "sensors": ask({"request": "sensors"}, (), {}).fields,
             "generations": {name: manifest["generations"][name] for name in self._generations},
             "checks": [],
+            "skipped": [],
+            "graph_launch": None,
             "peaks": None,
             "cudnn": None,
             "timed_model": manifest["timed_model"],
@@ -80,14 +93,33 @@ class Examination:
 
     def checks(self) -> Iterator[Fields]:
         """Makes each check as it is asked for. The time limit cuts only the timings short."""
+        for name, step in self._steps():
+            check: Fields = {"name": name, "passed": True}
+            try:
+                step()
+            except Skipped as reason:
+                self._skip(name, str(reason))
+                continue
+            except Failed as error:
+                check.update(passed=False, error=_without_folders(str(error)))
+            self.report["checks"].append(check)
+            yield check
+
+    def _steps(self) -> Iterator[Tuple[str, Callable[[], object]]]:
         if not self._generations:
-            yield self._check("a generation runs on this GPU", self._too_old)
+            yield "a generation runs on this GPU", self._too_old
             return
+        for generation in self._manifest["generations"]:
+            if generation not in self._generations:
+                yield f"the kernels of {generation}", partial(self._account_for, generation)
         for case in self._variant_cases():
             name = f"{case['variant']} for {case['generation']} on the layer '{case['layer']}'"
-            yield self._check(name, partial(self._check_case, case))
-        yield self._check("a whole model", self._run_model)
-        yield self._check("peaks", self._measure_peaks)
+            yield name, partial(self._check_case, case)
+        yield "a cubin", self._check_cubin
+        yield "a kernel compiled by this machine's NVRTC", self._check_source
+        yield "a whole model", self._check_model
+        yield "the picture kernel", self._check_picture
+        yield "peaks", self._measure_peaks
         cudnn_ms = self._time_cudnn()
         for layer, trials, layer_cudnn_ms in zip(self._manifest["layers"], self._time_layers(), cudnn_ms):
             named = dict(
@@ -97,19 +129,26 @@ class Examination:
             figures = layer_figures(trials, peak and peak["gflops"])
             self.report["layers"].append(dict(named, **figures, cudnn_ms=layer_cudnn_ms, trials=trials))
             if trials:
-                yield self._check(f"{len(trials)} schedules of {layer['task']}", partial(self._all_right, trials))
+                yield f"{len(trials)} schedules of {layer['task']}", partial(self._all_right, trials)
 
-    def _check(self, name: str, step: Callable[[], object]) -> Fields:
-        check: Fields = {"name": name, "passed": True}
-        try:
-            step()
-        except Failed as error:
-            check.update(passed=False, error=_without_folders(str(error)))
-        self.report["checks"].append(check)
-        return check
+    def _skip(self, name: str, reason: str) -> None:
+        self.report["skipped"].append({"name": name, "reason": reason})
 
     def _too_old(self) -> None:
         raise Failed("The GPU or its driver is older than a Jetson Nano's: compute capability 5.3, and CUDA 10.2.")
+
+    def _account_for(self, generation: str) -> None:
+        """For one that does not run here. It is a failure if that leaves unchecked a variant that this GPU has."""
+        needs = self._manifest["generations"][generation]
+        if self._gpu["arch"] < needs["arch"]:
+            raise Skipped(f"they need compute capability {needs['arch'] / 10}")
+        cases = self._manifest["variants"]
+        checked = {case["variant"] for case in cases if case["generation"] in self._generations}
+        unchecked = {case["variant"] for case in cases if case["generation"] == generation} - checked
+        driver = f"a driver for CUDA {_cuda(needs['driver_version'])}"
+        if unchecked:
+            raise Failed(f"This GPU could run {', '.join(sorted(unchecked))}, but they need {driver}. Install one.")
+        raise Skipped(f"they need {driver}")
 
     def _files(self, digests: Iterable[str]) -> Files:
         return {digest: partial(self._read, digest) for digest in digests}
@@ -124,7 +163,10 @@ class Examination:
     def _variant_cases(self) -> List[Fields]:
         cases = [case for case in self._manifest["variants"] if case["generation"] in self._generations]
         firsts = {(case["generation"], case["variant"]): case for case in reversed(cases)}
-        return list(firsts.values())[::-1] if self._quick else cases
+        if not self._quick or len(firsts) == len(cases):
+            return cases
+        self._skip(f"{len(cases) - len(firsts)} more layers of the variants", "--quick takes one for each")
+        return list(firsts.values())[::-1]
 
     def _check_case(self, case: Fields) -> None:
         try:
@@ -132,7 +174,25 @@ class Examination:
         except Failed as error:
             raise Failed(f"{_described(case)} ended in {error}") from error
 
-    def _run_model(self) -> None:
+    def _check_cubin(self) -> None:
+        gpu = self._gpu
+        own = [case for case in self._manifest["cubins"] if case["arch"] == gpu["arch"]]
+        loadable = [case for case in own if case["driver_version"] <= gpu["driver_version"]]
+        if not loadable:
+            remedy = f"tunefarm toolchain install {_cuda(gpu['driver_version'])}"
+            raise Skipped(f"the kit has none for sm_{gpu['arch']} and this driver. Make it after `{remedy}`")
+        self._check_case(max(loadable, key=lambda case: case["driver_version"]))
+
+    def _check_source(self) -> None:
+        cases = [case for case in self._manifest["sources"] if case["generation"] in self._generations]
+        try:
+            self._check_case(cases[-1])
+        except Failed as error:
+            if _NO_NVRTC in str(error):
+                raise Skipped("NVRTC is not installed") from error
+            raise
+
+    def _run_model(self, **more: object) -> Message:
         model = self._manifest["model"]
         contents = {name: self._read(digest) for name, digest in model["files"][self._machine].items()}
         # The runtime takes a bundle only on the arch that it names, and this one's PTX suits any.
@@ -144,13 +204,26 @@ class Examination:
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
         fields = {"request": "run_bundle", "files": digests, "on_gpu": True, "names": list(model["inputs"])}
         files = {digests[name]: partial(bytes, data) for name, data in contents.items()}
-        answer = self._ask(dict(fields, repeat=2), list(map(self._read, model["inputs"].values())), files)
+        answer = self._ask(dict(fields, **more), list(map(self._read, model["inputs"].values())), files)
         if "error" in answer.fields:
             raise Failed(answer.fields["error"])
+        return answer
+
+    def _check_model(self) -> None:
+        model = self._manifest["model"]
+        answer = self._run_model(repeat=2, profile=1)
+        self.report["graph_launch"] = answer.fields["profile"]["graph_launch"]
         for port, data in zip(answer.fields["outputs"], answer.blobs):
             error = _relative_error(bytes(data), self._read(model["outputs"][port["name"]]))
             if error > model["tolerance"]:
                 raise Failed(f"The output {port['name']} is off by {error:.2g} of its largest value.")
+
+    def _check_picture(self) -> None:
+        error = self._run_model(repeat=0, check_picture=True).fields["picture_error"]
+        if error is None:
+            raise Failed("The runtime did not find it in the model's library.")
+        if not error <= PICTURE_LIMIT:
+            raise Failed(f"It is off by {error:.2g} of the largest value that the CPU's code gives.")
 
     def _measure_peaks(self) -> None:
         def probe(kernel: str, read: int, written: int) -> float:
@@ -187,9 +260,11 @@ class Examination:
     def _time_layers(self) -> List[List[Fields]]:
         layers, longest_s = self._manifest["layers"], 0.0
         trials: Dict[int, List[Fields]] = {index: [] for index in range(len(layers))}
-        for index, number in self._turns():
+        turns = self._turns()
+        for done, (index, number) in enumerate(turns):
             started, case = time.monotonic(), layers[index]["schedules"][number]
             if started + 2 * longest_s > self._ends_at:
+                self._skip(f"{len(turns) - done} of the {len(turns)} schedules to be timed", "the time was up")
                 break
             trial = {key: case[key] for key in ("variant", "knobs", "revision", "flops")}
             trial.update(cycles=case["cycles"][self._rated], default=number == layers[index]["defaults"][self._rated])

@@ -16,7 +16,8 @@ from tunefarm.device.agent.wire import Fields
 from tunefarm.device.kit.examination import Examination, Failed
 from tunefarm.device.kit.own_agent import OwnAgent
 from tunefarm.device.kit.summary import figure_lines
-from tunefarm.device.onboard.terminal import run_command
+from tunefarm.device.onboard.outputs import Draft, overwritten, replacing
+from tunefarm.device.onboard.terminal import discard_output, run_command
 
 
 class Unusable(Exception):
@@ -52,10 +53,42 @@ def _manifest(folder: Path) -> Fields:
     return manifest
 
 
+def _check_output(output: Path, folder: Path) -> None:
+    own_files = [*folder.glob("*.py"), folder / "manifest.json", *folder.glob("files/*"), *folder.glob("tunefarm/**/*")]
+    if output.is_dir() or overwritten([str(output)], map(str, own_files)):
+        raise Unusable(f"{output} cannot be written: it is a folder, or a part of the kit. Name another file with -o.")
+    try:
+        Draft(str(output)).discard()
+    except OSError as error:
+        raise Unusable(f"{output} cannot be written: {error.strerror}. Name another file with -o.") from error
+
+
+def _write(report: Fields, output: Path) -> None:
+    try:
+        with replacing(str(output)) as draft:
+            Path(draft).write_text(json.dumps(report, indent=1) + "\n")
+    except OSError as error:
+        raise Unusable(f"{output} cannot be written: {error.strerror}. What was there is unchanged.") from error
+
+
+def _show(line: str) -> None:
+    """The report is the result, so the checks go on when nobody reads."""
+    try:
+        print(line)
+    except BrokenPipeError:
+        discard_output()
+
+
+def _verdict(report: Fields) -> str:
+    failed = [check["name"] for check in report["checks"] if not check["passed"]]
+    if failed:
+        return f"{len(failed)} FAILED: {'; '.join(failed)}"
+    return "none failed. What was skipped, as listed above, is unchecked" if report["skipped"] else "all passed"
+
+
 def _examine(folder: Path, quick: bool, output: Path) -> int:
     manifest, read, started = _manifest(folder), partial(_read, folder), time.monotonic()
-    if output.is_dir() or not os.access(str(output if output.exists() else output.absolute().parent), os.W_OK):
-        raise Unusable(f"{output} cannot be written. Name another file with -o.")
+    _check_output(output, folder)
     runtime = manifest["runtimes"][os.uname().machine]
     with ExitStack() as held:
         scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="tunefarm-kit-"))
@@ -65,16 +98,21 @@ def _examine(folder: Path, quick: bool, output: Path) -> int:
             raise Unusable(f"There is no GPU to check. {opened['gpu_error']}")
         examination = Examination(manifest, read, agent.ask, opened["gpu"], quick)
         report = examination.report
-        held.callback(lambda: output.write_text(json.dumps(report, indent=1) + "\n"))
-        print(f"{opened['gpu']['name']}, with the kernels for {', '.join(report['generations']) or 'no Jetson'}")
-        for check in examination.checks():
-            print(f"ok      {check['name']}" if check["passed"] else f"FAILED  {check['name']}: {check['error']}")
-    failed = [check["name"] for check in report["checks"] if not check["passed"]]
-    print("", *figure_lines(report), "", sep="\n")
-    verdict = f"{len(failed)} FAILED: {'; '.join(failed)}" if failed else "all passed"
-    print(f"{len(report['checks'])} checks in {time.monotonic() - started:.0f} s, {verdict}.")
-    print(f"Wrote {output}. It holds no name, address or serial number.")
-    return 1 if failed else 0
+        _show(f"{opened['gpu']['name']}, with the kernels for {', '.join(report['generations']) or 'no Jetson'}")
+        try:
+            for check in examination.checks():
+                _show(f"ok      {check['name']}" if check["passed"] else f"FAILED  {check['name']}: {check['error']}")
+        except BaseException:
+            # A part of a report is worth having, but not in place of a whole one.
+            if not output.exists():
+                report["skipped"].append({"name": "all later checks", "reason": "the run was stopped"})
+                _write(report, output)
+            raise
+    _show("\n".join(["", *figure_lines(report), ""]))
+    _show(f"{len(report['checks'])} checks in {time.monotonic() - started:.0f} s, {_verdict(report)}.")
+    _write(report, output)
+    _show(f"Wrote {output}. It holds no name, address or serial number.")
+    return 0 if all(check["passed"] for check in report["checks"]) else 1
 
 
 def _command(folder: str, argv: Sequence[str]) -> int:

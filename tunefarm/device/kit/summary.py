@@ -43,6 +43,12 @@ def figure_lines(report: Fields) -> List[str]:
             )
     if report["cudnn"] and "reason" in report["cudnn"]:
         lines.append(f"cuDNN was not timed: {report['cudnn']['reason']}.")
+    elif report["cudnn"] and not report["cudnn"]["graph_launch"]:
+        lines.append("This PyTorch has no CUDA graphs, so cuDNN's times for small layers may be Python's.")
+    if report["graph_launch"] is not None:
+        how = "as one launch of a CUDA graph" if report["graph_launch"] else "kernel by kernel, with no CUDA graph"
+        lines.append(f"The whole model ran {how}.")
+    lines += [f"Skipped {each['name']}: {each['reason']}." for each in report["skipped"]]
     if report["simulated"]:
         lines.append("The GPU is simulated: the checks count, and the timings say nothing about a real one.")
     return lines

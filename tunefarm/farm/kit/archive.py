@@ -4,14 +4,14 @@ import io
 import json
 import tarfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tunefarm import device
 from tunefarm.boards.agent_file import agent_source
 from tunefarm.core.errors import InputError
-from tunefarm.core.staging import staging_in
+from tunefarm.core.staging import replacing
 from tunefarm.farm.kit.contents import Kit
 
 _RUN_PY = '''#!/usr/bin/env python3
@@ -40,8 +40,12 @@ def _members(kit: Kit) -> dict[str, bytes]:
     }
 
 
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"{path} cannot be written: {error.strerror}. Choose another path.")
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from error
 
 
 def write_archive(path: Path, make: Callable[[], Kit]) -> None:
@@ -49,17 +53,12 @@ def write_archive(path: Path, make: Callable[[], Kit]) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name the file, such as {path / 'kit.tar.gz'}.")
     with ExitStack() as stack:
-        try:
-            staging = stack.enter_context(staging_in(path.parent))
-        except OSError as error:
-            raise _unwritable(path, error) from error
-        members, partial = _members(make()), staging / "kit.tar.gz"
-        try:
-            with tarfile.open(partial, "w:gz", compresslevel=6) as packed:
-                for name, data in members.items():
-                    entry = tarfile.TarInfo(f"kit/{name}")
-                    entry.size, entry.mtime = len(data), int(time.time())
-                    packed.addfile(entry, io.BytesIO(data))
-            partial.replace(path)
-        except OSError as error:
-            raise _unwritable(path, error) from error
+        with _writing(path):
+            file = stack.enter_context(replacing(path))
+        members = _members(make())
+        with _writing(path), stack.pop_all(), tarfile.open(fileobj=file, mode="w:gz", compresslevel=6) as packed:
+            for name, data in members.items():
+                entry = tarfile.TarInfo(f"kit/{name}")
+                entry.size = len(data)
+                entry.mtime = int(time.time())
+                packed.addfile(entry, io.BytesIO(data))

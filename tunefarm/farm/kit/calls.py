@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunefarm.core.device import Cpu
+from tunefarm.core.device import Cpu, Gpu
+from tunefarm.core.ends import Ends, Preprocessing
+from tunefarm.core.operands import TensorType
 from tunefarm.core.program import ChosenKernel, SelfTest
 from tunefarm.core.tuning import Build, KernelCode, Schedule, Task
 from tunefarm.device.onboard import members
@@ -19,19 +21,29 @@ class WholeModel(NamedTuple):
     selftest: SelfTest
 
 
-def _codes(functions: Mapping[str, Any], generation: Generation, cpus: Sequence[Cpu]) -> list[list[KernelCode]]:
-    from tunefarm.compiler.portable import portable_codes
+def _codes(
+    functions: Mapping[str, Any], generation: Generation, cpus: Sequence[Cpu], target: Gpu | None = None
+) -> list[list[KernelCode]]:
+    from tunefarm.compiler.cuda.routes import Compiled, compile_source
+    from tunefarm.compiler.portable import portable_codes, portable_ptx
 
-    return portable_codes(functions, generation.device, generation.oldest_cuda, cpus)
+    def compiler(source: str) -> Compiled:
+        if target:
+            return compile_source(source, target)
+        return portable_ptx(source, generation.gpu, f"sm_{generation.oldest_capability}", generation.oldest_cuda)
+
+    return portable_codes(functions, generation.device, cpus, compiler)
 
 
-def build_schedule(task: Task, schedule: Schedule, generation: Generation, cpus: Sequence[Cpu]) -> list[Build]:
-    """One for each CPU."""
+def build_schedule(
+    task: Task, schedule: Schedule, generation: Generation, cpus: Sequence[Cpu], target: Gpu | None = None
+) -> list[Build]:
+    """One for each CPU. It holds portable PTX, or with a `target`, what a job would send that GPU by its route."""
     from tunefarm.compiler.binary.link import link_library
     from tunefarm.compiler.variants.registry import kernel_for
 
     kernel = kernel_for(task, schedule, generation.device)
-    codes = _codes({task.kernel: kernel.scheduled().mod["main"]}, generation, cpus)
+    codes = _codes({task.kernel: kernel.scheduled().mod["main"]}, generation, cpus, target)
     return [
         Build(replace(code, packings=kernel.packings), link_library([code], cpu))
         for cpu, (code,) in zip(cpus, codes, strict=True)
@@ -46,11 +58,13 @@ def build_probes(generation: Generation, cpus: Sequence[Cpu]) -> list[bytes]:
 
 
 def build_model(generation: Generation, cpus: Sequence[Cpu]) -> WholeModel:
+    from tunefarm.compiler.binary.link import link_library
     from tunefarm.compiler.bundle import write_bundle
     from tunefarm.compiler.bundle.assemble import assemble
     from tunefarm.compiler.graph.examples import small_detector
     from tunefarm.compiler.graph.network import Network
     from tunefarm.compiler.graph.partition import partition
+    from tunefarm.compiler.loops.picture import NAME, picture_function
     from tunefarm.compiler.reference import selftest_of
     from tunefarm.compiler.variants.space import space_for
 
@@ -60,6 +74,10 @@ def build_model(generation: Generation, cpus: Sequence[Cpu]) -> WholeModel:
     schedules = {task: space_for(task, generation.device).default() for task in tasks}
     builds = {task: build_schedule(task, schedule, generation, cpus) for task, schedule in schedules.items()}
     program = assemble(model, network, plan, {task: built[0].code.packings for task, built in builds.items()})
+    ((name, port),) = program.inputs.items()
+    picture = Preprocessing(name, "centre", mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.4))
+    program = replace(program, ends=Ends(picture))
+    feeders = _codes({NAME: picture_function(picture, TensorType(port.shape, port.dtype))}, generation, cpus)
     bundles = []
     for index, cpu in enumerate(cpus):
         kernels = {
@@ -69,5 +87,8 @@ def build_model(generation: Generation, cpus: Sequence[Cpu]) -> WholeModel:
         with tempfile.TemporaryDirectory(prefix="tunefarm-") as scratch:
             folder, device = Path(scratch, "bundle"), replace(generation.device, cpu=cpu)
             write_bundle(folder, program, kernels, device, job="kit", random_weights=False, selftest=selftest)
-            bundles.append({name: (folder / name).read_bytes() for name in members.LOADED})
+            files = {member: (folder / member).read_bytes() for member in members.LOADED}
+        # The bundle's own picture kernel is source, which a GPU without NVRTC could not load.
+        library = link_library([*(kernel.code for kernel in kernels.values()), *feeders[index]], cpu)
+        bundles.append({**files, members.LIBRARY: library})
     return WholeModel(bundles, selftest)

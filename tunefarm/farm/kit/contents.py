@@ -7,12 +7,14 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
-from tunefarm.compiler.cuda.toolchains import portable_toolchain
+from tunefarm.compiler.cuda.toolchains import find_tools, portable_toolchain, toolchain_for
 from tunefarm.compiler.graph.definition import Conv, definition_of
 from tunefarm.compiler.graph.examples import layer_task
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.registry import real_flops, traits_of
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
+from tunefarm.core.device import Gpu
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.precision import Precision
 from tunefarm.core.runner import Check, Timing
@@ -21,13 +23,14 @@ from tunefarm.device.agent.wire import Fields
 from tunefarm.device.peers import script
 from tunefarm.farm.builders.calls import checks_of
 from tunefarm.farm.kit import calls
-from tunefarm.farm.kit.scope import Generation, Scope, checked_schedules, timed_schedules
+from tunefarm.farm.kit.scope import FIRST_WITH_HALF2, Generation, Scope, checked_schedules, runnable_on, timed_schedules
 from tunefarm.models import load_model
-from tunefarm.target.gpu_code import release
+from tunefarm.target.gpu_code import Release, loads_cubins_of, release
 from tunefarm.target.limits import capability
 from tunefarm.target.runtime import runtime_library
 
-_FIRST_WITH_HALF2 = 53
+_ROUTE_LAYER = "deep and pooled"
+"""In float16, it has each generation's own instructions."""
 _SUFFIXES: dict[Precision, str] = {"float32": "", "float16": " in float16"}
 
 
@@ -53,13 +56,27 @@ class _Case:
 def _needs(generation: Generation) -> Fields:
     """The oldest GPU and driver that take the generation's PTX."""
     compiler = portable_toolchain(generation.gpu, generation.oldest_cuda).compiler
-    major, minor = min(compiler.version, release(generation.oldest_cuda))
-    target = (compiler.virtual_arch(generation.gpu.arch) or "").removeprefix("compute_")
+    target = (compiler.virtual_arch(f"sm_{generation.oldest_capability}") or "").removeprefix("compute_")
     return {
-        "arch": max(int(target), _FIRST_WITH_HALF2),
-        "driver_version": 1000 * major + 10 * minor,
+        "arch": max(int(target), FIRST_WITH_HALF2),
+        "driver_version": driver_number(min(compiler.version, release(generation.oldest_cuda))),
         "compiler": str(compiler),
     }
+
+
+def driver_number(version: Release) -> int:
+    """As CUDA's driver states its release."""
+    return 1000 * version[0] + 10 * version[1]
+
+
+def _cubin_needs(gpu: Gpu) -> Fields | None:
+    """The arch and the oldest driver that take the cubin; None if this host cannot make it."""
+    chain = toolchain_for(gpu, "cubin", find_tools())
+    if not (chain and chain.assembler):
+        return None
+    made_by = chain.assembler.version
+    oldest = (made_by[0], 0) if loads_cubins_of((made_by[0], 0), made_by) else made_by
+    return {"arch": capability(gpu.arch), "driver_version": driver_number(oldest), "compiler": str(chain.assembler)}
 
 
 def _conv_shape(conv: Conv) -> Fields:
@@ -86,7 +103,8 @@ class _Maker:
         ]
         timed = [task for task in tasks if isinstance(definition_of(task).operator, Conv)]
         chosen = [self._submit(timed_schedules, task, scope) for task in timed]
-        every = [*timed, *checked.values()]
+        routed = layer_task(_ROUTE_LAYER, "float16")
+        every = [*timed, *checked.values(), routed]
         references = {task.workload: self._submit(checks_of, task) for task in every}
         model, probes = (self._submit(call, oldest, scope.cpus) for call in (calls.build_model, calls.build_probes))
         variants = [
@@ -95,6 +113,8 @@ class _Maker:
             for name, task in checked.items()
             for schedule in checked_schedules(task, generation.device, turn)
         ]
+        sources = [self._by_route(routed, replace(one.gpu, route="source")) for one in scope.generations]
+        cubins = [(fit, self._by_route(routed, gpu)) for gpu in scope.cubins if (fit := _cubin_needs(gpu))]
         layers = [
             (future.result()[0], [self._case(task, schedule) for schedule in future.result()[1]])
             for task, future in zip(timed, chosen, strict=True)
@@ -108,6 +128,8 @@ class _Maker:
             "generations": needs,
             "runtimes": self._by_machine(map(runtime_library, scope.cpus)),
             "variants": [{"layer": name, **self._stated(case)} for name, case in variants],
+            "sources": list(map(self._stated, sources)),
+            "cubins": [{**fit, **self._stated(case)} for fit, case in cubins],
             "model": self._model(model.result()),
             "probes": self._by_machine(probes.result()),
             "cudnn_script": self._kit.keep(script("time_cudnn")),
@@ -126,6 +148,13 @@ class _Maker:
         taking = (one for one in self._scope.generations if traits_of(task, schedule, one.device))
         generation = generation or next(taking)
         builds = self._submit(calls.build_schedule, task, schedule, generation, self._scope.cpus)
+        return _Case(task, schedule, generation, builds)
+
+    def _by_route(self, task: Task, target: Gpu) -> _Case:
+        """The default of the newest generation that `target` runs, in the form that its route names."""
+        generation = runnable_on(target, self._scope.generations)[-1]
+        schedule = space_for(task, generation.device).default()
+        builds = self._submit(calls.build_schedule, task, schedule, generation, self._scope.cpus, target)
         return _Case(task, schedule, generation, builds)
 
     def _by_machine(self, files: Iterable[bytes]) -> dict[str, str]:

@@ -23,6 +23,8 @@ CPUS = (
     Cpu("aarch64-linux-gnu", "generic", 1, OLDEST_GLIBC, ("+neon",)),
 )
 _LARGE_GPUS = (Gpu("sm_86", 32, "12.2"), Gpu("sm_86", 64, "12.2"), Gpu("sm_90", 128, "12.2"))
+_DESKTOP_ARCHS = (61, 70, 75, 80, 86, 89, 90, 100, 120, 121)
+FIRST_WITH_HALF2 = 53
 _RANKED = 400
 """The schedules that are timed reach this far down the estimate's order."""
 
@@ -36,6 +38,11 @@ class Generation:
     def gpu(self) -> Gpu:
         assert self.device.gpu is not None
         return self.device.gpu
+
+    @property
+    def oldest_capability(self) -> int:
+        """The first of its family, which has all that its kernels use. PTX for sm_87 itself would not load on sm_86."""
+        return max(capability(self.gpu.arch) // 10 * 10, FIRST_WITH_HALF2)
 
 
 def generations() -> tuple[Generation, ...]:
@@ -53,6 +60,17 @@ def rated_devices() -> tuple[Device, ...]:
     return (*jetsons.values(), *(replace(next(iter(jetsons.values())), gpu=gpu) for gpu in _LARGE_GPUS))
 
 
+def cubin_targets() -> tuple[Gpu, ...]:
+    """A cubin suits one arch, so there is one for each Jetson under each JetPack, and for each usual other GPU."""
+    jetsons = [(jetson.arch, JETPACKS[major].cuda_version) for jetson in JETSONS for major in jetson.jetpacks]
+    others = [(f"sm_{arch}", "12.2") for arch in _DESKTOP_ARCHS]
+    return tuple(Gpu(arch, 1, cuda, "cubin") for arch, cuda in dict.fromkeys([*jetsons, *others]))
+
+
+def runnable_on(gpu: Gpu, among: Sequence[Generation]) -> tuple[Generation, ...]:
+    return tuple(one for one in among if one.oldest_capability <= capability(gpu.arch))
+
+
 @dataclass(frozen=True)
 class Scope:
     cpus: Sequence[Cpu] = CPUS
@@ -63,6 +81,8 @@ class Scope:
     timed_model: str = "yolov3-tiny"
     schedules_per_layer: int = 22
     timed_precisions: Sequence[Precision] = get_args(Precision)
+    cubins: Sequence[Gpu] = field(default_factory=cubin_targets)
+    """Those for which the host has no ptxas are left out."""
 
 
 def scope_for(device: Device) -> Scope:
@@ -70,11 +90,12 @@ def scope_for(device: Device) -> Scope:
     gpu = device.gpu
     assert gpu is not None
     cpus = tuple(cpu for cpu in CPUS if cpu.triple == device.cpu.triple)
-    runnable = tuple(one for one in generations() if capability(one.gpu.arch) <= capability(gpu.arch))
+    runnable = runnable_on(gpu, generations())
     if not (cpus and runnable):
         raise TunefarmError("The kit is for x86-64 and aarch64, with a GPU no older than a Jetson Nano's.")
     newest = runnable[-1]
-    return Scope(cpus, runnable, (replace(newest.device, gpu=replace(newest.gpu, sms=gpu.sms)),))
+    rated = replace(newest.device, gpu=replace(newest.gpu, sms=gpu.sms))
+    return Scope(cpus, runnable, (rated,), cubins=(replace(gpu, route="cubin"),))
 
 
 def checked_schedules(task: Task, device: Device, turn: int) -> list[Schedule]:

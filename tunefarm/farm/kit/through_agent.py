@@ -7,7 +7,7 @@ from tunefarm.core.runner import Runner
 from tunefarm.device.agent.asking import Files
 from tunefarm.device.agent.wire import Fields, Message
 from tunefarm.device.kit.examination import Examination
-from tunefarm.farm.kit.contents import Kit, make_kit
+from tunefarm.farm.kit.contents import Kit, driver_number, make_kit
 from tunefarm.farm.kit.scope import Scope, scope_for
 from tunefarm.target.gpu_code import release
 from tunefarm.target.limits import capability
@@ -31,9 +31,11 @@ class Examiner:
             answer = runner.ask(fields, blobs, files)
             return Message(answer.fields, list(answer.blobs))
 
-        major, minor = release(gpu.cuda_version)
-        found = {"name": board.device.model, "arch": capability(gpu.arch), "sms": gpu.sms}
+        found = {
+            "name": board.device.model,
+            "arch": capability(gpu.arch),
+            "sms": gpu.sms,
+            "driver_version": driver_number(release(gpu.cuda_version)),
+        }
         kit = self._kits[scope]
-        return Examination(
-            kit.manifest, kit.files.__getitem__, ask, {**found, "driver_version": 1000 * major + 10 * minor}, False
-        )
+        return Examination(kit.manifest, kit.files.__getitem__, ask, found, False)
