@@ -5,12 +5,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tunefarm.boards.session.connect import Place
-from tunefarm.boards.session.private_farm import private_farm
+from tunefarm.boards.session.connect import THIS_MACHINE, Place
 from tunefarm.core.comparison import Comparison, EngineRow
 from tunefarm.core.errors import BoardRefused, InputError, JobConflict, TunefarmError
 from tunefarm.core.model_timing import timed_in_turn
@@ -38,8 +37,8 @@ def _leased(job: Job, place: Place | None, say: Callable[[str], None]) -> Iterat
         raise InputError(f"Job {job.name} was made with no board. Name one with --key or --server-address.")
     if job.device is None:
         raise InputError(f"Job {job.name} has not met a board yet, so nothing is being compared for it.")
-    with ExitStack() as held:
-        yield held.enter_context(closing(SameBoard(place or held.enter_context(private_farm()), job.device, say)))
+    with closing(SameBoard(place or THIS_MACHINE, job.device, say)) as board:
+        yield board
 
 
 def stop_build(job: Job, place: Place | None, say: Callable[[str], None]) -> str:

@@ -28,7 +28,7 @@ class Examiner:
             self._kits[scope] = make_kit(scope, self._builders, self._progress)
 
         def ask(fields: Fields, blobs: Sequence[bytes], files: Files) -> Message:
-            answer = runner.ask(fields, blobs, files)
+            answer = runner.ask(fields, blobs, files, public=True)
             return Message(answer.fields, list(answer.blobs))
 
         found = {
