@@ -51,11 +51,11 @@ def speak_http(sock):
     sock.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
 
-def greet(sock):
+def greet(sock, greeting="server:old"):
     """The server's half of the handshake. Returns the client's key."""
     read(sock, 4)
     key = read_sized(sock)
-    sock.sendall(MAGIC + sized(b"server:old"))
+    sock.sendall(MAGIC + sized(greeting.encode()))
     return key
 
 

@@ -1,4 +1,4 @@
-"""A TCP relay that can stall, cut and delay what passes through it."""
+"""A TCP relay that can stall, cut, delay and record what passes through it."""
 
 import socket
 import struct
@@ -13,6 +13,7 @@ class Relay:
     def __init__(self, target, listen=("127.0.0.1", 0)):
         self.target = target
         self.delay_s = 0.0
+        self.recording = None
         self._listener = socket.create_server(listen)
         self.address = Address(*self._listener.getsockname())
         self._flowing = threading.Event()
@@ -69,6 +70,8 @@ class Relay:
             while data := source.recv(1 << 20):
                 time.sleep(self.delay_s)
                 self._flowing.wait()
+                if self.recording is not None:
+                    self.recording += data
                 sink.sendall(data)
         except OSError:
             ending = socket.SHUT_RDWR
@@ -95,6 +98,14 @@ class Link:
     def cut(self):
         for relay in self.relays:
             relay.cut()
+
+    def record(self):
+        for relay in self.relays:
+            relay.recording = bytearray()
+
+    def recording(self):
+        """All that has passed either way since `record`."""
+        return b"".join(bytes(relay.recording) for relay in self.relays)
 
     def delay(self, delay_s):
         for relay in self.relays:

@@ -43,7 +43,6 @@ class Board:
     """It shares its cores with this process."""
     notes: tuple[str, ...] = ()
     """What the board noticed about itself, with remedies: a GPU that it cannot open, a low power mode."""
-    features: frozenset[str] = frozenset({"deploy"})
     trusted: bool = True
     """It may have the user's weights and pictures: it proved the token, or the user trusts stock servers."""
 

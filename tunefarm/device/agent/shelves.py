@@ -14,6 +14,7 @@ from typing import Callable, Container, Dict, Iterator, Set, Tuple
 from tunefarm.device.agent.wire import Bytes
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
+PARTIAL = "partial"
 CHUNK_BYTES = 4 << 20
 
 
@@ -28,7 +29,7 @@ class Shelf:
             for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime):
                 if DIGEST.fullmatch(path.name):
                     self._sizes[path.name] = path.stat().st_size
-                else:
+                elif path.name == PARTIAL:
                     path.unlink()
 
     def path(self, digest: str) -> Path:
@@ -59,7 +60,7 @@ class Shelf:
                 break
             self.drop(old)
         self._folder.mkdir(parents=True, exist_ok=True)
-        partial, hashed = self._folder / "partial", hashlib.sha256()
+        partial, hashed = self._folder / PARTIAL, hashlib.sha256()
         try:
             with partial.open("wb") as file:
                 for start in range(0, len(data), CHUNK_BYTES):
