@@ -40,7 +40,8 @@ def check(model: Path, key: str, trials: int, folder: Path) -> bool:
     np.savez(folder / "in.npz", **inputs)
     status = json.loads(tunefarm_cli("submit", *arguments, "--key", key, "--trials", trials, "--no-history", "--json"))
     exported = json.loads(tunefarm_cli("export", status["name"], "-o", folder / "bundle", "--json"))
-    tunefarm_cli("run", folder / "bundle", "--key", key, "--inputs", folder / "in.npz", "--outputs", folder / "out.npz")
+    board = ("--key", key, "--trust-stock-servers")
+    tunefarm_cli("run", folder / "bundle", *board, "--inputs", folder / "in.npz", "--outputs", folder / "out.npz")
     outputs = np.load(folder / "out.npz")
     error = max(relative_error(outputs[name], array) for name, array in reference.items())
     outcomes = [one["outcome"] for one in json.loads(tunefarm_cli("trials", status["name"], "--format", "json"))]

@@ -26,7 +26,7 @@ def seeded(build, seed=0, merged=False):
 
 def respelt_and_quantised(g):
     x = g.op("ConvTranspose", g.input(1, 4, 6, 6), g.weight(4, 1, 2, 2), g.weight(1), strides=[2, 2])
-    x = g.op("Clip", g.op("Pad", x, np.array([0, 0, 1, 1, 0, 0, 1, 1]), np.float32(0)), np.float32(0), np.float32(6))
+    x = g.op("Clip", g.op("Pad", x, np.array([0, 0, 1, 1, 0, 0, 1, 1]), np.float32(0)), g.random.uniform(-2, -1), 6.5)
     whole = g.constant(g.random.integers(-99, 99, (14, 14), np.int8))
     return (g.op("MatMul", x, g.op("DequantizeLinear", whole, np.float32(0.5))),)
 
@@ -34,6 +34,17 @@ def respelt_and_quantised(g):
 @pytest.mark.parametrize("build", [mobile_blocks, respelt_and_quantised])
 def test_it_is_the_same_whatever_the_weights_and_the_merges(build):
     assert seeded(build, seed=1)[0] == seeded(build, seed=2, merged=True)[0]
+
+
+def test_sums_of_products_of_results_stay_far_inside_float16():
+    def linear_attention(g):
+        x = g.input(1, 4096, 32)
+        query, key, value = (g.op("Relu", g.op("MatMul", x, g.weight(32, 32))) for _ in range(3))
+        return (g.op("MatMul", query, g.op("MatMul", g.op("Transpose", key, perm=[0, 2, 1]), value)),)
+
+    model, network = seeded(linear_attention)
+    (output,) = model_outputs(model, {name: make(operand) for name, operand in model_inputs(network).items()}).values()
+    assert 0 < output.max() < 4096
 
 
 def test_a_deep_residual_network_neither_overflows_nor_forgets_its_input():

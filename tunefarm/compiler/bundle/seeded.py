@@ -1,6 +1,8 @@
 """A model with the same layers and seeded weights, which a board may run without learning the user's."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -13,10 +15,21 @@ from tunefarm.compiler.graph.plan import Plan
 from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.core.arrays import Array, make
 from tunefarm.core.model import Model
+from tunefarm.core.precision import HALF
 from tunefarm.core.tuning import Task
 
-_SPANS = ((-1.0, 1.0), (0.5, 1.0))
-"""The second is for a model that needs positive values, as under a root."""
+
+class _Recipe(NamedTuple):
+    span: tuple[float, float]
+    """Of the weights, before they are scaled."""
+    size: float
+    """The root mean square that each layer's result is scaled to."""
+
+
+_RECIPES = (_Recipe((-1, 1), 1), _Recipe((-1, 1), 1 / 8), _Recipe((0.5, 1), 1 / 8))
+"""The second is for a model that multiplies results with one another, and the third for one that takes their roots."""
+_SCALAR_SPAN = (0.5, 1)
+_LARGEST_VALUE = HALF.largest / 16
 _BIAS_SHARE = 0.1
 """Larger biases would drown the first layers' results, and a check would miss a fault there."""
 
@@ -27,12 +40,14 @@ def seeded_model(model: Model, network: Network, plan: Plan, tasks: Iterable[Tas
         return model, network
     proto = onnx.load_from_string(model.onnx)
     names = _weight_names(proto, network, plan, tasks)
-    for span in _SPANS:
-        weights = {name: make(operand) for name, operand in seeded_values(network, names, span).items()}
-        seeded = Network(_with_weights(proto, weights), network.widened)
-        is_finite = _level(seeded, weights)
-        if is_finite:
+    candidates = []
+    for recipe in _RECIPES:
+        weights = _drawn(network, names, recipe.span)
+        peak = _level(Network(_with_weights(proto, weights), network.widened), weights, recipe.size)
+        candidates.append((peak, weights))
+        if peak < _LARGEST_VALUE:
             break
+    _, weights = min(candidates, key=lambda candidate: candidate[0])
     serialised = _with_weights(proto, weights)
     return Model(model.name, serialised, has_weights=False), Network(serialised, network.widened)
 
@@ -60,29 +75,41 @@ def _with_weights(proto: onnx.ModelProto, weights: dict[str, Array]) -> bytes:
     return serialised
 
 
-def _level(network: Network, weights: dict[str, Array]) -> bool:
-    """Scales `weights` so that each layer's result has a size of one, and so no depth overflows or fades.
+def _drawn(network: Network, names: Sequence[str], span: tuple[float, float]) -> dict[str, Array]:
+    scalars = [name for name in names if network.constants[name].size == 1]
+    operands = seeded_values(network, names, span) | seeded_values(network, scalars, _SCALAR_SPAN)
+    weights = {name: make(operand) for name, operand in operands.items()}
+    # A clip's lower bound must stay below its upper one.
+    small = {name for node in network.nodes if node.op == "Clip" for name in node.inputs[1:2]}
+    small |= {name for node in network.nodes if node.op in PRODUCTS for name in node.inputs[2:]}
+    for name in small & weights.keys():
+        weights[name] = np.asarray(weights[name] * _BIAS_SHARE, weights[name].dtype)
+    return weights
 
-    Returns whether the outputs are then finite.
+
+def _level(network: Network, weights: dict[str, Array], size: float) -> float:
+    """Scales `weights` so that each layer's result has that size, and so no depth overflows or fades.
+
+    Returns the largest value that the model then computes, which is infinite if an output is not finite.
     """
-    biases = {name for node in network.nodes if node.op in PRODUCTS for name in node.inputs[2:] if name in weights}
-    for name in biases:
-        weights[name] = weights[name] * weights[name].dtype.type(_BIAS_SHARE)
-    network.constants.update(weights)
     levelled: set[str] = set()
+    peaks = [0.0]
 
     def level(node: Node, result: Array) -> Array:
-        own = {name for name in node.inputs if name in weights}
-        if node.op not in PRODUCTS or own <= biases or result.dtype.kind != "f" or own & levelled:
+        if result.dtype.kind != "f":
             return result
-        size = float(np.sqrt(np.square(result, dtype=np.float64).mean()))
-        if not 0 < size < np.inf:
-            return result
-        for name in own:
-            weights[name] = network.constants[name] = weights[name] / size
-        levelled.update(own)
-        return result / size
+        own = weights.keys() & node.inputs
+        if node.op in PRODUCTS and own.intersection(node.inputs[:2]) and not own & levelled:
+            excess = float(np.sqrt(np.square(result, dtype=np.float64).mean())) / size
+            if 0 < excess < math.inf:
+                for name in own:
+                    weights[name] = weights[name] / excess
+                    network.constants[name] = weights[name]
+                levelled.update(own)
+                result = result / excess
+        peaks.append(float(np.abs(result).max(initial=0, where=np.isfinite(result))))
+        return result
 
     inputs = {name: make(operand) for name, operand in model_inputs(network).items()}
     outputs = Emulation(network).run(inputs, disturb=level)
-    return all(np.isfinite(values).all() for values in outputs.values())
+    return max(peaks) if all(np.isfinite(values).all() for values in outputs.values()) else math.inf
