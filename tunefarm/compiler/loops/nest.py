@@ -66,8 +66,8 @@ class Nest:
         self._bodies: list[list[Any]] = [[]]
         self._marks: list[tuple[str, str]] = []
         self._branches = 0
-        self._vector: tuple[Expr, int] | None = None
-        """The index and the extent of the vector loop that is open."""
+        self._vector: tuple[Expr, int, list[Any]] | None = None
+        """The index and the extent of the vector loop that is open, and the statements before it."""
 
     @property
     def in_vector(self) -> bool:
@@ -83,7 +83,7 @@ class Nest:
         self._bodies.append([])
         outside = self._vector
         if how == "vectorize":
-            self._vector = (index, extent)
+            self._vector = (index, extent, self._bodies[-2])
         yield index
         self._vector = outside
         body = self._close()
@@ -133,9 +133,10 @@ class Nest:
 
     def held(self, value: Expr) -> Expr:
         """A name for a value that passes through a register. TVM replaces the name from `let` by its expression."""
-        # TVM does not widen a buffer that is declared in a vector loop.
-        lane, lanes = self._vector or (0, 1)
-        register = self.scratch("held", lanes)
+        lane, lanes, statements = self._vector or (0, 1, self._bodies[-1])
+        register = declare("held", [lanes], scope="local")
+        # Inside a vector loop, TVM would shrink it to one element, which all lanes would then share.
+        statements.append(tirx.AllocBuffer(register))
         self.store(register, lane, value)
         return self.let(register[lane])
 

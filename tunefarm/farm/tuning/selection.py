@@ -67,8 +67,12 @@ class Selection:
         max_weights: int | None = None,
         fit: bool = True,
         tasks: Sequence[Task] = (),
+        counterparts: Mapping[str, str] | None = None,
     ) -> None:
-        """`max_weights` overrides the job's own. `fit` is false for `compiled_for`, which has another board's bound."""
+        """`max_weights` overrides the job's own. `fit` is false for `compiled_for`, which has another board's bound.
+
+        `counterparts` give, for workloads that the job lacks, its own for the same layer, whose schedule they take.
+        """
         self._database, self._job, self._call_all = database, job, call_all
         self.model = job_model(database, job)
         self.tasks = list(tasks) or jobs.job_tasks(database, job.id)
@@ -77,6 +81,8 @@ class Selection:
         """Kept code that was compiled again with float16's range checks, by its hash without them."""
         with database.reading() as connection:
             stored = task_results(connection, job)
+        self._inherited = self._inherited_results(stored, counterparts or {})
+        stored = {**stored, **self._inherited}
         results = {task: stored.get(task.workload, TaskResult(None, None, None)) for task in self.tasks}
         self.results = {task: replace(one, best=self._usable(task, one.best)) for task, one in results.items()}
         self._max_weights = max_weights or job.settings.max_weights
@@ -84,6 +90,16 @@ class Selection:
         self._plan = self._fit() if fit else {}
         self.as_stored = self.results == results
         """Whether these are the very kernels that the job's figures are of."""
+
+    def _inherited_results(
+        self, stored: Mapping[str, TaskResult], counterparts: Mapping[str, str]
+    ) -> dict[str, TaskResult]:
+        found = {}
+        for task in (task for task in self.tasks if task.workload in counterparts):
+            result = stored[counterparts[task.workload]]
+            if result.best and space_for(task, self.model.device).applies(result.best.schedule):
+                found[task.workload] = result
+        return found
 
     @cached_property
     def unmerged(self) -> "Selection":
@@ -148,7 +164,11 @@ class Selection:
             which = "Every kernel has" if len(unmeasured) == len(self.tasks) else f"{', '.join(unmeasured)}: each has"
             self.warnings.append(f"{which} a default schedule that no board has verified.")
         for task, result in self.results.items():
-            if result.best and kernels[task].trial_id is None:
+            if result.best and task.workload in self._inherited:
+                self.warnings.append(
+                    f"{task.name} was built again with its tuned schedule, and no board has verified that build."
+                )
+            elif result.best and kernels[task].trial_id is None:
                 self.warnings.append(
                     f"{task.name}: the code of trial {result.best.trial_id} was not kept. It was built again, "
                     "and no board has verified that build."
@@ -219,7 +239,8 @@ class Selection:
 
     def kernels(self, chosen: Mapping[Task, Standing | None]) -> dict[Task, ChosenKernel]:
         schedules = {task: (one or self._plan[task]).schedule for task, one in chosen.items()}
-        kept = {task: code for task, one in chosen.items() if one and (code := kept_code(self._database, one.trial_id))}
+        own = {task: one for task, one in chosen.items() if one and task.workload not in self._inherited}
+        kept = {task: code for task, one in own.items() if (code := kept_code(self._database, one.trial_id))}
         device = self.model.device
         missing = {task: schedules[task] for task in chosen if task not in kept}
         codes = {**self._range_checked(kept), **self._built(missing, device)}
