@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tunefarm.core.device import Device
@@ -77,6 +77,8 @@ class Replanned:
     tasks: Sequence[Task]
     plan: str
     notes: Sequence[str]
+    counterparts: Mapping[str, str] = field(default_factory=dict)
+    """For each workload that the job lacks, the job's own for the same layer."""
 
 
 def replan(source: JobModel, tasks: Sequence[Task]) -> Replanned | None:

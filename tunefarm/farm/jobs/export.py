@@ -97,7 +97,7 @@ def export_job(
         if may_differ and (new := builders.submit(calls.replan, source, selection.tasks).result()):
             source = replace(source, plan=new.plan)
             if _calls(new.tasks) != _calls(selection.tasks):
-                selection = select(tasks=new.tasks)
+                selection = select(tasks=new.tasks, counterparts=new.counterparts)
                 timing = None
                 notes += [*new.notes, _UNTUNED]
         kernels = selection.compiled_for(target) if target else selection.best()

@@ -52,6 +52,13 @@ class SharedHistory(BaseModel):
     def best(self, top: int) -> "SharedHistory":
         return self.model_copy(update={"trials": {workload: listed[:top] for workload, listed in self.trials.items()}})
 
+    def renamed(self, pairs: Sequence[tuple[str, str]]) -> "SharedHistory":
+        """With the trials of each pair's first workload under its second."""
+        moved = {new: self.trials[old] for old, new in pairs if old in self.trials}
+        olds = {old for old, _ in pairs}
+        others = {workload: listed for workload, listed in self.trials.items() if workload not in olds}
+        return self.model_copy(update={"trials": moved | others})
+
     def winners(self, tasks: Sequence[Task]) -> dict[str, Any] | None:
         """As a job stores them. None unless these are the sharer's own tasks, with one trial each."""
         if not self.device_key or self.trials.keys() != {task.workload for task in tasks}:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.cuda.toolchains import routes_for
+from tunefarm.compiler.graph.counterparts import former_workloads
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
@@ -128,6 +129,8 @@ def create_job(
     if settings.precision == "float16":
         choice = choose_kept(model, network, samples, shared.kept if shared else ())
     layers, plan = partition(network, settings.precision, choice.kept)
+    if shared:
+        shared = shared.renamed(former_workloads(network, settings.precision, choice.kept))
     tasks, plan = with_merges(layers, plan, lambda task: task.workload in shared.trials) if shared else (layers, plan)
     called = {task.workload for task in tasks}
     check_bound(tasks, device, settings.max_weights)
