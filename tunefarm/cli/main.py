@@ -10,6 +10,7 @@ import logging
 import os
 import pkgutil
 import sys
+import traceback
 from typing import Annotated, TextIO
 
 import typer
@@ -109,6 +110,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     carry_place(sys.argv[1:], {name: found for group in _groups() for name, found in _parameters(group).items()})
+    # A library's error may quote a model's names.
+    sys.excepthook = lambda _, error, __: say("".join(traceback.format_exception(error)).rstrip())
     if logging.lastResort:
         logging.lastResort.setFormatter(_PlainFormatter())
     try:

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from fastapi import Request, params
-from fastapi.dependencies.utils import field_annotation_is_sequence
 from fastapi.routing import APIRoute
 
 from tunefarm.core.errors import InputError
@@ -14,8 +13,12 @@ _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 _EMPTY_BODIES = (b"", b"{}", b"null")
 
 
+def _is_list(annotation: object) -> bool:
+    return list in map(get_origin, (annotation, *get_args(annotation)))
+
+
 def _repeatable(fields: Sequence[Any]) -> dict[str, bool]:
-    return {field.alias: field_annotation_is_sequence(field.field_info.annotation) for field in fields}
+    return {field.alias: _is_list(field.field_info.annotation) for field in fields}
 
 
 def _check(given: Iterable[tuple[str, object]], repeatable: Mapping[str, bool], place: str, takes: str) -> None:
