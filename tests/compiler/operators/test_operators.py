@@ -1,26 +1,15 @@
 """Our own operators against ONNX Runtime, and a sample of the ONNX standard's cases from file to bundle."""
 
-import json
-import os
-import pickle
-import subprocess
-import sys
-
 import pytest
 
 from benchmarks import onnx_cases
-from tests.compiler import board
-from tests.compiler.devices import SIMULATED_NANO
 from tests.compiler.operators.nodes import NODES, model_of
-from tunefarm.compiler.build import build_candidate, check_generic
+from tests.compiler.simulated import errors_of_defaults
+from tunefarm.compiler.build import check_generic
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import find_tasks, partition
-from tunefarm.compiler.reference import checks_of
-from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import InputError
-from tunefarm.sim import environment
-from tunefarm.target.runtime import runtime_library
 
 
 @pytest.mark.parametrize("name", NODES)
@@ -40,14 +29,7 @@ def test_on_a_simulated_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEFARM_CUDA_PATH", "")
     tasks = [find_tasks(model_of(name))[0] for name in ("antialiased", "top k", "running sum", "scatter", "remainder")]
     tasks.append(in_half("linear, odd"))
-    cases = [
-        (build_candidate(task, space_for(task, SIMULATED_NANO).default(), SIMULATED_NANO), checks_of(task).varied)
-        for task in tasks
-    ]
-    (tmp_path / "runtime.so").write_bytes(runtime_library(SIMULATED_NANO.cpu))
-    (tmp_path / "cases").write_bytes(pickle.dumps(cases))
-    command = [sys.executable, board.__file__, tmp_path / "runtime.so", tmp_path / "cases"]
-    errors = json.loads(subprocess.check_output(command, env={**os.environ, **environment(SIMULATED_NANO, tmp_path)}))
+    errors = errors_of_defaults(tasks, tmp_path)
     assert max(errors[:-1]) < 2e-5
     assert errors[-1] < 2e-3
 

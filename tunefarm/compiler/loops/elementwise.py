@@ -1,6 +1,7 @@
 """ONNX's elementwise operators as expressions that vectorise."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 
@@ -10,7 +11,8 @@ from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.nest import ZERO, Expr, Nest, number
 
-_EXPONENTIAL = frozenset({"Elu", "Erf", "Exp", "Gelu", "Mish", "Sigmoid", "Softplus", "Tanh"})
+_EXPONENTIAL = frozenset({"Elu", "Erf", "Exp", "Gelu", "Mish", "Sigmoid", "Softplus", "Tanh", "TanhOfSoftplus"})
+_REPEAT_THEIR_OPERAND = _EXPONENTIAL | {"Abs", "HardSwish", "LeakyRelu", "PRelu"}
 _MOST_CHEAP_STEPS = 4
 _SOFTPLUS_IS_LINEAR = 20.0
 
@@ -41,6 +43,25 @@ def _joined(steps: Sequence[Node], on_gpu: bool) -> list[Node]:
     return [step for step in joined if step.outputs[0] in read or step is joined[-1]]
 
 
+def _shared_results(steps: Sequence[Node]) -> set[str]:
+    """The results that are read more than once, and are too long to be written out at each reading.
+
+    TVM writes a name out wherever it is read, so a chain's size would otherwise multiply at each of them.
+    """
+    repeats = [2 if step.op in _REPEAT_THEIR_OPERAND else 1 for step in steps]
+    reads = Counter(name for step, count in zip(steps, repeats, strict=True) for name in step.inputs * count)
+    lengths = Counter[str]()
+    shared = set()
+    for step, count in zip(steps, repeats, strict=True):
+        own = _MOST_CHEAP_STEPS + 1 if step.op in _EXPONENTIAL else 1
+        length = own + count * sum(lengths[name] for name in step.inputs)
+        if length > _MOST_CHEAP_STEPS and reads[step.outputs[0]] > 1:
+            shared.add(step.outputs[0])
+        else:
+            lengths[step.outputs[0]] = length
+    return shared
+
+
 class Elementwise:
     def __init__(self, nest: Nest, on_gpu: bool, for_half: bool) -> None:
         self._nest, self._on_gpu, self._for_half = nest, on_gpu, for_half
@@ -52,8 +73,11 @@ class Elementwise:
 
     def run(self, steps: Sequence[Node], values: dict[str, Expr]) -> Expr:
         """Adds each step's result to `values`, and returns the last."""
-        for step in _joined(steps, self._on_gpu):
-            values[step.outputs[0]] = self._nest.let(self._apply(step, [values.get(name) for name in step.inputs]))
+        joined = _joined(steps, self._on_gpu)
+        shared = _shared_results(joined)
+        for step in joined:
+            name = self._nest.held if step.outputs[0] in shared else self._nest.let
+            values[step.outputs[0]] = name(self._apply(step, [values.get(each) for each in step.inputs]))
         return values[steps[-1].outputs[0]]
 
     def _apply(self, step: Node, inputs: list[Expr]) -> Expr:

@@ -18,6 +18,8 @@ from tunefarm.compiler.loops.operators.call import table
 from tunefarm.compiler.loops.operators.importer import import_task
 from tunefarm.compiler.loops.sums import LOWERINGS
 
+_MOST_COPIES = 4
+
 
 def generic_function(definition: Definition) -> tirx.PrimFunc:
     """One function that takes the task's inputs and then its outputs."""
@@ -83,15 +85,61 @@ class _ConstantsAsCode(relax.PyExprMutator):  # type: ignore[misc]
 
 
 def inlined_blocks(schedule: s_tir.Schedule, most_repeats: int) -> Iterator[tuple[Any, list[Any]]]:
-    """Inlines each block whose work that repeats at most so often. Gives the others, with their independent loops."""
+    """Inlines each block whose work that repeats at most so often. Gives the others, with their independent loops.
+
+    Inlining copies a block's expression to each place that reads it, and along a chain those copies multiply. So a
+    block that is read in many places stays, and if they all read one element, it moves into its reader's loops.
+    """
     root = schedule.get_sblock("root")
+    moved = set()
     for block in reversed(schedule.get_child_blocks(root)):
-        uses = sum(extent(schedule, schedule.get_loops(consumer)) for consumer in schedule.get_consumers(block))
-        if uses <= most_repeats * extent(schedule, schedule.get_loops(block)) or not schedule.get(block).reads:
-            with suppress(s_tir.ScheduleError):
+        writer = schedule.get(block)
+        consumers = schedule.get_consumers(block)
+        readers = [schedule.get(consumer) for consumer in consumers]
+        nests = _distinct_nests(schedule, consumers)
+        uses = sum(extent(schedule, loops) for loops in nests)
+        if writer.reads and uses > most_repeats * extent(schedule, schedule.get_loops(block)):
+            continue
+        with suppress(s_tir.ScheduleError):
+            if not writer.reads or sum(len(_loads(reader, writer)) for reader in readers) <= _MOST_COPIES:
                 schedule.compute_inline(block)
+            elif len(nests) == 1 and nests[0] and all(_is_elementwise(reader, writer) for reader in readers):
+                schedule.compute_at(block, nests[0][-1])
+                moved.add(writer.name_hint)
+                schedule.set_scope(block, 0, "local")
     for block in schedule.get_child_blocks(root):
-        yield block, _independent_loops(schedule, block)
+        if schedule.get(block).name_hint not in moved:
+            yield block, _independent_loops(schedule, block)
+
+
+def _distinct_nests(schedule: s_tir.Schedule, blocks: list[Any]) -> list[list[Any]]:
+    """The loops around each block, given once for blocks that share them."""
+    nests = {}
+    for block in blocks:
+        loops = schedule.get_loops(block)
+        nests[schedule.get(loops[-1] if loops else block)] = loops
+    return list(nests.values())
+
+
+def _loads(reader: s_tir.SBlock, writer: s_tir.SBlock) -> list[tvm.ir.TensorLoad]:
+    """The places where one block's expression reads another's result."""
+    found: list[tvm.ir.TensorLoad] = []
+    tvm_ffi.structural_walk(reader.body, (tvm.ir.TensorLoad, found.append))
+    return [load for load in found if any(load.source.same_as(region.source) for region in writer.writes)]
+
+
+def _is_elementwise(reader: s_tir.SBlock, writer: s_tir.SBlock) -> bool:
+    """Whether neither sums, and each of the reader's results needs only the writer's at the same place."""
+    if any(axis.iter_type != tirx.IterVar.DataPar for axis in (*reader.iter_vars, *writer.iter_vars)):
+        return False
+    sizes = [int(axis.dom.extent) for axis in reader.iter_vars]
+    if sizes != [int(size) for size in writer.writes[0].source.shape]:
+        return False
+    return all(
+        size == 1 or index.same_as(axis.var)
+        for load in _loads(reader, writer)
+        for size, index, axis in zip(sizes, load.indices, reader.iter_vars, strict=True)
+    )
 
 
 def extent(schedule: s_tir.Schedule, loops: list[Any]) -> int:
