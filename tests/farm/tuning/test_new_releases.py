@@ -14,9 +14,11 @@ from tunefarm.compiler.variants.registry import VARIANTS
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.compiler.variants.variant import Knob
 from tunefarm.core.tuning import Schedule
+from tunefarm.farm.builders import calls
 from tunefarm.farm.tuning.restore import restore
 from tunefarm.store import schema
 from tunefarm.store.jobs import job_tasks
+from tunefarm.store.results import task_results
 
 EVERY_KIND = ["search", "default", "recheck"]
 
@@ -127,9 +129,29 @@ def test_a_new_rule_for_cutting_graphs_leaves_the_job_its_plan(tuned, monkeypatc
     assert exported(lab, job) == before
     (tmp_path / "retrained.onnx").write_bytes(model(seed=1).onnx)
     assert exported(lab, job, weights=str(tmp_path / "retrained.onnx")) == before
-    (tmp_path / "other.onnx").write_bytes(model(limit=5.0).onnx)
+
+
+def test_a_scalar_that_was_compiled_in_can_be_retrained_and_keeps_its_schedule(real_lab, monkeypatch, tmp_path):
+    lab = real_lab()
+    with monkeypatch.context() as older_release:
+        older_release.setattr(partition, "trained_scalars", lambda _: ())
+        job = lab.submit(model(limit=0.75), trials=8)
+    assert lab.run(job) == "done"
+    before = exported(lab, job)
+    (tmp_path / "same.onnx").write_bytes(model(seed=1, limit=0.75).onnx)
+    assert exported(lab, job, weights=str(tmp_path / "same.onnx")) == before
+
+    built = []
+    build = calls.build_candidate
+    monkeypatch.setattr(calls, "build_candidate", lambda *given: built.append(given) or build(*given))
+    (tmp_path / "other.onnx").write_bytes(model(seed=1, limit=0.3125).onnx)
     _, _, verified, warnings = exported(lab, job, weights=str(tmp_path / "other.onnx"))
-    assert not verified and "differ from those that the job tuned" in warnings[0]
+    assert not verified and "built again with its tuned schedule" in warnings[-1]
+    ((task, schedule, _),) = built
+    with lab.database.reading() as connection:
+        (result,) = task_results(connection, lab.job(job)).values()
+    assert schedule == result.best.schedule
+    assert "0.3125" not in task.definition
 
 
 def test_a_winner_whose_code_was_not_kept_is_not_called_verified(tuned):

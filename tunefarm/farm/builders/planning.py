@@ -62,7 +62,7 @@ class PlannedModel:
         pairs = counterparts(with_merges(layers, plan, bool)[1], self.network, own_plan, own)
         inherited = {new: old for new, old in pairs if old in self._workloads and new not in self._workloads}
         tasks, plan = with_merges(layers, plan, lambda task: self._has(task) or task.workload in inherited)
-        return Replanned(tasks, plan.to_json(), notes)
+        return Replanned(tasks, plan.to_json(), notes, inherited)
 
     def _new_survey(self) -> Survey | None:
         if self.precision != "float16" or not self.model.has_weights:
