@@ -42,7 +42,7 @@ class OwnAgentTransport(AgentTransport):
                     stdout=theirs.fileno(),
                     stderr=subprocess.DEVNULL,
                     env={**os.environ, "TUNEFARM_INSTANCE": _INSTANCE},
-                    start_new_session=True,
+                    process_group=0,
                 )
         except OSError as error:
             ours.close()
