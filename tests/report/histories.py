@@ -14,6 +14,7 @@ from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import KernelCode, Outcome, Schedule, Task
 from tunefarm.store import jobs, schema, standings
 from tunefarm.store.devices import note_board
+from tunefarm.store.measurements import keep_measurement
 from tunefarm.store.results import finish, task_results
 from tunefarm.store.trials import add_trial
 
@@ -79,6 +80,13 @@ class History:
         with self.database.reading() as connection:
             timed = task_results(connection, self.job)
         finish(self.database, self.job.id, timed, timing)
+        return self
+
+    def profile(self, calls_ms):
+        """Each call is (task, ms)."""
+        calls = [{"task": task, "ms": ms, "bytes": 10**6, "bound": "memory"} for task, ms in calls_ms]
+        peaks = {"gflops": 100, "bandwidths": [{"bytes": 10**7, "gb_per_s": 10}]}
+        keep_measurement(self.database, self.job.id, "profile", {"peaks": peaks, "kernels": calls})
         return self
 
     def retarget(self):

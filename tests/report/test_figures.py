@@ -5,10 +5,17 @@ import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from sqlalchemy import update
 
 import tunefarm
 from tests.report.histories import TRICKY, History, tricky
+from tunefarm.core.model_timing import ModelTiming
+from tunefarm.core.runner import Sensors
+from tunefarm.report.pages import findings
+from tunefarm.report.pages.render import job_context
 from tunefarm.report.plots import figures
+from tunefarm.report.plots.roofline import plot_roofline
+from tunefarm.store import schema
 
 pytestmark = pytest.mark.filterwarnings("error")
 PLOTS = [name for name in tunefarm.__all__ if name.startswith("plot_")]
@@ -63,7 +70,68 @@ def test_kernel_bars_count_each_call(history):
     history.defaults().trial("a", 5)
     ax = tunefarm.plot_kernels(history.read(), ax=axes())
     assert [bar.get_width() for bar in ax.patches] == [8, 10, 8, 5]
-    assert "5.00 ms · 2.0× · 20.0 GFLOPS" in words(ax) and "b (2 calls)" in words(ax)
+    assert "5.00 ms · 38% · 2.0× · 20.0 GFLOPS" in words(ax) and "b (2 calls)" in words(ax)
+
+
+def test_every_view_names_the_layer_that_is_slowest_inside_the_model(history):
+    history.defaults(a_ms=30).profile([("a", 4), ("b", 3), ("b", 3)]).finish(ModelTiming(5))
+    job = history.read()
+    assert job.tasks[["share", "in_model_ms"]].to_numpy().tolist() == [[0.4, 2], [0.6, 3]]
+    assert findings.on_time(job)[0] == "The slowest layer is b (2 calls), with 60% of the whole model's time."
+    assert [bar.get_width() for bar in tunefarm.plot_kernels(job, ax=axes()).patches] == [3, 2]
+    roofline = plot_roofline(job, ax=axes())
+    assert [text.get_text() for text in roofline.get_legend().get_texts()][:2] == ["b, 60%", "a, 40%"]
+
+
+def test_a_profile_of_other_kernels_ranks_nothing(history):
+    job = history.defaults().profile([("merged", 4)]).finish(ModelTiming(5)).read()
+    assert findings.on_time(job)[0] == "The slowest layer is a, with 56% of the sum of kernels, each timed alone."
+    assert "merged" not in words(plot_roofline(job, ax=axes()))
+
+
+def test_a_layer_that_was_merged_away_has_no_time(history, database):
+    history.defaults().trial("b", 3)
+    with database.writing() as connection:
+        connection.execute(update(schema.tasks).where(schema.tasks.c.workload == "b").values(weight=0))
+    job = history.read()
+    assert [label.get_text() for label in tunefarm.plot_kernels(job, ax=axes()).get_yticklabels()] == ["a"]
+    assert [task["run_ms"] for task in job_context(job)["tasks"]] == [10, None]
+
+
+def test_the_best_so_far_runs_through_the_trials_though_a_later_timing_was_slower(history):
+    history.defaults().trial("a", 2)
+    history.time_again("a", {3: 7})
+    _, _, best, _, chosen = tunefarm.plot_trials(history.read(), "a", ax=axes()).lines
+    assert (list(best.get_ydata()), list(chosen.get_ydata())) == ([10, 2], [7])
+
+
+def test_a_narrow_figure_holds_all_its_words_at_a_size_that_can_be_read(database, monkeypatch):
+    names = ("depthwise 3×3/2 1024 @112×112 +add, pointwise 1024→2048 @56×56", "b")
+    history = History(database, "a-job-with-a-name-that-is-rather-long", names, "nano-on-the-top-shelf")
+    history.state(0, "running")
+    history.defaults(1234, 400).trial("a", 900, predicted_ms=800, sensors=Sensors(temp_c=61, throttled=True))
+    history.event(5, "board_lost", "cable", "board")
+    history.profile([(names[0], 900), ("b", 400), ("b", 400)]).finish(
+        ModelTiming(1700, (1600, 1800), 2000, 1.2, (1, 2))
+    )
+    job = history.read()
+    drawn = []
+    draw_text = Text.draw
+
+    def record(text, renderer):
+        draw_text(text, renderer)
+        if text.get_visible() and text.get_text().strip():
+            drawn.append(text)
+
+    monkeypatch.setattr(Text, "draw", record)
+    for name in figures.FIGURES:
+        drawn.clear()
+        figures.draw(job, name, narrow=True)
+        page = drawn[0].figure.bbox
+        for text in set(drawn):
+            box = text.get_window_extent()
+            assert box.x0 >= 0 and box.x1 <= page.x1 and box.y0 >= 0 and box.y1 <= page.y1, (name, text)
+            assert text.get_fontsize() / 72 * text.figure.dpi * 348 / page.width >= 12, (name, text)
 
 
 def test_an_outage_is_shaded_where_it_happened(history):

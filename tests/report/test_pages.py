@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tarfile
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -11,9 +12,10 @@ import requests
 from playwright.sync_api import expect
 
 from tests.farm.conftest import network
-from tests.report.histories import TRICKY, History, tricky
+from tests.report.histories import START, TRICKY, History, tricky
 from tunefarm import Results
 from tunefarm.boards.session.token import load_token
+from tunefarm.core.model_timing import ModelTiming
 from tunefarm.report.plots.figures import FIGURES
 
 PATIENCE = {"timeout": 120_000}
@@ -42,6 +44,12 @@ def whole_figures(page):
     return page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
 
 
+def places(page):
+    """Where on the page the jobs' cards and buttons are."""
+    place = "node => [node.offsetLeft, node.offsetTop, node.offsetWidth, node.offsetHeight]"
+    return page.locator(".job, .controls button").evaluate_all(f"nodes => nodes.map({place})")
+
+
 def test_the_report_opens_offline_and_keeps_names_as_text(cli, database, page, tmp_path):
     tricky(database)
     cli("report", TRICKY, "-o", tmp_path / "report.html", "--results", database.folder)
@@ -67,14 +75,19 @@ def test_the_dashboard_follows_the_store_and_says_when_it_cannot(database, page)
 
         page.locator("#job-1 h3 a").click()
         page.wait_for_url("**/jobs/1")
-        assert page.locator("img").count() == whole_figures(page) == len(FIGURES)
+        expect(page.locator("img")).to_have_count(len(FIGURES), **PATIENCE)
+        assert whole_figures(page) == len(FIGURES)
         assert not page.errors and all(asked.startswith((url, "data:")) for asked in page.urls)
 
         for path in ("jobs/9", "jobs/1/nothing.png", "layout.html"):
             assert ask(f"{url}/dashboard/{path}").status_code == 404
+        for path, page_path in (("", ""), ("/", ""), ("/jobs/", ""), ("/jobs/1/", "dashboard/jobs/1")):
+            assert ask(f"{url}/dashboard{path}").url == f"{url}/{page_path}"
         History(database, "no device", device=None).state(0, "paused")
         assert "Nothing has been measured." in ask(f"{url}/dashboard/jobs/2").text
     expect(page.locator("#offline")).to_contain_text("out of date", **PATIENCE)
+    page.get_by_role("button", name="Dismiss").click()
+    expect(page.locator("#offline")).to_be_hidden()
 
 
 def test_plot_and_report_give_the_same_through_a_daemon(cli, database, tmp_path):
@@ -88,7 +101,7 @@ def test_plot_and_report_give_the_same_through_a_daemon(cli, database, tmp_path)
             assert ask(f"{url}/api/v1/figures?{query}").status_code == status
     here, there = ({path.name: path.read_bytes() for path in (tmp_path / each).iterdir()} for each in ("here", "there"))
     assert here == there and set(here) == {"comparison.png", "comparison-time.png"}
-    assert (tmp_path / "two.html").read_text().count("data:image/png") == len(FIGURES)
+    assert (tmp_path / "two.html").read_text().count("<picture") == len(FIGURES)
 
 
 def test_a_link_signs_a_browser_in_and_no_cookie_can_steer(cli, database, page):
@@ -107,9 +120,13 @@ def test_a_link_signs_a_browser_in_and_no_cookie_can_steer(cli, database, page):
         page.once("dialog", lambda dialog: dialog.dismiss())
         page.get_by_role("button", name="Remove").click()
         assert len(Results(database.folder).jobs()) == 1
+        page.route("**/*.png*", lambda route: route.abort())
+        page.locator("h3 a").click()
+        page.wait_for_url("**/jobs/1")
         page.once("dialog", lambda dialog: dialog.accept())
         page.get_by_role("button", name="Remove").click()
         expect(page.get_by_text("No jobs yet")).to_be_visible(**PATIENCE)
+        expect(page.locator("#outcome")).to_contain_text("Removed job.")
 
 
 @pytest.fixture
@@ -130,8 +147,10 @@ def test_a_real_job_is_watched_and_steered_from_the_dashboard(real_job, page):
         expect(count).not_to_have_text(before, **PATIENCE)
         assert int(count.inner_text()) > int(before)
 
+        before = places(page)
         page.get_by_role("button", name="Pause").click()
         expect(badge).to_have_text("paused", **PATIENCE)
+        assert places(page) == before
         assert state() == "paused"
         page.get_by_role("button", name="Resume").click()
         expect(badge).not_to_have_text("paused", **PATIENCE)
@@ -149,42 +168,60 @@ def test_a_real_job_is_watched_and_steered_from_the_dashboard(real_job, page):
         assert not page.errors
 
 
-@pytest.mark.parametrize("width", [390, 1280])
-def test_the_dashboard_is_legible_and_keeps_its_place(database, page, width):
-    for name in ("first", "second"):
-        History(database, name).defaults().state(3, "paused", "Run `tunefarm agent --key <b>k</b> -o agent.py` there.")
-    page.set_viewport_size({"width": width, "height": 800})
-
-    def in_view(locator):
-        box = locator.bounding_box()
-        return box["x"] >= 0 and box["x"] + box["width"] <= width
-
-    with daemon(database.folder, page) as url:
+def test_the_front_page_fits_a_phone_and_nothing_on_it_moves(database, page):
+    first = History(database, "first").defaults()
+    first.state(3, "paused", "Run `tunefarm agent --key <b>k</b> -o agent.py` there.")
+    History(database, "second").defaults().finish(ModelTiming(18)).state(3, "done")
+    page.set_viewport_size({"width": 390, "height": 800})
+    with daemon(database.folder, page):
         assert page.locator("#job-1 code").inner_text() == "tunefarm agent --key <b>k</b> -o agent.py"
+        resume = page.locator("#job-2").get_by_role("button", name="Resume")
+        expect(resume).to_be_disabled()
+        before = places(page)
         button = page.locator("#job-1 button").first
         button.focus()
+        first.now_s = time.time() - START
+        first.trial("a", 1, code_hash="faster")
+        first.state(4, "failed", "A long reason. " * 40)
+        expect(resume).to_be_enabled(**PATIENCE)
+        expect(page.locator("#job-2")).to_contain_text("Better kernels have since been found")
+        expect(page.locator("#job-1 .badge").first).to_have_text("failed", **PATIENCE)
+        expect(button).to_be_focused()
+
+        page.route("**/jobs/2/resume", lambda route: route.fulfill(status=409, json={"detail": "It cannot."}))
+        page.once("dialog", lambda dialog: dialog.accept("1,000"))
+        with page.expect_request("**/jobs/2/resume") as asked:
+            page.locator("#job-2").get_by_role("button", name="Add trials").click()
+        lifted = {"time_limit": None, "early_stopping": None, "trials_per_task": None, "until_converged": False}
+        assert asked.value.post_data_json["settings"] == {"trials": 1000, **lifted}
+        expect(page.locator("#outcome")).to_contain_text("It cannot.")
+        assert places(page) == before
+
         History(database, "third").defaults().state(3, "done")
         expect(page.locator("h3 a")).to_have_text(["third", "second", "first"], **PATIENCE)
-        expect(button).to_be_focused()
-        assert in_view(page.locator(".events .text").first)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
 
-        page.route("**/jobs/3/resume", lambda route: route.abort())
-        page.once("dialog", lambda dialog: dialog.accept("25"))
-        with page.expect_request("**/jobs/3/resume") as asked:
-            page.get_by_role("button", name="Add trials").click()
-        assert asked.value.post_data_json["settings"]["trials"] == 25
-        expect(page.locator("#outcome")).to_be_hidden(**PATIENCE)
 
-        page.route("**/*.png*", lambda route: route.abort())
-        page.goto(f"{url}/dashboard/jobs/1")
-        page.unroute("**/*.png*")
-        expect(page.locator("img").last).to_have_js_property("naturalWidth", 1500, **PATIENCE)
-        assert page.locator("img").first.bounding_box()["width"] >= 880
-        assert in_view(page.locator(".tasks th", has_text="Best"))
-        assert page.evaluate("document.documentElement.scrollWidth") == width
+def test_a_jobs_charts_fit_a_phone_and_finish_though_the_page_changes(database, page):
+    history = History(database).defaults()
+    history.state(3, "paused")
+    page.set_viewport_size({"width": 390, "height": 800})
+    held = []
+    abandoned = []
+    page.on("requestfailed", lambda request: abandoned.append(request.url))
+    with daemon(database.folder, page) as url:
+        page.route("**/progress.png*", lambda route: held.append(route), times=1)
+        page.goto(f"{url}/dashboard/jobs/1", wait_until="domcontentloaded")
+        history.state(4, "cancelled")
+        expect(page.locator("h1 .badge").first).to_have_text("cancelled", **PATIENCE)
+        assert sum(".png" in asked for asked in page.urls) == 1
+        held[0].continue_()
+        expect(page.locator("img")).to_have_count(len(FIGURES), **PATIENCE)
+        assert not abandoned and page.locator("#offline").is_hidden()
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [900] * len(FIGURES)
+        assert page.evaluate("[...document.querySelectorAll('img, td')].every(one => one.offsetWidth <= 348)")
+        assert page.evaluate("[...document.querySelectorAll('.scroll')].every(one => one.scrollWidth <= 348)")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
 
         assert page.goto(f"{url}/dashboard/jobs/9").status == 404
         expect(page.locator("h1")).to_have_text("No such job")
-        from_a_link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
-        for path, status in (("dashboard/jobs/1", 200), ("api/v1/jobs/1", 403)):
-            assert ask(f"{url}/{path}", headers=from_a_link).status_code == status

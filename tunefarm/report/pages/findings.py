@@ -64,7 +64,7 @@ def on_trust(job: JobResults) -> list[str]:
             f"The whole model, checked and timed on the board, took {verdicts.whole_model(status)}: "
             f"{status.model_ms / status.latency_ms - 1:+.1%} against the sum of its kernels."
         )
-        if status.model_ms / status.latency_ms - 1 > _NOISY:
+        if abs(status.model_ms / status.latency_ms - 1) > _NOISY:
             found[-1] += (
                 " Go by the whole model, unless the board was busy then: a kernel timed alone has the cache to itself, "
                 "and its time is corrected for a slow board."

@@ -119,7 +119,7 @@ def _kernel_labels(task: Mapping[Any, Any]) -> tuple[str, str]:
     parts = [number(task["run_ms"], " ms"), f"{task['share']:.0%}"]
     parts += [f"{task['speedup']:.1f}×"] if task["speedup"] > 0 else []
     parts += [number(task["run_gflops"], " GFLOPS")] if task["flops"] else []
-    return style.plain(task["name"], 46 - len(calls)) + calls, " · ".join(parts)
+    return style.plain(task["name"], 44 - len(calls)) + calls, " · ".join(parts)
 
 
 def plot_kernels(job: JobResults, *, ax: Axes | None = None) -> Axes:

@@ -26,7 +26,7 @@ WIDTH_IN, HEIGHT_IN = 10.0, 4.4
 NARROW_IN = 3.6
 """The width for a phone, where text keeps its size and the layout changes."""
 SMALL_PT = 9
-_NARROW_TITLE, _NARROW_LINE = 33, 46
+_NARROW_TITLE, _NARROW_LINE = 33, 48
 """Characters in a line."""
 
 
@@ -108,7 +108,7 @@ def legend(ax: Axes, entries: dict[str, Artist], **options: Any) -> None:
 
 def plain_ticks(axis: Axis, bins: int = 8, integer: bool = False) -> None:
     if is_narrow(axis.axes):
-        bins = min(bins, 4)
+        bins = min(bins, 5)
     axis.set_major_locator(MaxNLocator(bins, integer=integer, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
 

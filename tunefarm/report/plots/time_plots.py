@@ -61,8 +61,8 @@ def plot_time(job: JobResults, *, ax: Axes | None = None) -> Axes:
 
 
 def boards_height_in(job: JobResults, narrow: bool = False) -> float:
-    lanes = max(len(series.board_summary(job)), 2)
-    return 2.5 + 0.65 * lanes if narrow else 2.3 + 0.42 * lanes
+    lanes = len(series.board_summary(job))
+    return 2.6 + 0.65 * lanes if narrow else 2.3 + 0.42 * max(lanes, 2)
 
 
 def _half_lane(ax: Axes) -> float:

@@ -31,7 +31,7 @@ class _Grid:
     left_in: float
 
 
-_GRIDS = {False: _Grid(24, 3, 0.6, 0.55, 0.7), True: _Grid(12, 1, 0.95, 0.95, 0.72)}
+_GRIDS = {False: _Grid(24, 3, 0.6, 0.55, 0.7), True: _Grid(12, 1, 0.85, 0.95, 0.72)}
 """By whether the figure is narrow."""
 _PANEL_IN = 2.05
 _FAILED_AT = 0.96
@@ -127,8 +127,8 @@ def _draw_grid(ax: Axes, job: JobResults) -> Axes:
         panel = ax.inset_axes((left + column * width, bottom, width - 0.055, (cell_in - 0.6) / height_in))
         _draw_task(panel, job, task)
         unused = "" if task["weight"] else "not run: "
-        title = style.plain(unused + task["name"], 40 if narrow else 126 // columns)
-        panel.set_title(title, loc="left", fontsize=style.SMALL_PT, y=1, pad=4)
+        title = style.plain(unused + task["name"], 42 if narrow else 126 // columns)
+        panel.set_title(title, loc="left", fontsize=style.SMALL_PT, x=-0.22 if narrow else 0, y=1, pad=6)
         if column == 0:
             panel.set_ylabel("latency (ms)", fontsize=style.SMALL_PT)
         if index + columns >= len(shown):
