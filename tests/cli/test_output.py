@@ -37,10 +37,12 @@ def test_a_hint_stays_a_command(job):
     carry_place([], {})
 
 
-def test_a_librarys_error_cannot_steer_the_terminal(run, capsys):
-    run("--version")
-    sys.excepthook(ValueError, ValueError("node \x1b[2J"), None)
-    assert capsys.readouterr().err == "ValueError: node \\x1b[2J\n"
+def test_a_librarys_error_cannot_steer_the_terminal(run, monkeypatch):
+    def fail(*_):
+        raise ValueError("node \x1b[2J")
+
+    monkeypatch.setattr("tunefarm.daemon.farms.list_jobs", fail)
+    assert run("status", status=1).err.endswith("ValueError: node \\x1b[2J\n")
 
 
 def test_a_command_whose_reader_has_left_ends_quietly(here):

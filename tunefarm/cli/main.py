@@ -94,11 +94,13 @@ def _run() -> None:
     except TunefarmError as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        _flush(sys.stdout)
-        say(f"error: {error.filename or 'The output'} cannot be written: {error.strerror}. Free some space.")
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _flush(sys.stdout)
+            say(f"error: {error.filename or 'The output'} cannot be written: {error.strerror}. Free some space.")
+        else:
+            # Python would print it raw, and a library's error may quote a model's names.
+            say(traceback.format_exc().rstrip())
         sys.exit(1)
 
 
@@ -110,8 +112,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     carry_place(sys.argv[1:], {name: found for group in _groups() for name, found in _parameters(group).items()})
-    # A library's error may quote a model's names.
-    sys.excepthook = lambda _, error, __: say("".join(traceback.format_exception(error)).rstrip())
     if logging.lastResort:
         logging.lastResort.setFormatter(_PlainFormatter())
     try:
