@@ -179,8 +179,8 @@ class Examination:
         own = [case for case in self._manifest["cubins"] if case["arch"] == gpu["arch"]]
         loadable = [case for case in own if case["driver_version"] <= gpu["driver_version"]]
         if not loadable:
-            remedy = f"tunefarm toolchain install {_cuda(gpu['driver_version'])}"
-            raise Skipped(f"the kit has none for sm_{gpu['arch']} and this driver. Make it after `{remedy}`")
+            ptxas = f"the ptxas of CUDA {_cuda(gpu['driver_version'])}"
+            raise Skipped(f"the kit has none for sm_{gpu['arch']} and this driver, which takes {ptxas} on the host")
         self._check_case(max(loadable, key=lambda case: case["driver_version"]))
 
     def _check_source(self) -> None:
