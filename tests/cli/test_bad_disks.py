@@ -124,6 +124,8 @@ def test_a_rewrite_that_is_cut_short_is_finished_by_the_next_command(run, here, 
     copy = (here / "results/tunefarm.db-pending").readlink()
     assert [job["name"] for job in run("status", "--json").json] == ["new"]
     assert not copy.parent.exists()
+    (here / "results/tunefarm.db-pending").symlink_to(here / "net.cfg")
+    assert "tunefarm.db-pending" in run("status", status=1).err and (here / "net.cfg").exists()
 
 
 def test_a_folder_on_a_network_file_system_is_only_read(run, here, monkeypatch):

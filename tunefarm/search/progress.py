@@ -10,7 +10,7 @@ from tunefarm.core.tuning import Schedule, Space, Task
 
 FAILURE_LIMIT = 16
 LEADERS = 4
-NO_GAIN = "trials brought no gain"
+NO_GAIN = "brought no gain"
 EXHAUSTED = "every schedule in its space has been measured"
 _GAIN = 0.99
 _WINDOW = 16
@@ -86,7 +86,8 @@ class TaskProgress:
             grouped = "; ".join(f"{count} × {cause}" for cause, count in self._failures.most_common(4))
             return f"all of its {self._failures.total()} candidates failed: {grouped}"
         if limits.early_stopping and self._since_gain >= limits.early_stopping:
-            return f"its last {self._since_gain} {NO_GAIN}"
+            last = "trial" if self._since_gain == 1 else f"{self._since_gain} trials"
+            return f"its last {last} {NO_GAIN}"
         return EXHAUSTED if self.exhausted else None
 
     def allowance(self, limits: Limits) -> int:

@@ -20,7 +20,7 @@ from tunefarm.store.disks import free_bytes, scratch_folder
 _LOG = "-wal"
 _INDEX = "-shm"
 _LINK = "-pending"
-_NEARBY_COPY = "-new"
+_COPY = "-new"
 _MARGIN_BYTES = 1 << 20
 
 
@@ -46,8 +46,8 @@ def _write_back(path: Path, file: IO[bytes]) -> None:
     link = _beside(path, _LINK)
     copy = path.parent / link.readlink()
     with copy.open("rb") as source:
-        # After a restart, another user could have made a file of that name.
-        if os.fstat(source.fileno()).st_uid != link.lstat().st_uid:
+        # The link may have come with a folder from elsewhere, or another user may have made its file after a restart.
+        if copy.name != path.name + _COPY or os.fstat(source.fileno()).st_uid != link.lstat().st_uid:
             raise FileNotFoundError(copy)
         for suffix in (_LOG, _INDEX):
             _beside(path, suffix).unlink(missing_ok=True)
@@ -90,7 +90,7 @@ def _place_for_copy(path: Path, file: IO[bytes]) -> Path | None:
         # Every SQLite connection holds a lock on a part of the file for as long as it is open.
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # Shrinking the copy needs as much again for its log.
-        return scratch_folder(2 * _stored_bytes(path) + _MARGIN_BYTES) / path.name
+        return scratch_folder(2 * _stored_bytes(path) + _MARGIN_BYTES) / (path.name + _COPY)
     except (BlockingIOError, StoreUnavailable):
         return None
 
@@ -105,7 +105,7 @@ def _make_fit(copy: Path, room_bytes: int) -> None:
 
 def _point_at(copy: Path, path: Path) -> None:
     """If the change has made room, the copy moves to this disk first, since its own may not outlast a power cut."""
-    nearby = _beside(path, _NEARBY_COPY)
+    nearby = _beside(path, _COPY)
     size_bytes = copy.stat().st_size
     growth_bytes = max(0, size_bytes - path.stat().st_size)
     if free_bytes(path.parent) > size_bytes + growth_bytes + _MARGIN_BYTES:
