@@ -97,6 +97,7 @@ def test_a_bad_handshake_closes_the_connection_and_harms_nothing(agent, library)
     with agent.dial() as mute, closing(agent.client()) as client:
         assert rest_of(mute) == b""
         assert client.measure(request(library, "good")).outcome == "ok"
+    assert agent.log.count("Turned") == 5
 
 
 def test_a_bad_frame_closes_the_connection_and_harms_nothing(agent, library):

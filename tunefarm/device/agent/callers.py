@@ -5,7 +5,7 @@ import socket
 import ssl
 import time
 from contextlib import suppress
-from typing import Callable, Generator, List, NamedTuple, Optional
+from typing import Callable, Generator, List, NamedTuple, Optional, Union
 
 from tunefarm.device.agent.registration import (
     MAX_TEXT_BYTES,
@@ -81,7 +81,6 @@ class Caller:
 
     def listen(self) -> Optional[Admitted]:
         """Takes what has arrived, and waits for nothing."""
-        self.has_spoken = True
         if self._securing is None:
             self._hear_greeting()
             return None
@@ -95,6 +94,7 @@ class Caller:
         data = self.connection.recv(self._needed - len(self._heard))
         if not data:
             raise Hangup("it closed the connection")
+        self.has_spoken = True
         self._heard += data
         try:
             while len(self._heard) == self._needed:
@@ -118,7 +118,8 @@ class Callers:
 
     def admit(self, wait_s: float) -> Optional[Admitted]:
         """One that has just proved the token, if any. It is then the receiver's to close."""
-        ready = select.select([self._listener, *self._waiting], [], [], wait_s)[0]
+        watched: List[Union[socket.socket, Caller]] = [self._listener, *self._waiting]
+        ready = select.select(watched, [], [], wait_s)[0]
         for caller in [caller for caller in self._waiting if caller in ready]:
             try:
                 admitted = caller.listen()
@@ -156,6 +157,8 @@ class Callers:
                 self._turn_away(caller, "it said nothing")
 
     def _turn_away(self, caller: Caller, reason: str) -> None:
-        log(f"Turned {caller.peer} away: {reason}.")
+        # A daemon looks whether a board is there by connecting and hanging up.
+        if caller.has_spoken:
+            log(f"Turned {caller.peer} away: {reason}.")
         self._waiting.remove(caller)
         caller.connection.close()

@@ -105,4 +105,5 @@ def confirm(selection: Selection, folder: Path, pipeline: Pipeline) -> str | Non
     chosen = winners(rivals, [list(map(by_task, turns)) for turns in rounds_ms])
     selection.choose(chosen)
     changed = sum(chosen[task] != listed[0] for task, listed in rivals.items())
-    return f"{contested} tasks had close finalists. Inside the whole model, another one was faster in {changed}."
+    tasks = "1 task" if contested == 1 else f"{contested} tasks"
+    return f"{tasks} had close finalists. Inside the whole model, another one was faster in {changed}."
