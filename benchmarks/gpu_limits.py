@@ -51,6 +51,10 @@ BOARDS = {
 }
 """NVIDIA's figures for the fastest power mode; for the Orin Nano, as the Super."""
 _SCHEDULERS = 4
+_OVERFLOW_REPORT = re.compile(
+    r"(@!?P\d EXIT.*\n)(?:(?!.*EXIT).*\n){0,8}.*LDG\S*\.(?:CV|STRONG\.SYS).*\n(?:.*\n)*?.*\*/\s+EXIT.*\n"
+)
+"""What follows a range check's branch, and runs only after an overflow. It is known by its volatile load."""
 
 
 class Launch(NamedTuple):
@@ -149,7 +153,8 @@ def count(task: Task, schedule: Schedule, board: str, range_checks: bool = True)
     if range_checks:
         source = checked_source(source, definition_of(task), gpu)
     cubin, report = assemble(chain.assembler, make_ptx(chain.compiler, source, gpu.arch), gpu.arch)
-    kernels, usages = read_kernels(disassemble(cubin), capability(gpu.arch)), read_report(report)
+    listing = _OVERFLOW_REPORT.sub(r"\1", disassemble(cubin))
+    kernels, usages = read_kernels(listing, capability(gpu.arch)), read_report(report)
     bodies = dict(re.findall(r"(k_kernel\w*)\([^)]*\) \{\n(.*?)^\}", source, re.DOTALL | re.MULTILINE))
     is_conv, found = isinstance(definition_of(task).operator, Conv), []
     for index, launch in enumerate(launches):

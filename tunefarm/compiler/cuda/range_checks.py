@@ -30,28 +30,29 @@ _BY_HALF2 = 'asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(lost) : "r"(pair), "r"(0)
 """Zero times an infinity is NaN, so one instruction tests two halves."""
 _BY_INTEGERS = "lost |= ((pair & 0x7C007C00) + 0x04000400) & 0x80008000;"
 
-# A thread collects its findings in a register, and branches once, at its end.
+# A thread collects its findings in a register, and branches once, at its end. The pointer is volatile so that it is
+# read only behind that branch. Halves are packed by integer steps, since ptxas repeats a `mov.b32` for each use.
 _CHECKER = """\
-__device__ unsigned *FLAG;
+__device__ unsigned *volatile FLAG;
 struct tf_range {
   unsigned lost;
   __device__ __forceinline__ tf_range() : lost(0) {}
-  __device__ __forceinline__ ~tf_range() { if (lost && FLAG) *FLAG = 1; }
+  __device__ __forceinline__ ~tf_range() {
+    if (!lost) return;
+    unsigned *flag = FLAG;
+    if (flag) *flag = 1;
+  }
   __device__ __forceinline__ unsigned finite(unsigned pair) {
     TEST_PAIR
     return pair;
   }
-  __device__ __forceinline__ void finite(half low, half high) {
-    unsigned pair;
-    asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low.bits), "h"(high.bits));
-    finite(pair);
+  __device__ __forceinline__ unsigned finite(half low, half high) {
+    return finite(low.bits | (unsigned)high.bits << 16);
   }
-  __device__ __forceinline__ half finite(half value) { finite(value, value); return value; }
-  __device__ __forceinline__ half2 finite(half2 value) { finite(value.x, value.y); return value; }
-  __device__ __forceinline__ half4 finite(half4 value) {
-    finite(value.x, value.y);
-    finite(value.z, value.w);
-    return value;
+  __device__ __forceinline__ half finite(half value) { finite((unsigned)value.bits); return value; }
+  __device__ __forceinline__ unsigned finite(half2 value) { return finite(value.x, value.y); }
+  __device__ __forceinline__ uint2 finite(half4 value) {
+    return make_uint2(finite(value.x, value.y), finite(value.z, value.w));
   }
   __device__ __forceinline__ half narrow(float value) {
     lost |= fabsf(value) >= 65520.0f && fabsf(value) < CUDART_INF_F;
@@ -94,9 +95,14 @@ def _shows_lost_sums(definition: Definition) -> bool:
 
 
 def _check_stores(body: str, buffers: list[str]) -> str:
+    """A vector is stored as the words that were tested. Otherwise ptxas would pack its halves twice."""
     for name in buffers:
-        place = rf"{name}\[.*?\]|\*\(half\d\*\)\({name}\b.*?\)"
-        body = re.sub(rf"^( *(?:{place})) = (.*);$", r"\1 = range.finite(\2);", body, flags=re.MULTILINE)
+        for pattern, place in (
+            (rf"({name}\[.*?\])", r"\2"),
+            (rf"\*\(half2\*\)(\({name}\b.*?\))", r"*(unsigned*)\2"),
+            (rf"\*\(half4\*\)(\({name}\b.*?\))", r"*(uint2*)\2"),
+        ):
+            body = re.sub(rf"^( *){pattern} = (.*);$", rf"\1{place} = range.finite(\3);", body, flags=re.MULTILINE)
     return body
 
 
