@@ -80,8 +80,11 @@ def export(
             say(f"warning: The job has no weights, so there is no {PARAMS}. Give them with --weights.")
     if status.simulated:
         say("warning: These timings are simulated, and mean nothing for a real board.")
-    tell = say if is_stream(output) else print
-    tell(plain(f"Wrote {counted(count, 'record')} to {output}."))
+    written = f"Wrote {counted(count, 'record')} to {output}."
+    if is_stream(output):
+        say(written)
+    else:
+        print(plain(written))
 
 
 def _new_job(shared: "SharedHistory", model: str | None, flags: dict[str, Any]) -> "JobFile":

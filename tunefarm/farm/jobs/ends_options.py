@@ -14,7 +14,6 @@ from tunefarm.core.model import Model
 from tunefarm.core.records import Job
 from tunefarm.device.onboard.detect_options import DetectError
 from tunefarm.device.onboard.labels import read_labels
-from tunefarm.models.download import Progress
 from tunefarm.models.metadata import describe
 from tunefarm.models.options import parse_channel_values
 
@@ -62,16 +61,14 @@ def stated_ends(**options: Any) -> dict[str, Any]:
     return check(EndsOptions, options, "The options cannot be used").ends()
 
 
-def model_to_export(
-    job: Job, weights: str | None, ends: Mapping[str, Any], progress: Progress | None = None
-) -> tuple[Model, list[str]]:
+def model_to_export(job: Job, weights: str | None, ends: Mapping[str, Any]) -> tuple[Model, list[str]]:
     """The job's model with an export's own weights and ends, and warnings. It refuses those that spoil the head."""
     # Deferred, because every command reads these options, and onnx is slow to import.
     from tunefarm.models import load_model
     from tunefarm.models.ends import check_head
 
     spec = replace(job.model, weights=weights or job.model.weights, **ends)
-    model = load_model(spec, base=job.folder, progress=progress)
+    model = load_model(spec, base=job.folder)
     if ends.keys() & {"head", "names"}:
         check_head(model, spec)
     has_old_names = weights and model.metadata and job.model.names and "names" not in ends

@@ -19,8 +19,8 @@ from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.farm.jobs.ends_options import model_to_export
 from tunefarm.farm.jobs.submit import profile_device
 from tunefarm.farm.tuning.selection import Selection
-from tunefarm.models import load_model
 from tunefarm.models.download import Progress
+from tunefarm.models.loading import with_local_weights
 from tunefarm.models.options import is_download
 from tunefarm.store.database import Database
 from tunefarm.store.results import later_news, result_stands
@@ -31,18 +31,11 @@ _UNTUNED = (
 )
 
 
-def _for_builders(weights: str | None) -> str | None:
-    return str(Path(weights).absolute()) if weights and not is_download(weights) else weights
-
-
-def checked_weights(job: Job, weights: str | None, progress: Progress | None) -> tuple[str | None, bool]:
-    """Where builders find the given weights, and whether the model has any.
-
-    Bad weights are refused before the compiler is started, and a download is made where its progress can be shown.
-    """
-    weights = _for_builders(weights)
-    model = load_model(replace(job.model, weights=weights or job.model.weights), base=job.folder, progress=progress)
-    return weights, model.has_weights
+def weights_file(job: Job, weights: str | None, progress: Progress | None) -> str | None:
+    """Where builders find the given weights. A download is made here, where its progress can be shown."""
+    if weights and is_download(weights):
+        return with_local_weights(replace(job.model, weights=weights), job.folder, progress).weights
+    return weights and str(Path(weights).absolute())
 
 
 def _merges_carry_over(measured: Device, target: Device) -> bool:
@@ -74,8 +67,8 @@ def export_job(
     check_destination(folder)
     target = profile_device(board) if board else None
     most_bytes = check(JobSettings, {"max_weights": max_weights}, "The options cannot be used").max_weights
-    weights = _for_builders(weights)
-    model, notes = model_to_export(job, weights, ends or {}, progress)
+    weights = weights_file(job, weights, progress)
+    model, notes = model_to_export(job, weights, ends or {})
     job = replace(job, model=replace(job.model, **(ends or {})))
     if not (model.has_weights or random_weights):
         published = "" if Path(job.model.source).suffix else "fetch the model's own with --weights published, "

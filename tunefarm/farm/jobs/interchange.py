@@ -13,7 +13,7 @@ from tunefarm.core.staging import copy_access, staging_in
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
-from tunefarm.farm.jobs.export import checked_weights
+from tunefarm.farm.jobs.export import weights_file
 from tunefarm.farm.jobs.shared_history import SharedHistory, SharedTrial, decode_history, shared_trial
 from tunefarm.farm.tuning.selection import job_model
 from tunefarm.models.download import Progress
@@ -62,8 +62,7 @@ def export_history(
 ) -> int:
     """Writes each task's `top` best records into a new folder, and returns how many that made."""
     check_empty(folder)
-    weights, _ = checked_weights(job, weights, progress)
-    source = job_model(database, job, weights)
+    source = job_model(database, job, weights_file(job, weights, progress))
     records = [one for task in job_tasks(database, job.id) for one in _records(database, job, source.device, task, top)]
     with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders, new_folder(folder) as draft:
         builders.submit(calls.write_history, source, records, draft).result()

@@ -31,6 +31,7 @@ from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
 from tunefarm.models.ends import check_head
+from tunefarm.models.loading import with_local_weights
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
 from tunefarm.store.job_folders import new_job_folder
@@ -119,7 +120,8 @@ def create_job(
 ) -> Job:
     """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
     device = offline_device(settings)
-    model = load_model(spec, progress=progress)
+    spec = with_local_weights(spec, progress=progress)
+    model = load_model(spec)
     # A shared head that does not fit is only left out, since its trials are still of use.
     if not shared:
         check_head(model, spec)
@@ -137,7 +139,7 @@ def create_job(
     suggested = shared.suggestions(tasks) if shared else ()
     _check_generic_tasks(tasks)
     with new_job_folder(database, name, spec.source) as folder:
-        kept = keep_model(spec, folder, progress=progress)
+        kept = keep_model(spec, folder)
         share_model(database, folder, kept)
         keep_samples(folder, choice.samples)
         SelfTestSource(model, network, settings.precision, choice.kept).keep(folder)
