@@ -46,6 +46,7 @@ def test_real_model_of_opset_9(real_models):
 
 COLUMN = "k = Constant<value = float[4,1,1] {1, -2, 3, 0.5}>()"
 AROUND = "n = Constant<value_ints=[0,0,0,1,0,0,2,3]>()"
+WITHDRAWN = 'coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor"'
 SCALES = "s = Constant<value = float[4] {{1, 1, {0}, {0}}}>()"
 
 
@@ -69,6 +70,13 @@ SCALES = "s = Constant<value = float[4] {{1, 1, {0}, {0}}}>()"
         (11, "y = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)"),
         (11, "y = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[0,0,1,1], ceil_mode=1>(x)"),
         (17, "y = AveragePool<kernel_shape=[1,3], strides=[2,2], ceil_mode=1>(x)"),
+        (19, "y = AveragePool<kernel_shape=[2,3], strides=[3,2], ceil_mode=1, count_include_pad=1>(x)"),
+        (19, "y = MaxPool<kernel_shape=[1,2], strides=[3,3], dilations=[1,3], pads=[0,1,0,1], ceil_mode=1>(x)"),
+        (19, 'y = AveragePool<kernel_shape=[1,1], strides=[2,2], auto_pad="SAME_LOWER", ceil_mode=1>(x)'),
+        (17, 'y = MaxPool<kernel_shape=[3,3], dilations=[2,1], auto_pad="SAME_UPPER">(x)'),
+        (17, 'y = LpPool<kernel_shape=[1,3], strides=[3,1], auto_pad="SAME_UPPER">(x)'),
+        (10, 's = Constant<value = float[4] {1, 1, 0.7, 1.5}>() y = Resize<mode="nearest">(x, s)'),
+        (11, f"{SCALES.format(1.5)} r = Constant<value = float[0] {{}}>() y = Resize<{WITHDRAWN}>(x, r, s)"),
         (7, f"{CONVOLVED} y = BatchNormalization<spatial=1>(c, b, b, b, v)"),
         (21, "y = Gelu(x)"),
         (8, "p = Exp(x) k = ReduceMax<axes=[0], keepdims=0>(p) y = BatchNormalization<spatial=0>(x, k, k, k, k)"),
@@ -131,6 +139,12 @@ def test_weights_listed_as_inputs(tmp_path):
     onnx.save(model, path)
     assert operators_if_equal(path) == "Conv"
     assert [value.name for value in check_form(load(path)).input] == ["x"]
+
+
+def test_nodes_may_share_a_name(tmp_path):
+    model = load(save(tmp_path, "[same] r = Relu(x) [same] y = Neg(r)"))
+    x = noise(1, 4, 6, 6)
+    assert np.array_equal(run(model.onnx, {"x": x})["y"], -np.maximum(x, 0))
 
 
 def test_local_functions_are_inlined(tmp_path):

@@ -25,6 +25,11 @@ def deformed(g):
     return g.op("DeformConv", x, g.weight(6, 2, 3, 2), offsets, g.weight(6), mask, **settings)
 
 
+def largest_in_regions(g):
+    g.opset = 21  # ONNX Runtime has no later RoiAlign.
+    return g.op("RoiAlign", g.input(2, 2, 8, 9), g.input(5, 4), g.input(5, dtype="int64"), mode="max", output_width=3)
+
+
 NODES = {
     "linear, odd": resized((1, 2, 9, 15), [1.0, 1.0, 0.5, 0.5], mode="linear"),
     "linear, bytes": resized((1, 20, 31, 3), sizes=[1, 30, 17, 3], dtype="uint8", mode="linear"),
@@ -32,6 +37,20 @@ NODES = {
     "cubic": resized((1, 2, 5, 7), [1.0, 1.0, 1.7, 2.3], mode="cubic", coordinates="half_pixel_symmetric"),
     "nearest, ties": resized((1, 1, 14, 6), sizes=[1, 1, 21, 20], nearest_mode="round_prefer_ceil"),
     "cropped": resized((5, 6), "", [7, 4], [-0.2, 0.1, 0.9, 1.3], mode="linear", coordinates="tf_crop_and_resize"),
+    "cropped at its own scale": resized((5, 6), "", [5, 4], [0.2, 0.1, 0.7, 0.9], coordinates="tf_crop_and_resize"),
+    "cropped as it runs": lambda g: g.op(
+        "Resize",
+        g.input(5, 6),
+        g.input(4),
+        "",
+        [7, 4],
+        mode="linear",
+        coordinate_transformation_mode="tf_crop_and_resize",
+    ),
+    "norms of windows": lambda g: g.op(
+        "LpPool", g.input(1, 2, 8, 7), kernel_shape=[4, 3], strides=[3, 1], pads=[2, 2, 2, 1], ceil_mode=1, p=3
+    ),
+    "largest in regions": largest_in_regions,
     "wrap": lambda g: g.op("Pad", g.input(5, 6), [-1, 4, 3, -2], mode="wrap"),
     "reflect": lambda g: g.op("Pad", g.input(3, 6, dtype="int32"), [3, 2], "", [-1], mode="reflect"),
     "centre": lambda g: g.op("CenterCropPad", g.input(8, 5), [5, 8]),

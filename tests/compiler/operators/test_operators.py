@@ -46,7 +46,7 @@ def test_a_sample_of_the_standards_cases():
         (lambda g, x: g.op("Det", x), "its matrices have more than 5 rows"),
         (lambda g, x: g.op("DFT", g.op("Reshape", x, [4, 64, 1])), "tunefarm has no kernel for this operator"),
         (
-            lambda g, x: g.op("LpPool", g.op("Reshape", x, [1, 1, 4, 4, 4, 4]), kernel_shape=[2] * 4),
+            lambda g, x: g.op("MaxPool", g.op("Reshape", x, [1, 1, 4, 4, 4, 4]), kernel_shape=[2] * 4),
             r"tunefarm has no kernel for it with these attributes and inputs \(float32 1x1x4x4x4x4\)",
         ),
     ],

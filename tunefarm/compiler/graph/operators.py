@@ -179,7 +179,7 @@ def _upsampled(node: Node, network: Network) -> Piece | None:
     coordinates = settings.get("coordinate_transformation_mode", "half_pixel")
     rounds = settings.get("nearest_mode", "round_prefer_floor")
     centred = coordinates in ("half_pixel", "pytorch_half_pixel") and rounds.startswith("round")
-    if not centred and (coordinates, rounds) != ("asymmetric", "floor"):
+    if not centred and not (coordinates in ("asymmetric", "tf_half_pixel_for_nn") and rounds == "floor"):
         return None
     return Piece(node.inputs[0], 0, before[1], (after[2] // before[2], after[3] // before[3]))
 

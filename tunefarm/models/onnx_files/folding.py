@@ -20,14 +20,19 @@ from tunefarm.models.onnx_files.meanings import (
     disputed_sizes,
     drop_empty_windows,
     keep_old_resize,
+    settle_same_padding,
 )
 from tunefarm.models.onnx_files.operators import NOT_STANDARD, UNCOMPILABLE, Refusals, node_text
+from tunefarm.models.onnx_files.spelling import Spelling
+from tunefarm.models.onnx_files.transformers import attention, rotary_embedding
 
 _SHAPE_DATA_ELEMENTS = 1024
 """A constant that decides a shape is a short list; larger ones need not be copied for shape inference."""
 
 _KEEPS_VALUES = ("Cast", "Dropout", "Expand", "Flatten", "Identity", "Reshape")
 """These do nothing when their result has the type and shape of their input."""
+
+_SPELT_OUT = {"Attention": attention, "RotaryEmbedding": rotary_embedding}
 
 _REFUSED_TYPES = (TensorProto.BFLOAT16, TensorProto.STRING)
 
@@ -54,7 +59,7 @@ class Folding:
             if tensor.name in self._read:
                 self._add_stored(tensor.name, tensor)
         for node in source.node:
-            self._add_node(node)
+            self.add_node(node)
         if len(self.nodes) > MAX_NODES:
             raise InputError(f"{self.origin} has more than the limit of {MAX_NODES:,} nodes.")
 
@@ -62,6 +67,10 @@ class Folding:
         while name in self.tensors or name in self._aliases:
             name += "_"
         return name
+
+    def resolved(self, name: str) -> str:
+        """The tensor that a result turned out to be."""
+        return self._aliases.get(name, name)
 
     def add_constant(self, name: str, value: Array) -> str:
         self.constants[name] = value
@@ -72,7 +81,7 @@ class Folding:
         """Gives back its name to each output that turned out to be another tensor."""
         renamed: dict[str, str] = {}
         for name in outputs:
-            source = self._aliases.get(name, name)
+            source = self.resolved(name)
             if source not in self.tensors:
                 raise InputError(f"{self.origin} is not a valid ONNX model: nothing computes its output {name!r}.")
             if source == name and name in self.constants:
@@ -111,8 +120,8 @@ class Folding:
         self._reserve(name, tensor.data_type, tensor.dims)
         self.add_constant(name, numpy_helper.to_array(tensor))
 
-    def _add_node(self, node: NodeProto) -> None:
-        node.input[:] = [self._aliases.get(name, name) for name in node.input]
+    def add_node(self, node: NodeProto) -> None:
+        node.input[:] = list(map(self.resolved, node.input))
         for name in node.input:
             if name and name not in self.tensors:
                 raise InputError(f"{self.origin}: {node_text(node)} reads {name!r}, which nothing provides.")
@@ -127,7 +136,7 @@ class Folding:
             branch = attributes["then_branch" if self.constants[node.input[0]].item() else "else_branch"]
             self.read(branch)
             for name, value in zip(node.output, branch.output, strict=True):
-                self._aliases[name] = self._aliases.get(value.name, value.name)
+                self._aliases[name] = self.resolved(value.name)
         elif node.op_type == "GroupNormalization" and self.opset < 21:
             self.read(by_groups(node, self.tensors[node.input[0]][1]))
         else:
@@ -147,6 +156,10 @@ class Folding:
             raise self._refusal(node, UNCOMPILABLE[node.op_type])
         if node.op_type == "BatchNormalization" and graph.attribute(node, "training_mode"):
             raise InputError(f"{self.origin}: {node_text(node)} is in training mode. Export the model in eval mode.")
+        if node.op_type in _SPELT_OUT:
+            self._check(node)
+            _SPELT_OUT[node.op_type](Spelling(self, node))
+            return
         self._settle_meaning(node)
         results = self._infer(node)
         if node.op_type in _KEEPS_VALUES and list(results.values()) == [self.tensors[node.input[0]]]:
@@ -168,7 +181,7 @@ class Folding:
     def _settle_meaning(self, node: NodeProto) -> None:
         try:
             if node.op_type in ("AveragePool", "LpPool", "MaxPool"):
-                drop_empty_windows(node, self.tensors[node.input[0]][1][2:])
+                self._settle_pool(node)
             elif node.op_type == "TopK" and not graph.attribute(node, "sorted", 1):
                 # Any order is right then, but a kernel and its reference must agree on one.
                 graph.set_attributes(node, sorted=1)
@@ -182,10 +195,34 @@ class Folding:
                 # Exporters pass an empty tensor for an optional input that they leave out.
                 node.input[1:] = [name if name and 0 not in self.tensors[name][1] else "" for name in node.input[1:]]
                 if self._file_opset <= 10 and node.input[2] in self.constants:
-                    keep_old_resize(node, self.constants[node.input[2]])
+                    self._settle_old_resize(node)
                 self._settle_sizes(node)
         except Inexpressible as error:
             raise self._refusal(node, str(error)) from error
+
+    def _add_before(self, node: NodeProto, first: NodeProto, label: str) -> None:
+        """`first` does a part of the node's work, and the node then reads its result."""
+        first.name = first.output[0] = self.fresh_name(f"{node.output[0]}_{label}")
+        self._add_operator(first)
+        node.input[0] = first.output[0]
+
+    def _settle_pool(self, node: NodeProto) -> None:
+        extent = self.tensors[node.input[0]][1][2:]
+        if (skipped := settle_same_padding(node, extent)) is not None:
+            axes = range(2, 2 + len(extent))
+            node.input[0] = Spelling(self, node).op("Slice", node.input[0], skipped, extent, axes)
+        if first := drop_empty_windows(node, self.tensors[node.input[0]][1][2:]):
+            self._add_before(node, first, "pooled")
+
+    def _settle_old_resize(self, node: NodeProto) -> None:
+        """Nearest pixels were found by rounding up where an axis shrinks and down where it grows, so those go apart."""
+        scales = self.constants[node.input[2]]
+        if graph.attribute(node, "mode", b"nearest") == b"nearest" and scales.min() < 1 < scales.max():
+            first = copy.deepcopy(node)
+            first.input[2] = self.add_constant(self.fresh_name(f"{node.output[0]}_down"), np.minimum(scales, 1))
+            self._add_before(node, first, "shrunk")
+            node.input[2] = self.add_constant(self.fresh_name(f"{node.output[0]}_up"), np.maximum(scales, 1))
+        keep_old_resize(node, self.constants[node.input[2]])
 
     def _settle_sizes(self, node: NodeProto) -> None:
         """Axes whose sizes are disputed get them stated, and the others are resized first, by their scales."""
@@ -194,9 +231,7 @@ class Folding:
             return
         first, (output,) = copy.deepcopy(node), node.output
         first.input[2] = self.add_constant(self.fresh_name(f"{output}_scales"), found.other_scales)
-        first.name = first.output[0] = self.fresh_name(f"{output}_scaled")
-        self._add_operator(first)
-        node.input[0] = first.output[0]
+        self._add_before(node, first, "scaled")
         node.input[2:] = ["", self.add_constant(self.fresh_name(f"{output}_sizes"), found.sizes)]
 
     def _alone(self, node: NodeProto) -> ModelProto:
@@ -210,13 +245,14 @@ class Folding:
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         return graph.versioned_model(helper.make_graph([node], "node", inputs, outputs, small), self.opset)
 
-    def _infer(self, node: NodeProto) -> dict[str, TensorInfo]:
+    def _check(self, node: NodeProto) -> ModelProto:
+        """Refuses a node that is not valid. Gives a model of it alone, with what is known of its results' shapes."""
         model = self._alone(node)
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = model.ir_version, {"": self.opset}
         try:
             onnx.checker.check_node(node, context)
-            inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+            return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
         except onnx.checker.ValidationError as error:
             raise InputError(
                 f"{self.origin}: {node_text(node)} is not valid: its attributes, or the number of its inputs or "
@@ -224,8 +260,10 @@ class Folding:
             ) from error
         except onnx.shape_inference.InferenceError as error:
             raise self._misfit(node) from error
+
+    def _infer(self, node: NodeProto) -> dict[str, TensorInfo]:
         results = {}
-        for value in inferred.graph.output:
+        for value in self._check(node).graph.output:
             if node.op_type == "MaxUnpool" and len(node.input) > 2 and node.input[2] in self.constants:
                 # Shape inference does not read this input.
                 stated = self.constants[node.input[2]].tolist()

@@ -1,13 +1,16 @@
 """Nodes that onnx's own converter or shape inference reads differently from the runtimes, rewritten so all agree."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, version_converter
 
 from tunefarm.core.arrays import Array
 from tunefarm.models.graph import attribute, set_attributes
+
+_WITHDRAWN_MODE = b"tf_half_pixel_for_nn"
 
 
 class Inexpressible(Exception):
@@ -16,8 +19,6 @@ class Inexpressible(Exception):
 
 def keep_old_resize(node: NodeProto, scales: Array) -> None:
     """Opset 11 changed how pixels are picked, and the converter does not carry over all of the old way."""
-    if attribute(node, "mode", b"nearest") == b"nearest" and scales.min() < 1 < scales.max():
-        raise Inexpressible("it shrinks one axis and enlarges another, which later opsets round differently")
     rounding = "ceil" if scales.min() < 1 else "floor"
     set_attributes(node, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
 
@@ -38,25 +39,78 @@ def disputed_sizes(node: NodeProto, shape: Sequence[int], scales: Array) -> Disp
     return Dispute(sizes, np.where(disputed, 1, scales).astype(scales.dtype)) if disputed.any() else None
 
 
-def drop_empty_windows(node: NodeProto, extent: Sequence[int]) -> None:
-    """With ceil_mode, runtimes leave out a last window that starts in the padding; shape inference counts it."""
-    if not attribute(node, "ceil_mode") or attribute(node, "auto_pad", b"NOTSET") not in (b"NOTSET", b"VALID"):
-        return
+def settle_same_padding(node: NodeProto, extent: Sequence[int]) -> Array | None:
+    """States a pool's `SAME` padding where onnx reads it differently. Gives the pixels to skip first, if any.
+
+    ONNX Runtime leaves dilation out of the padding, and centres windows that are too short to cover the image.
+    """
+    mode = attribute(node, "auto_pad", b"")
+    if not mode.startswith(b"SAME"):
+        return None
+    strides = np.array(attribute(node, "strides", 1))
+    totals = (np.array(extent) - 1) // strides * strides + attribute(node, "kernel_shape") - extent
+    is_dilated = max(attribute(node, "dilations", [1])) > 1
+    if totals.min() >= 0 and not is_dilated and not attribute(node, "ceil_mode"):
+        return None
+    leads = np.trunc((totals + (mode == b"SAME_LOWER")) / 2).astype(int)
+    pads = np.array([leads, totals - leads])
+    if (is_dilated and totals.min() < 0) or (len(node.output) > 1 and leads.min() < 0):
+        raise Inexpressible("its SAME padding is negative")
+    set_attributes(node, auto_pad=None, pads=np.maximum(pads, 0).ravel().tolist())
+    return np.maximum(-leads, 0) if leads.min() < 0 else None
+
+
+def drop_empty_windows(node: NodeProto, extent: Sequence[int]) -> NodeProto | None:
+    """With ceil_mode, runtimes leave out a last window that starts in the padding; shape inference counts it.
+
+    The node gets the padding that its windows need instead. Where padding cannot stand for an axis's ceil_mode, the
+    node keeps only such axes, and this gives a pool over the others, which must run first.
+    """
+    if not attribute(node, "ceil_mode"):
+        return None
     rank = len(extent)
-    pads, kernel = attribute(node, "pads", [0] * 2 * rank), attribute(node, "kernel_shape")
-    strides, dilations = attribute(node, "strides", [1] * rank), attribute(node, "dilations", [1] * rank)
-    ends, dropped = [], False
-    for axis, size in enumerate(extent):
-        reach, step, filled = (kernel[axis] - 1) * dilations[axis] + 1, strides[axis], pads[axis] + size
-        last_start = -((reach - filled - pads[rank + axis]) // step) * step
-        if last_start >= filled:
-            last_start, dropped = last_start - step, True
-        ends.append(max(last_start + reach - filled, 0))
-    if not dropped:
-        return
-    if attribute(node, "count_include_pad") and any(new > old for new, old in zip(ends, pads[rank:], strict=True)):
-        raise Inexpressible("ceil_mode and count_include_pad treat its axes differently")
-    set_attributes(node, auto_pad=None, ceil_mode=None, pads=[*pads[:rank], *ends])
+    pads = np.reshape(attribute(node, "pads", [0] * 2 * rank), (2, rank))
+    kernel = np.array(attribute(node, "kernel_shape"))
+    strides = np.array(attribute(node, "strides", [1] * rank))
+    reach = (kernel - 1) * attribute(node, "dilations", 1) + 1
+    filled = pads[0] + extent
+    last_start = -((reach - filled - pads[1]) // strides) * strides
+    dropped = last_start >= filled
+    if not dropped.any():
+        return None
+    ends = np.maximum(last_start - strides * dropped + reach - filled, 0)
+    # ONNX Runtime takes no padding as wide as the kernel.
+    needs_ceil = (ends > pads[1]) & (bool(attribute(node, "count_include_pad")) | (ends >= kernel))
+    first = copy.deepcopy(node) if needs_ceil.any() else node
+    set_attributes(first, auto_pad=None, ceil_mode=None, pads=[*pads[0].tolist(), *ends.tolist()])
+    if first is node:
+        return None
+    if len(node.output) > 1:
+        raise Inexpressible("ceil_mode treats its axes differently, and its indices are used")
+    _pool_only(first, ~needs_ceil)
+    _pool_only(node, needs_ceil)
+    return first
+
+
+def _pool_only(node: NodeProto, axes: Array) -> None:
+    """Leaves the axes that are not marked as they are."""
+    for name, neutral in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0)):
+        if (values := attribute(node, name)) is not None:
+            set_attributes(node, **{name: np.where(np.resize(axes, len(values)), values, neutral).tolist()})
+
+
+def upgraded(model: ModelProto, opset: int) -> ModelProto:
+    """By onnx's converter, which refuses a Resize mode that opset 13 withdrew, and that the runtimes still take."""
+    withdrawn = set()
+    for node in model.graph.node:
+        if node.op_type == "Resize" and attribute(node, "coordinate_transformation_mode") == _WITHDRAWN_MODE:
+            withdrawn.add(node.output[0])
+            set_attributes(node, coordinate_transformation_mode=None)
+    converted = version_converter.convert_version(model, opset)
+    for node in converted.graph.node:
+        if withdrawn.intersection(node.output):
+            set_attributes(node, coordinate_transformation_mode=_WITHDRAWN_MODE)
+    return converted
 
 
 def by_groups(node: NodeProto, shape: Sequence[int]) -> GraphProto:

@@ -17,7 +17,7 @@ from tunefarm.models.limits import MAX_NODES, MAX_WEIGHT_BYTES, check_tensor, ch
 from tunefarm.models.onnx_files import float16
 from tunefarm.models.onnx_files.batch_norm import fold_batch_norms
 from tunefarm.models.onnx_files.folding import Folding, HalfLayers
-from tunefarm.models.onnx_files.meanings import spell_out_old_batch_norms
+from tunefarm.models.onnx_files.meanings import spell_out_old_batch_norms, upgraded
 from tunefarm.models.onnx_files.operators import Refusals, check_standard, node_text
 from tunefarm.models.onnx_files.padding import fold_padding
 from tunefarm.models.options import shapes_by_input
@@ -94,9 +94,19 @@ def _load(path: Path, spec: ModelSpec, widen: bool) -> Model:
         fold_padding(folded)
         float16.restore_ports(folded, list(inputs), outputs, halves)
         nodes = graph.needed_nodes(folded.nodes, outputs)
+        _name_apart(nodes)
         constants = folded.used_constants(nodes)
         data = graph.serialize(path.stem, nodes, folded.tensors, constants, list(inputs), outputs, folded.opset)
     return Model(path.stem, data, has_weights=True, metadata=metadata)
+
+
+def _name_apart(nodes: Sequence[onnx.NodeProto]) -> None:
+    """ONNX Runtime refuses a graph in which two nodes have one name."""
+    taken = set()
+    for node in nodes:
+        while node.name and node.name in taken:
+            node.name += f"/{next(filter(None, node.output))}"
+        taken.add(node.name)
 
 
 def check_same_network(model: Model, retrained: Model, origin: str) -> None:
@@ -197,7 +207,7 @@ def _upgrade(model: ModelProto, opset: int, path: Path) -> ModelProto:
     model.ir_version = max(model.ir_version, 4)
     spell_out_old_batch_norms(model.graph)
     try:
-        return version_converter.convert_version(model, graph.OPSET)
+        return upgraded(model, graph.OPSET)
     except Exception as error:  # It raises several kinds, and names no node.
         culprit = next((node for node in model.graph.node if _stops_upgrade(model, node)), None)
         raise InputError(

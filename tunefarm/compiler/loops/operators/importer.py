@@ -19,6 +19,7 @@ from tunefarm.compiler.graph.onnx_form import to_onnx
 from tunefarm.compiler.graph.sizes import LONGEST_SUM
 from tunefarm.compiler.loops.operators import arithmetic, movement, quantised, reductions, windows
 from tunefarm.compiler.loops.operators.call import Call, Unsupported, shape_of
+from tunefarm.compiler.loops.operators.regions import largest_in_regions
 from tunefarm.compiler.loops.operators.resize import resize
 from tunefarm.compiler.loops.operators.top_k import top_k
 
@@ -44,6 +45,7 @@ _OWN: dict[str, _Define] = {
     "IsInf": arithmetic.is_inf,
     "LayerNormalization": reductions.layer_normalization,
     "LpNormalization": reductions.lp_normalization,
+    "LpPool": windows.lp_pool,
     "MaxUnpool": movement.max_unpool,
     "MeanVarianceNormalization": reductions.mean_variance_normalization,
     "Mish": arithmetic.mish,
@@ -66,6 +68,8 @@ _OWN: dict[str, _Define] = {
 def _own(node: Node, call: Call) -> _Define | None:
     if node.op == "MaxPool" and len(node.outputs) > 1:
         return windows.max_pool_with_indices
+    if node.op == "RoiAlign" and node.attributes.get("mode") == "max":
+        return largest_in_regions
     if node.op in ("ReduceMax", "ReduceMin") and call.results[0].dtype == "bool":
         return partial(reductions.any_or_all, reduction=topi.max if node.op == "ReduceMax" else topi.min)
     if node.op == "Softmax" and call.results[0].shape[node.attributes.get("axis", -1)] > LONGEST_SUM:

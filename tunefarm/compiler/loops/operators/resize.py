@@ -34,7 +34,7 @@ class _Axis:
     before: int
     after: int
     scale: float
-    crop: tuple[float, float]
+    crop: tuple[Expr, Expr]
     coordinates: str
 
     def place(self, at: Expr) -> Expr:
@@ -56,9 +56,9 @@ class _Axis:
             case "align_corners":
                 return x * real(last) / real(self.after - 1) if self.after > 1 else real(0)
             case "tf_crop_and_resize" if self.after > 1:
-                return real(start * last) + x * real(end - start) * real(last) / real(self.after - 1)
+                return start * real(last) + x * (end - start) * real(last) / real(self.after - 1)
             case "tf_crop_and_resize":
-                return real((start + end) / 2 * last)
+                return (start + end) * real(0.5) * real(last)
         raise Unsupported(f"ONNX has no coordinate mode {self.coordinates!r}")
 
     def read(self, x: te.Tensor, at: tuple[Expr, ...], pixel: Expr) -> Expr:
@@ -102,9 +102,14 @@ def _changed_axes(call: Call) -> list[_Axis]:
         scales = call.constant(3, "sizes").astype("float32") / np.array(before, "float32")[named]
         if (policy := settings.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
-    crops = [(0.0, 1.0)] * len(named)
+    crops = [(real(0), real(1))] * len(named)
     if coordinates == "tf_crop_and_resize" and call.has(1):
-        crops = [(start, end) for start, end in call.constant(1, "region").reshape(2, -1).T]
+        region = call.inputs[1]
+        bounds = [
+            real(region[at]) if isinstance(region, np.ndarray) else call.tensor(1)[at].astype("float32")
+            for at in range(2 * len(named))
+        ]
+        crops = list(zip(bounds[: len(named)], bounds[len(named) :], strict=True))
     axes = (
         _Axis(index, before[index], after[index], float(scale), crop, coordinates)
         for index, scale, crop in zip(named, scales, crops, strict=True)
@@ -113,7 +118,8 @@ def _changed_axes(call: Call) -> list[_Axis]:
     def changes(axis: _Axis) -> bool:
         # Whatever the scales, ONNX Runtime copies an input that keeps its shape, and when antialiasing such an axis.
         resized = axis.before != axis.after if settings.get("antialias") else before != after
-        return (resized and axis.scale != 1) or axis.crop != (0, 1)
+        # Nor does it crop an axis whose scale is 1.
+        return resized and axis.scale != 1
 
     return sorted(filter(changes, axes), key=lambda axis: axis.index)
 

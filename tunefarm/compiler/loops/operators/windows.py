@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
+from operator import mul
 from typing import Any
 
 from tvm import te, tirx
@@ -75,6 +77,22 @@ def max_pool_with_indices(call: Call) -> list[te.Tensor]:
         return _flat([*at[:2], *pixel(at, winners[at])[::order]], [*shape[:2], *window.image[::order]])
 
     return [values, compute(shape, index, name="indices")]
+
+
+def lp_pool(call: Call) -> te.Tensor:
+    x = call.tensor(0)
+    shape = call.results[0].shape
+    window = _window(call, shape_of(x)[2:], call.attributes["kernel_shape"])
+    power = call.attributes.get("p", 2)
+
+    def total(*at: Expr) -> Expr:
+        taps = [steps(size) for size in window.kernel]
+        place = window.pixel(at[2:], [tap.var for tap in taps])
+        term = reduce(mul, [tirx.abs(x[(*at[:2], *place)])] * power)
+        return te.sum(tirx.if_then_else(_inside(place, window.image), term, tirx.const(0, x.dtype)), axis=taps)
+
+    totals = compute(shape, total, name="totals")
+    return compute(shape, lambda *at: tirx.power(totals[at], tirx.const(1 / power, x.dtype)), name="norms")
 
 
 def convolved(call: Call, x: te.Tensor, weights: te.Tensor) -> te.Tensor:
