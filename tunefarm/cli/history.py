@@ -150,7 +150,7 @@ def import_(
     accept_ctrl_c()
     from tunefarm.farm.jobs.interchange import read_history
 
-    given = {"weights": weights, "samples": samples, "name": name}
+    given: dict[str, Any] = {"weights": weights, "samples": samples, "name": name}
     given |= {"key": key, "tracker": tracker, "server_address": server_address}
     given |= {"trust_stock_servers": trust_stock_servers}
     flags = {field: value for field, value in given.items() if value is not None}
