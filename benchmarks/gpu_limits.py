@@ -21,7 +21,7 @@ from tvm import ir, tirx
 from benchmarks.machine_code import Block, Counts, disassemble, read_kernels
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.binary.codegen import generate_kernel
-from tunefarm.compiler.cuda.range_checks import checked_source
+from tunefarm.compiler.binary.range_checks import checked_source
 from tunefarm.compiler.cuda.routes import assemble, make_ptx
 from tunefarm.compiler.cuda.screen import Usage, read_report
 from tunefarm.compiler.cuda.toolchains import find_tools, toolchain_for

@@ -1,7 +1,7 @@
 /* Noticing that a value has left float16's range, before a later ReLU or NMS hides it.
  *
  * On a CPU, the conversion raises the sticky overflow flag. Only a call that raised it has its results searched.
- * On a GPU, the kernels test their own values (compiler/cuda/range_checks.py), and set a word in the CPU's memory.
+ * On a GPU, the kernels test their own values (compiler/binary/range_checks.py), and set a word in the CPU's memory.
  */
 #ifndef TUNEFARM_OVERFLOW_H
 #define TUNEFARM_OVERFLOW_H

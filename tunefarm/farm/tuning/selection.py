@@ -1,13 +1,15 @@
 """Choosing each task's code, for the timing of the whole model and for export."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from tunefarm.compiler.binary.device_code import compile_device_code
-from tunefarm.compiler.cuda.range_checks import with_range_checks
+from tunefarm.compiler.binary.range_checks import with_range_checks
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.registry import real_flops
@@ -257,12 +259,16 @@ class Selection:
         }
 
     def _range_checked(self, kept: Mapping[Task, KernelCode]) -> dict[Task, KernelCode]:
-        gpu, compiles = self.model.device.gpu, {}
+        """No builder is needed, since only NVIDIA's compilers run, each in a process of its own."""
+        gpu = self.model.device.gpu
+        sources = {}
         for task, code in kept.items():
             checked = with_range_checks(code, definition_of(task), gpu)
             if checked != code and code.hash not in self._given_checks:
-                compiles[code.hash] = partial(compile_device_code, checked, gpu)
-        self._given_checks.update(zip(compiles, self._call_all(list(compiles.values())), strict=True))
+                sources[code.hash] = checked
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            compiled = threads.map(partial(compile_device_code, gpu=gpu), sources.values())
+            self._given_checks.update(zip(sources, compiled, strict=True))
         return {task: self._given_checks.get(code.hash, code) for task, code in kept.items()}
 
     def _built(self, schedules: Mapping[Task, Schedule], device: Device) -> dict[Task, KernelCode]:
