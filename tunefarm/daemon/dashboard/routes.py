@@ -116,9 +116,15 @@ class _Dashboard:
                 (status, self._curve(job.id, (status.state, status.baseline_ms, step)), _Offers.of(job, status))
             )
         hidden = len(jobs) - len(shown)
-        session_key = getattr(request.state, "session_key", None)
-        context = {"cards": cards, "hidden": hidden, "boards": boards, "events": events, "session_key": session_key}
-        return _render("overview.html", root="./", **context)
+        return _render(
+            "overview.html",
+            root="./",
+            cards=cards,
+            hidden=hidden,
+            boards=boards,
+            events=events,
+            session_key=getattr(request.state, "session_key", None),
+        )
 
     def job_page(self, job: str) -> Response:
         try:

@@ -42,9 +42,8 @@ def moving_tasks(status: JobStatus) -> list[TaskStatus]:
         gain = task.recent_gain or 0
         return task.weight * (task.best_ms or 0) * gain / (1 - gain)
 
-    return sorted(
-        (task for task in status.tasks if (task.recent_gain or 0) >= NOTABLE_GAIN), key=saved_ms, reverse=True
-    )
+    moving = [task for task in status.tasks if task.weight and (task.recent_gain or 0) >= NOTABLE_GAIN]
+    return sorted(moving, key=saved_ms, reverse=True)
 
 
 def improvement(status: JobStatus) -> str:
