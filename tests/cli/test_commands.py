@@ -58,14 +58,19 @@ def test_every_option_reaches_the_job(run):
         "max_weights": 9_000_000,
     }  # fmt: skip
     flags = [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", value)]
-    flags += ["--no-history", "--until-converged"]
+    flags += ["--no-history", "--until-converged", "--trust-stock-servers"]
     output = run("submit", "net.cfg", *flags, "--input-shape", "1x3x32x8", "--name", "n", "--detach")
     assert "No daemon is running" in output.err
     with Database(Path("results")) as database:
         job = find_job(database, "n")
-    switches = {"history": False, "until_converged": True}
+    switches = {"history": False, "until_converged": True, "trust_stock_servers": True}
     assert job.settings.model_dump() == {**given, **switches, "server_address": None, "precision": "float32"}
     assert job.model.input_shapes == {"": (1, 3, 32, 8)}
+    run("pause", "n")
+    run("resume", "n", "--no-trust-stock-servers", "--early-stopping", "none", "--detach")
+    with Database(Path("results")) as database:
+        settings = find_job(database, "n").settings
+    assert (settings.trust_stock_servers, settings.early_stopping) == (False, None)
 
 
 def test_pause_resume_and_cancel_work_by_name_and_by_id(run):
