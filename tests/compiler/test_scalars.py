@@ -69,7 +69,9 @@ def test_they_are_right_on_a_cpu_and_a_gpu(tmp_path, monkeypatch):
 def test_a_new_calibration_needs_no_other_task():
     def quantised(step, zero):
         g = Graph()
-        levels = g.op("QuantizeLinear", g.input(5, 9), step, np.uint8(zero))
+        levels = g.op("QuantizeLinear", g.input(1, 2, 5, 5), step, np.uint8(zero))
+        weights = (np.full((3, 2, 1, 1), zero // 2, "int8"), step, np.int8(0))
+        levels = g.op("QLinearConv", levels, step, np.uint8(zero), *weights, step, np.uint8(9), np.int32([1, 2, zero]))
         return find_tasks(g.model(g.op("DequantizeLinear", levels, step, np.uint8(zero))))
 
     assert quantised(0.02, 128) == quantised(0.031, 0)

@@ -27,7 +27,8 @@ def deformed(g):
 
 def largest_in_regions(g):
     g.opset = 21  # ONNX Runtime has no later RoiAlign.
-    return g.op("RoiAlign", g.input(2, 2, 8, 9), g.input(5, 4), g.input(5, dtype="int64"), mode="max", output_width=3)
+    inputs = g.input(2, 2, 8, 9), g.input(9, 4), g.input(9, dtype="int64")
+    return g.op("RoiAlign", *inputs, mode="max", output_height=4, output_width=3)
 
 
 NODES = {

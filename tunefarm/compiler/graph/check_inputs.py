@@ -79,7 +79,9 @@ def _places(node: Node, type_of: _TypeOf) -> Iterator[tuple[str, _Range]]:
     elif node.op == "MaxUnpool":
         yield node.inputs[1], _Range(0, math.prod(result))
     elif node.op == "RoiAlign":
-        yield node.inputs[1], _Range(0, min(data[2:], default=1) / node.attributes.get("spatial_scale", 1))
+        # Where a box's size sets its samples, ONNX Runtime fails if its corners are swapped by a pixel for each bin.
+        sizes = data[2:] if node.attributes.get("sampling_ratio") else (*data[2:], *result[2:])
+        yield node.inputs[1], _Range(0, min(sizes, default=1) / node.attributes.get("spatial_scale", 1))
         yield node.inputs[2], _Range(0, data[0])
     elif node.op == "ReverseSequence":
         yield node.inputs[1], _Range(1, data[node.attributes.get("time_axis", 0)] + 1)

@@ -6,9 +6,9 @@ of a known formula. Layers with such formulas keep the hashes that they have alw
 
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from tunefarm.compiler.graph.network import PRODUCTS, Network
 from tunefarm.compiler.graph.operators import ELEMENTWISE, NORMS, recognise
 from tunefarm.compiler.graph.plan import Plan
 from tunefarm.compiler.graph.products import find_products
+from tunefarm.core.arrays import Array
 
 
 class Use(NamedTuple):
@@ -28,6 +29,8 @@ class Use(NamedTuple):
 
 
 _QUANTISED = frozenset({"DequantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"})
+_QUANTISED_WEIGHTS = {"ConvInteger": (1,), "MatMulInteger": (1,), "QLinearConv": (3, 8), "QLinearMatMul": (3,)}
+"""The inputs that are weights or a bias. They count as scalars, since short lists of integers are compiled in too."""
 _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _TAKE_TRAINED_VALUES = frozenset(
     {*ELEMENTWISE, *NORMS, *PRODUCTS, *_QUANTISED, *_COMPARISONS}
@@ -35,37 +38,42 @@ _TAKE_TRAINED_VALUES = frozenset(
 )
 """Any other operator's scalars are settings, such as a Resize's scale."""
 
-_Step = tuple[str, *tuple[float, ...]]
-"""An operator and the values of its scalars. With no values, it is any node of that operator."""
-
-_RELU6: _Step = ("Clip", 0, 6)
-_FORMULAS: tuple[tuple[_Step, ...], ...] = (
-    *((("Clip", *bounds),) for bounds in ((0, 6), (0, 1), (-1, 1))),
-    *(((op, 0),) for op in ("Clip", "Max", "Min", *sorted(_COMPARISONS))),
-    *((("Pow", exponent),) for exponent in (2, 3, 0.5, -0.5, -1)),
+_FORMULAS = (
+    "Clip 0 6",
+    "Clip 0 1",
+    "Clip -1 1",
+    *(f"{op} 0" for op in ("Clip", "Max", "Min", *_COMPARISONS)),
+    *(f"Pow {exponent}" for exponent in (2, 3, 0.5, -0.5, -1)),
     # The epsilon of a norm.
-    *(((op, 10.0**-digits),) for op in ("Add", "Clip", "Max") for digits in range(3, 13)),
+    *(f"{op} 1e-{digits}" for op in ("Add", "Clip", "Max") for digits in range(3, 13)),
     # Hard sigmoid and hard swish.
-    *((("Add", 3), _RELU6, *gate, sixth) for gate in ((), (("Mul",),)) for sixth in (("Div", 6), ("Mul", 1 / 6))),
+    "Add 3, Clip 0 6, Div 6",
+    "Add 3, Clip 0 6, Mul 0.16667",
+    "Add 3, Clip 0 6, Mul, Div 6",
+    "Add 3, Clip 0 6, Mul, Mul 0.16667",
     # GELU and its two approximations.
-    (("Div", math.sqrt(2)), ("Erf",)),
-    (("Mul", math.sqrt(0.5)), ("Erf",)),
-    (("Mul", 0.044715), ("Add",), ("Mul", math.sqrt(2 / math.pi)), ("Tanh",)),
-    (("Mul", 1.702), ("Sigmoid",)),
-    *(((op,), ("Add", 1), *gate, ("Mul", 0.5)) for op in ("Erf", "Tanh") for gate in ((), (("Mul",),))),
+    "Div 1.41421, Erf",
+    "Mul 0.70711, Erf",
+    "Erf, Add 1, Mul 0.5",
+    "Erf, Add 1, Mul, Mul 0.5",
+    "Mul 0.044715, Add, Mul 0.79788, Tanh",
+    "Tanh, Add 1, Mul 0.5",
+    "Tanh, Add 1, Mul, Mul 0.5",
+    "Mul 1.702, Sigmoid",
     # The decoding of boxes: a centre between two corners, corners around a centre, and SSD's variances.
-    (("Add",), ("Div", 2), ("Concat",)),
-    *((("Slice",), ("Div", 2), (op,)) for op in ("Add", "Sub")),
-    (("Slice",), ("Mul", 0.1), ("Mul",)),
-    (("Slice",), ("Mul", 0.2), ("Exp",)),
-    # YOLOv5's offsets and sizes, and Ultralytics' keypoints and angles.
-    *(((part,), ("Mul", 2), (op,)) for part in ("Slice", "Split") for op in ("Add", "Pow", "Sub")),
-    (("Mul", 2), ("Sub", 0.5), ("Add",)),
-    *((("Add",), ("Mul", stride), ("Concat",)) for stride in (8, 16, 32, 64)),
-    (("Sigmoid",), ("Sub", 0.25), ("Mul", math.pi)),
-    (("Sub",), ("Div", 2), ("Split",)),
+    "Add, Div 2, Concat",
+    "Slice, Div 2, Add",
+    "Slice, Div 2, Sub",
+    "Slice, Mul 0.1, Mul",
+    "Slice, Mul 0.2, Exp",
+    # YOLOv5's offsets and sizes, and Ultralytics' keypoints and rotated boxes.
+    *(f"{part}, Mul 2, {op}" for part in ("Slice", "Split") for op in ("Add", "Pow", "Sub")),
+    "Mul 2, Sub 0.5, Add",
+    *(f"Add, Mul {stride}, Concat" for stride in (8, 16, 32, 64)),
+    "Sigmoid, Sub 0.25, Mul 3.14159",
+    "Sub, Div 2, Split",
 )
-"""Each is a path through the graph."""
+"""Each is a path through the graph. A step is an operator and its scalars; with none, any node of that operator."""
 
 _BOUNDLESS = 1e30
 """A mask's fill, or a bound that does not bind."""
@@ -74,9 +82,8 @@ _BOUNDLESS = 1e30
 def trained_scalars(network: Network) -> frozenset[Use]:
     """The scalars that a new job takes as arguments."""
     fixed = _formula_nodes(network) | _attention_scales(network)
-    return frozenset(
-        use for use in _scalar_uses(network) if use.node not in fixed and abs(_value(network, use)) < _BOUNDLESS
-    )
+    uses = (use for use in _scalar_uses(network) if use.node not in fixed)
+    return frozenset(use for use in uses if (np.abs(_value(network, use)) < _BOUNDLESS).all())
 
 
 def scalars_of(plan: Plan, network: Network) -> frozenset[Use]:
@@ -87,7 +94,7 @@ def scalars_of(plan: Plan, network: Network) -> frozenset[Use]:
 def changed_scalars(network: Network, retrained: Network) -> frozenset[Use]:
     """The scalars that differ between two files of one network."""
     uses = set(_scalar_uses(network)).intersection(_scalar_uses(retrained))
-    return frozenset(use for use in uses if _value(network, use) != _value(retrained, use))
+    return frozenset(use for use in uses if not np.array_equal(_value(network, use), _value(retrained, use)))
 
 
 def with_arguments(network: Network, uses: Collection[Use]) -> Network:
@@ -113,8 +120,8 @@ def _argument_name(network: Network, use: Use) -> str:
     return f"{network.nodes[use.node].outputs[0]}.tunefarm.scalar{use.position}"
 
 
-def _value(network: Network, use: Use) -> float:
-    return float(network.constants[network.nodes[use.node].inputs[use.position]].item())
+def _value(network: Network, use: Use) -> Array:
+    return network.constants[network.nodes[use.node].inputs[use.position]]
 
 
 def _scalar_positions(network: Network, node: Node) -> list[int]:
@@ -130,33 +137,39 @@ def _scalar_uses(network: Network) -> Iterator[Use]:
         positions = _scalar_positions(network, node) if node.op in _TAKE_TRAINED_VALUES else []
         if positions and not (node.op in PRODUCTS | NORMS and recognise(node, network)):
             yield from (Use(index, position) for position in positions)
+        for position, name in enumerate(node.inputs):
+            if position in _QUANTISED_WEIGHTS.get(node.op, ()) and name in network.constants:
+                yield Use(index, position)
 
 
-def _are_close(values: Sequence[float], wanted: Sequence[float]) -> bool:
-    """As near as a constant that went through float16."""
-    return len(values) == len(wanted) and np.allclose(values, wanted, rtol=1e-3, atol=0)
+def _has_scalars(network: Network, node: Node, wanted: Sequence[float]) -> bool:
+    """Whether it has just these, as nearly as constants that went through float16."""
+    values = [network.constants[node.inputs[position]].item() for position in _scalar_positions(network, node)]
+    return len(values) == len(wanted) and all(map(partial(math.isclose, rel_tol=1e-3), values, wanted))
 
 
 def _formula_nodes(network: Network) -> set[int]:
     """The nodes whose scalars a formula states."""
-    values = defaultdict(list)
-    for use in _scalar_uses(network):
-        values[use.node].append(_value(network, use))
+    formulas = [[step.split() for step in formula.split(",")] for formula in _FORMULAS]
+    found: set[int] = set()
+    for index in range(len(network.nodes)):
+        for formula in formulas:
+            found.update(*_paths(network, index, formula))
+    return found
 
-    def paths(index: int, formula: tuple[_Step, ...]) -> Iterator[set[int]]:
-        op, *wanted = formula[0]
-        node = network.nodes[index]
-        if node.op != op or (wanted and not _are_close(values[index], wanted)):
-            return
-        stated = {index} if wanted else set()
-        if len(formula) == 1:
-            yield stated
-            return
-        for reader in (reader for name in node.outputs for reader in network.consumers.get(name, ())):
-            yield from (stated | rest for rest in paths(reader, formula[1:]))
 
-    found = (path for index in range(len(network.nodes)) for formula in _FORMULAS for path in paths(index, formula))
-    return set().union(*found)
+def _paths(network: Network, index: int, steps: Sequence[Sequence[str]]) -> Iterator[set[int]]:
+    """For each way in which the steps fit from this node on, the nodes whose scalars they state."""
+    op, *wanted = steps[0]
+    node = network.nodes[index]
+    if node.op != op or (wanted and not _has_scalars(network, node, list(map(float, wanted)))):
+        return
+    stated = {index} if wanted else set()
+    if len(steps) == 1:
+        yield stated
+        return
+    for reader in (reader for name in node.outputs for reader in network.consumers.get(name, ())):
+        yield from (stated | rest for rest in _paths(network, reader, steps[1:]))
 
 
 def _attention_scales(network: Network) -> set[int]:
@@ -166,8 +179,7 @@ def _attention_scales(network: Network) -> set[int]:
         depth = product.operator.products[0].depth
         for index in (*product.own, *product.views):
             node = network.nodes[index]
-            values = [_value(network, Use(index, position)) for position in _scalar_positions(network, node)]
             powers = {"Mul": (-0.5, -0.25), "Div": (0.5, 0.25)}.get(node.op, ())
-            if any(_are_close(values, [depth**power]) for power in powers):
+            if any(_has_scalars(network, node, [depth**power]) for power in powers):
                 found.add(index)
     return found
