@@ -101,17 +101,19 @@ def _import_here(job: "str | JobFile", shared: "SharedHistory", results: Path | 
     from tunefarm.core.config import results_folder
     from tunefarm.daemon.farms import LocalFarm
     from tunefarm.farm.jobs.control import resume
+    from tunefarm.farm.jobs.interchange import suggestions_for
     from tunefarm.farm.jobs.job_file import settle
     from tunefarm.store.database import Database
-    from tunefarm.store.jobs import find_job, job_tasks
+    from tunefarm.store.jobs import find_job
 
     if not isinstance(job, str):
         return submit_here([settle(job, job.tracker)], results, shared=shared)[0]
     with Database(results_folder(results)) as database:
         found = find_job(database, job)
-        suggestions = shared.suggestions(job_tasks(database, found.id))
+        after_event = last_event(LocalFarm(database), job)
+        suggestions = suggestions_for(database, found, shared)
         begin = partial(resume, database, found, {}, foreground=True, suggestions=suggestions)
-        return drive_here(database, begin, last_event(LocalFarm(database), job))
+        return drive_here(database, begin, after_event)
 
 
 def _import_there(job: "str | JobFile", shared: "SharedHistory", top: int, url: str) -> "JobStatus":
@@ -164,8 +166,6 @@ def import_(
     status = _import_there(job, shared, top, url) if url else _import_here(job, shared, results)
     if status.state == "failed":
         raise TunefarmError(status.reason)
-    if unshared := sum(not shared.trials.get(task.workload) for task in status.tasks):
-        say(f"note: The history has nothing for {unshared} of the job's {len(status.tasks)} tasks.")
     if shared.device and status.device and shared.device != status.device:
         say(f"note: The trials are from a {shared.device}. More trials may do better on a {status.device}.")
     simulated = " (simulated)" if status.simulated else ""

@@ -27,10 +27,11 @@ from tunefarm.daemon.fields import refuse_unread_fields
 from tunefarm.daemon.once import Once
 from tunefarm.daemon.transfers import Transfers, Upload, check_builders
 from tunefarm.farm.jobs import control
+from tunefarm.farm.jobs.interchange import suggestions_for
 from tunefarm.farm.jobs.shared_history import decode_history
 from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import find_job, job_tasks, list_jobs
+from tunefarm.store.jobs import find_job, list_jobs
 from tunefarm.store.receipts import Receipt
 from tunefarm.store.tidying import Pruning, Removal
 from tunefarm.store.trials import trial_page
@@ -172,7 +173,7 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
     def import_history(job: str, history: UploadFile, top: Top = 1, key: RequestKey = None) -> JobStatus:
         """Queues the job to measure a shared history's best trials, outside its budget."""
         shared, found = decode_history(history.file.read(), "history"), find_job(database, job)
-        suggestions = shared.best(top).suggestions(job_tasks(database, found.id))
+        suggestions = suggestions_for(database, found, shared.best(top))
         return act(
             key, "import", lambda receipt: control.resume(database, found, {}, suggestions=suggestions, receipt=receipt)
         )

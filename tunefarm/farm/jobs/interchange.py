@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunefarm.compiler.graph.counterparts import former_workloads
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
@@ -16,10 +19,11 @@ from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.farm.jobs.export import weights_file
 from tunefarm.farm.jobs.shared_history import SharedHistory, SharedTrial, decode_history, shared_trial
 from tunefarm.farm.tuning.selection import job_model
+from tunefarm.models import load_model
 from tunefarm.models.download import Progress
-from tunefarm.store import standings
+from tunefarm.store import events, standings
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import job_tasks
+from tunefarm.store.jobs import job_plan, job_tasks
 
 
 def _records(database: Database, job: Job, device: Device, task: Task, top: int) -> list[tuple[Task, Schedule, float]]:
@@ -67,6 +71,22 @@ def export_history(
     with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders, new_folder(folder) as draft:
         builders.submit(calls.write_history, source, records, draft).result()
     return len(records)
+
+
+def suggestions_for(database: Database, job: Job, shared: SharedHistory) -> list[tuple[str, Schedule]]:
+    """A history's schedules for the job's tasks. An older one names those with trained scalars differently."""
+    tasks = job_tasks(database, job.id)
+    stored = job_plan(database, job.id)
+    if stored and any(task.workload not in shared.trials for task in tasks):
+        plan = read_plan(stored)
+        network = Network(load_model(job.model, base=job.folder).onnx, plan.widened)
+        workloads = {task.workload for task in tasks}
+        pairs = former_workloads(network, job.settings.precision, plan.kept)
+        shared = shared.renamed([(old, new) for old, new in pairs if new in workloads])
+    suggestions = shared.suggestions(tasks)
+    if note := shared.gap_note(tasks):
+        events.log_event(database, job.id, "note", note)
+    return suggestions
 
 
 def read_history(path: Path) -> SharedHistory:

@@ -81,6 +81,10 @@ class SharedHistory(BaseModel):
             )
         return found
 
+    def gap_note(self, tasks: Sequence[Task]) -> str | None:
+        lacking = sum(not self.trials.get(task.workload) for task in tasks)
+        return f"The history has nothing for {lacking} of the job's {len(tasks)} tasks." if lacking else None
+
     def encode(self) -> bytes:
         content = self.model_dump()
         return json.dumps({"kind": _KIND, "format": FORMAT, "sha256": _digest(content), "content": content}).encode()
