@@ -102,6 +102,17 @@ def test_a_gpu_fails_where_a_stored_value_overflows(nano, on_nano, tmp_path):
     stored_results().check(tmp_path, nano, {"stored", "elementwise"}, on_nano)
 
 
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "gpu"])
+def test_what_a_merged_kernel_hands_on_cannot_overflow_and_its_result_is_checked(on_gpu, nano, on_nano, tmp_path):
+    model = Branches()
+    graph = model.graph
+    expanded = conv(graph, model.image(inner=1e5, result=1e8), 1.0, filters=16)
+    middle = conv(graph, expanded, 1.0, filters=16, channels=16, size=3, group=16)
+    model.outputs.append(hidden(graph, model.layer("result", conv(graph, middle, 2.0**-12, channels=16))))
+    model.check(tmp_path, nano if on_gpu else HOST, {"result"}, on_nano, merged=True)
+    assert graph_of(tmp_path / "bundle")["kernels"][0]["variant"].endswith("chain")
+
+
 def taking(*variants):
     """Gives each task the first of these variants that it has and that is still unused; else its default."""
     left = list(variants)
