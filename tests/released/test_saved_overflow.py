@@ -8,6 +8,7 @@ from tests.released.test_saved_0_2 import RUNS_HERE
 from tunefarm import Bundle, sim
 from tunefarm.bundle import target_of
 from tunefarm.core.errors import TunefarmError
+from tunefarm.device.onboard.executor import cautions
 from tunefarm.sim.kernels import THIS_CPU
 
 GLARE = {"image": np.full((1, 3, 12, 12), 1e6, np.float32)}
@@ -24,6 +25,11 @@ def test_a_saved_gpu_job_exports_its_winners_with_the_checks(saved_0_2, tmp_path
     bundle = tmp_path / "bundle"
     assert "compiled again" in cli("export", "half-nano", "--results", saved_0_2, "-o", bundle).stderr
     assert all(kernel["trial_id"] for kernel in graph_of(bundle)["kernels"])
+    graph = graph_of(bundle)
+    as_saved = {**graph, "calls": graph_of(tmp_path / "half-bundle")["calls"]}
+    (warning,) = set(cautions(as_saved)) - set(cautions(graph))
+    assert "Export its job again" in warning
+
     on_nano = sim.environment(target_of(graph_of(bundle)), tmp_path / "sim")
     np.savez(tmp_path / "glare.npz", **GLARE)
     said = run_py(bundle, "--inputs", tmp_path / "glare.npz", env=on_nano, status=1).stderr

@@ -43,6 +43,10 @@ def cautions(graph: Mapping[str, Any]) -> List[str]:
         said.append("Some kernels have not been verified on a board. `run.py --selftest` there checks the whole model.")
     if graph.get("simulated"):
         said.append("This bundle is from a simulated board. Its timings say nothing about a real one.")
+    # GPU kernels make their own range checks, which came in the release that gave calls this field.
+    unchecked = any("written" not in call for call in graph.get("calls", ()))
+    if unchecked and graph.get("precision") == "float16" and graph["target"]["gpu"]:
+        said.append("This bundle's kernels cannot tell when float16 overflows. Export its job again, and they will.")
     if graph.get("selftest", {}).get("caution"):
         said.append(graph["selftest"]["caution"])
     return said
