@@ -23,6 +23,7 @@ ACTIVATIONS = {
     "square": lambda g, x: g.op("Mul", x, x),
     "diamond": lambda g, x: g.op("Sub", x, g.op("Relu", x)),
     "hard swish": lambda g, x: g.op("HardSwish", x),
+    "tanh": lambda g, x: g.op("Tanh", x),
     "mish": lambda g, x: g.op("Mish", x),
 }
 KERNELS = {
@@ -50,9 +51,16 @@ def written_out_size(task, device):
     sizes = {}
 
     def size_of(expression):
-        names = []
-        tvm_ffi.structural_walk(expression, (tirx.Var, names.append))
-        return sum(sizes.get(name, 1) for name in names)
+        parts = []
+
+        def let(named):
+            sizes[named.var] = size_of(named.value)
+            parts.append(size_of(named.body))
+            return tvm_ffi.WalkResult.SKIP
+
+        callbacks = [(tirx.Let, let), (tirx.Var, lambda name: parts.append(sizes.get(name, 1)))]
+        tvm_ffi.structural_walk(expression, callbacks, order="pre")
+        return sum(parts)
 
     stored = []
     tvm_ffi.structural_walk(

@@ -12,8 +12,8 @@ from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.nest import ZERO, Expr, Nest, number
 
 _EXPONENTIAL = frozenset({"Elu", "Erf", "Exp", "Gelu", "Mish", "Sigmoid", "Softplus", "Tanh", "TanhOfSoftplus"})
-_REPEAT_THEIR_OPERAND = _EXPONENTIAL | {"Abs", "HardSwish", "LeakyRelu", "PRelu"}
 _MOST_CHEAP_STEPS = 4
+_MOST_COPIED_STEPS = 8
 _SOFTPLUS_IS_LINEAR = 20.0
 
 
@@ -48,18 +48,25 @@ def _shared_results(steps: Sequence[Node]) -> set[str]:
 
     TVM writes a name out wherever it is read, so a chain's size would otherwise multiply at each of them.
     """
-    repeats = [2 if step.op in _REPEAT_THEIR_OPERAND else 1 for step in steps]
-    reads = Counter(name for step, count in zip(steps, repeats, strict=True) for name in step.inputs * count)
+    reads = Counter(name for step in steps for name in step.inputs * _repeats(step))
     lengths = Counter[str]()
     shared = set()
-    for step, count in zip(steps, repeats, strict=True):
+    for step in steps:
+        name = step.outputs[0]
         own = _MOST_CHEAP_STEPS + 1 if step.op in _EXPONENTIAL else 1
-        length = own + count * sum(lengths[name] for name in step.inputs)
-        if length > _MOST_CHEAP_STEPS and reads[step.outputs[0]] > 1:
-            shared.add(step.outputs[0])
+        length = own + _repeats(step) * sum(lengths[each] for each in step.inputs)
+        if length > _MOST_CHEAP_STEPS and length * (reads[name] - 1) > _MOST_COPIED_STEPS:
+            shared.add(name)
         else:
-            lengths[step.outputs[0]] = length
+            lengths[name] = length
     return shared
+
+
+def _repeats(step: Node) -> int:
+    """Roughly how often a step's expression holds its operand."""
+    if step.op in _EXPONENTIAL:
+        return 3
+    return 2 if step.op in ("Abs", "HardSwish", "LeakyRelu", "PRelu") else 1
 
 
 class Elementwise:

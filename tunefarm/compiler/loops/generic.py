@@ -18,7 +18,9 @@ from tunefarm.compiler.loops.operators.call import table
 from tunefarm.compiler.loops.operators.importer import import_task
 from tunefarm.compiler.loops.sums import LOWERINGS
 
-_MOST_COPIES = 4
+_MOST_LOADS = 8
+_MOST_COPIES = 256
+"""With each `Let` written out, as TVM does for its analysis. An exponential's relatives hold dozens of copies."""
 
 
 def generic_function(definition: Definition) -> tirx.PrimFunc:
@@ -101,7 +103,7 @@ def inlined_blocks(schedule: s_tir.Schedule, most_repeats: int) -> Iterator[tupl
         if writer.reads and uses > most_repeats * extent(schedule, schedule.get_loops(block)):
             continue
         with suppress(s_tir.ScheduleError):
-            if not writer.reads or sum(len(_loads(reader, writer)) for reader in readers) <= _MOST_COPIES:
+            if not writer.reads or _is_seldom_read(writer, readers):
                 schedule.compute_inline(block)
             elif len(nests) == 1 and nests[0] and all(_is_elementwise(reader, writer) for reader in readers):
                 schedule.compute_at(block, nests[0][-1])
@@ -121,11 +123,39 @@ def _distinct_nests(schedule: s_tir.Schedule, blocks: list[Any]) -> list[list[An
     return list(nests.values())
 
 
+def _is_seldom_read(writer: s_tir.SBlock, readers: list[s_tir.SBlock]) -> bool:
+    if sum(len(_loads(reader, writer)) for reader in readers) > _MOST_LOADS:
+        return False
+    return sum(_copies(reader.body, writer, {}) for reader in readers) <= _MOST_COPIES
+
+
+def _reads(load: tvm.ir.TensorLoad, writer: s_tir.SBlock) -> bool:
+    return any(load.source.same_as(region.source) for region in writer.writes)
+
+
 def _loads(reader: s_tir.SBlock, writer: s_tir.SBlock) -> list[tvm.ir.TensorLoad]:
     """The places where one block's expression reads another's result."""
     found: list[tvm.ir.TensorLoad] = []
     tvm_ffi.structural_walk(reader.body, (tvm.ir.TensorLoad, found.append))
-    return [load for load in found if any(load.source.same_as(region.source) for region in writer.writes)]
+    return [load for load in found if _reads(load, writer)]
+
+
+def _copies(code: Any, writer: s_tir.SBlock, by_name: dict[tirx.Var, int]) -> int:
+    """How often the code would read the block's result if each name were replaced by its expression."""
+    counts: list[int] = []
+
+    def count_let(let: tirx.Let) -> tvm_ffi.WalkResult:
+        by_name[let.var] = _copies(let.value, writer, by_name)
+        counts.append(_copies(let.body, writer, by_name))
+        return tvm_ffi.WalkResult.SKIP
+
+    callbacks = [
+        (tirx.Let, count_let),
+        (tirx.Var, lambda name: counts.append(by_name.get(name, 0))),
+        (tvm.ir.TensorLoad, lambda load: counts.append(_reads(load, writer))),
+    ]
+    tvm_ffi.structural_walk(code, callbacks, order="pre")
+    return sum(counts)
 
 
 def _is_elementwise(reader: s_tir.SBlock, writer: s_tir.SBlock) -> bool:
