@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import onnx_cases
 from tests.models.networks import load, run
+from tunefarm.compiler.graph.definition import Attention, definition_of
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.partition import find_tasks
 
@@ -76,7 +77,7 @@ def test_the_spelling_means_the_same(name, tmp_path):
     model = load(tmp_path / "net.onnx")
     assert case.matches(run(model.onnx, case.inputs))
     if name in ONE_KERNEL:
-        assert [task.name.split()[0] for task in find_tasks(model)] == ["attention"]
+        assert [type(definition_of(task).operator) for task in find_tasks(model)] == [Attention]
 
 
 @pytest.mark.parametrize("name", ["causal and scaled", "masked as it runs", "rotary"])

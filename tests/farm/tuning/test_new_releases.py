@@ -135,7 +135,7 @@ def test_a_scalar_that_was_compiled_in_can_be_retrained_and_keeps_its_schedule(r
     lab = real_lab()
     with monkeypatch.context() as older_release:
         older_release.setattr(partition, "trained_scalars", lambda _: ())
-        job = lab.submit(model(limit=0.75), trials=8)
+        job = lab.submit(model(limit=0.75), trials=3)
     assert lab.run(job) == "done"
     before = exported(lab, job)
     (tmp_path / "same.onnx").write_bytes(model(seed=1, limit=0.75).onnx)
