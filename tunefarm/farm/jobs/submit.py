@@ -162,7 +162,7 @@ def create_job(
             receipt=receipt,
             notes=[
                 *filter(None, [_unfinished_twin(database, settings, layers)]),
-                *filter(None, [shared and shared.gap_note(tasks)]),
+                *filter(None, [shared.gap_note(tasks) if shared else None]),
                 *model.notes,
                 *choice.notes,
                 *filter(None, [quantisation_note(network), settings.precision_advice(device)]),
