@@ -30,7 +30,8 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.device.onboard import Bundle
 from tunefarm.models import load_model
 
-_PROCESSES, _SECONDS_EACH = 8, 2.0
+_PROCESSES = 24
+_SECONDS_EACH = 2.0
 
 
 def count_on_gpu(model: str, board: str) -> None:
