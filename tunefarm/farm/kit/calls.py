@@ -22,12 +22,20 @@ class WholeModel(NamedTuple):
 
 
 def _codes(
-    functions: Mapping[str, Any], generation: Generation, cpus: Sequence[Cpu], target: Gpu | None = None
+    functions: Mapping[str, Any],
+    generation: Generation,
+    cpus: Sequence[Cpu],
+    target: Gpu | None = None,
+    task: Task | None = None,
 ) -> list[list[KernelCode]]:
+    from tunefarm.compiler.binary.range_checks import checked_source
     from tunefarm.compiler.cuda.routes import Compiled, compile_source
+    from tunefarm.compiler.graph.definition import definition_of
     from tunefarm.compiler.portable import portable_codes, portable_ptx
 
     def compiler(source: str) -> Compiled:
+        if task:
+            source = checked_source(source, definition_of(task), generation.gpu)
         if target:
             return compile_source(source, target)
         return portable_ptx(source, generation.gpu, f"sm_{generation.oldest_capability}", generation.oldest_cuda)
@@ -43,7 +51,7 @@ def build_schedule(
     from tunefarm.compiler.variants.registry import kernel_for
 
     kernel = kernel_for(task, schedule, generation.device)
-    codes = _codes({task.kernel: kernel.scheduled().mod["main"]}, generation, cpus, target)
+    codes = _codes({task.kernel: kernel.scheduled().mod["main"]}, generation, cpus, target, task)
     return [
         Build(replace(code, packings=kernel.packings), link_library([code], cpu))
         for cpu, (code,) in zip(cpus, codes, strict=True)
