@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -17,6 +17,7 @@ from tunefarm.boards.session.bundle_files import BundleFiles
 from tunefarm.boards.session.conversation import Conversation
 from tunefarm.core.arrays import Array
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError, OutOfRange, TunefarmError, Untrusted
+from tunefarm.core.operands import Operand
 from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport
 from tunefarm.core.tuning import Outcome
 from tunefarm.device.agent.asking import Files, FilesLost, ask_supplying
@@ -27,6 +28,14 @@ from tunefarm.target.runtime import runtime_library
 _USER_ERRORS = (1, 2, 3)
 """The runtime's statuses for a bad argument, a damaged bundle, and a bundle for another machine."""
 _REMEMBERED_LIBRARIES = 8
+
+
+def _operand_fields(operand: Operand) -> Fields:
+    """What `asdict` gives, without its deep copy of every number, which each trial would pay for."""
+    if operand.packing is None:
+        return vars(operand)
+    axes = [vars(axis) for axis in operand.packing.axes]
+    return {**vars(operand), "packing": {**vars(operand.packing), "axes": axes}}
 
 
 def distrust(address: str) -> Untrusted:
@@ -80,13 +89,13 @@ class BoardClient:
             "library": library,
             "kernel": request.kernel,
             "inputs": [
-                {**asdict(operand), "reuse_bytes": request.reuse_bytes.get(position, 0)}
+                {**_operand_fields(operand), "reuse_bytes": request.reuse_bytes.get(position, 0)}
                 for position, operand in enumerate(request.inputs)
             ],
-            "outputs": [asdict(output) for output in request.outputs],
+            "outputs": [vars(output) for output in request.outputs],
             "expected": [expected.digest for expected in request.expected],
             "tolerance": request.tolerance,
-            "timing": asdict(request.timing),
+            "timing": vars(request.timing),
             "timeout_s": request.timeout_s,
         }
         answer = self._ask(fields) if library in self._libraries else None

@@ -81,7 +81,8 @@ class TrialRun:
         if inherited and doubtful:
             self._steps.worker = self._station.worker()
             result, _ = self._attempt()
-        result.setdefault("sensors", self._sensors.read()._asdict())
+        if "sensors" not in result:
+            result["sensors"] = self._sensors.read()._asdict()
         # Some boards count these all the time, so they are reported and never a reason to time again.
         events_after = self._sensors.over_current_events()
         if events_before is not None and events_after is not None:
