@@ -52,6 +52,8 @@ def test_what_is_counted_on_tensor_cores_is_the_layers_own_arithmetic(_disassemb
     task = find_tasks(g.model(g.conv(hidden, 128, 8)), "float16")[1]
     tile = {"rows": 8, "columns": 8, "threads_down": 16, "threads_across": 8, "step": 32}
     (only,) = gpu_limits.count(task, Schedule(variant, {**tile, "prefetch": 1, "stages": 2, "split": 1}), board)
-    assert only.tensor_products == only.products == pytest.approx(64 * 64 * 128 * 128 * 9, rel=0.05)
+    outputs = 64 * 64 * 128
+    assert only.tensor_products == pytest.approx(outputs * 128 * 9, rel=0.05)
+    assert only.products - only.tensor_products == outputs, "the range check takes one multiply-add for each output"
     assert only.issue_ms == pytest.approx(1.1 * only.products / per_ms, rel=0.15) and not only.usage.stack_bytes
     assert only.moved_bytes == 2 * (2 * 64 * 64 * 128 + 128 * 128 * 9) + 4 * 128
