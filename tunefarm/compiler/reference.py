@@ -100,7 +100,7 @@ def _check(definition: Definition, flat: bool) -> Check:
     if any(map(rounds_to_whole, definition.nodes)):
         tolerance = max([tolerance, *(_one_step(output) for output in outputs if output.dtype.kind in "iu")])
     expected = tuple(Expected(output.tobytes()) for output in outputs)
-    return Check(operands, types, expected, tolerance, definition.weights.dtype)
+    return Check(operands, types, expected, tolerance, definition.weight_format.dtype)
 
 
 def checks_of(task: Task) -> Checks:

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunefarm.core.operands import Operand, Packing
-from tunefarm.core.precision import HALF, SINGLE
+from tunefarm.core.precision import FORMATS
 
 Array = NDArray[Any]
 
-TOLERANCES = {HALF.dtype: HALF.tolerance, SINGLE.dtype: SINGLE.tolerance, "float64": 1e-6}
+TOLERANCES = {dtype: each.tolerance for dtype, each in FORMATS.items()} | {"float64": 1e-6}
 _VECTORS_IN_CACHE = 8192
 
 

@@ -65,5 +65,5 @@ def test_a_layer_that_adds_its_own_input_needs_that_stored():
 
 def test_weights_that_are_kept_in_float32_are_not_merged_with_half_ones():
     layers, plan = cut(separable, "float16")
-    assert [definition_of(task).weights.dtype for task in find_merges(layers, plan)] == ["float16"]
+    assert [definition_of(task).weight_format.dtype for task in find_merges(layers, plan)] == ["float16"]
     assert chains(separable, precision="float16", kept=plan.calls[1].outputs) == []

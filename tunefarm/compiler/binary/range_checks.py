@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tunefarm.compiler.graph.definition import Attention, Chain, Conv, Definition, Join, Norm, Pool, Together
 from tunefarm.core.device import Gpu
-from tunefarm.core.precision import HALF
+from tunefarm.core.precision import FLOAT16
 from tunefarm.core.tuning import KernelCode
 from tunefarm.target.instructions import Instruction, instructions_of
 
@@ -70,17 +70,19 @@ def _last_layers(definition: Definition) -> tuple[Definition, ...]:
 def _clips_within_range(layer: Definition) -> bool:
     step, constants = layer.steps[-1], {each.name: each.values[0] for each in layer.constants}
     limits = [abs(constants[name]) for name in step.inputs[1:] if name in constants]
-    return step.op == "Clip" and len(limits) == 2 and max(limits) <= HALF.largest
+    return step.op == "Clip" and len(limits) == 2 and max(limits) <= FLOAT16.largest
 
 
 def _stays_in_range(layer: Definition) -> bool:
     if layer.steps:
         return layer.steps[-1].op in _WITHIN_ONE or _clips_within_range(layer)
-    return isinstance(layer.operator, Join | Pool) and all(each.half for each in layer.inputs)
+    return isinstance(layer.operator, Join | Pool) and all(each.format == FLOAT16 for each in layer.inputs)
 
 
 def _checks_results(definition: Definition) -> bool:
-    return any(each.half for each in definition.outputs) and not all(map(_stays_in_range, _last_layers(definition)))
+    return any(each.format == FLOAT16 for each in definition.outputs) and not all(
+        map(_stays_in_range, _last_layers(definition))
+    )
 
 
 def _shows_lost_sums(definition: Definition) -> bool:
@@ -121,7 +123,7 @@ def _check_sums(head: str, body: str, definition: Definition) -> str:
         return _check_stores(body, [_WINOGRAD_PRODUCTS])
     if "tf_half_of(" in body:
         return re.sub(r"tf_half_of\((\w+\[.*?\]), 0\)", r"tf_half_of(range.finite(\1), 0)", body)
-    if definition.argument(definition.operator.source).half:
+    if definition.argument(definition.operator.source).format == FLOAT16:
         return body
     # Tensor cores sum in float32, so only the input that they are given can overflow.
     return re.sub(r"= (tf_pair_of\(.*\));$", r"= range.finite(\1);", body, flags=re.MULTILINE)
@@ -129,12 +131,16 @@ def _check_sums(head: str, body: str, definition: Definition) -> str:
 
 def checked_source(source: str, definition: Definition, gpu: Gpu) -> str:
     """The very same text if it has the checks, or needs none."""
-    if definition.precision != HALF.dtype or FLAG in source:
+    if definition.precision != FLOAT16.dtype or FLAG in source:
         return source
     checks: list[Callable[[str, str, Definition], str]] = []
     if _checks_results(definition):
         checks.append(_check_results)
-    if isinstance(definition.operator, Conv) and definition.weights == HALF and not _shows_lost_sums(definition):
+    if (
+        isinstance(definition.operator, Conv)
+        and definition.weight_format == FLOAT16
+        and not _shows_lost_sums(definition)
+    ):
         checks.append(_check_sums)
 
     def checked_kernel(found: re.Match[str]) -> str:

@@ -13,7 +13,7 @@ from tunefarm.core.arrays import Array, pack
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model
 from tunefarm.core.operands import Packing, TensorType
-from tunefarm.core.precision import HALF
+from tunefarm.core.precision import FLOAT16
 from tunefarm.core.program import Call, Program, Span, View
 from tunefarm.core.tuning import Task
 
@@ -41,11 +41,11 @@ class _Parameters:
         return View(label, (self.arrays[label].size,) if packing else kind.shape, kind.dtype)
 
     def _stored(self, name: str, weight: Array, dtype: str) -> Array:
-        if dtype == HALF.dtype != weight.dtype and (largest := np.abs(weight).max(initial=0)) > HALF.largest:
+        if dtype == FLOAT16.dtype != weight.dtype and (largest := np.abs(weight).max(initial=0)) > FLOAT16.largest:
             network = self._network
             layers = ", ".join(network.origin(network.nodes[index]).node for index in network.consumers[name])
             raise InputError(
-                f"The weights of {layers} reach {largest:.3g}, and float16 ends at {HALF.largest:.0f}. "
+                f"The weights of {layers} reach {largest:.3g}, and float16 ends at {FLOAT16.largest:.0f}. "
                 "Submit the model with these weights, which keeps that layer in float32."
             )
         return np.array(weight, dtype, order="C")
@@ -83,7 +83,7 @@ def assemble(model: Model, network: Network, plan: Plan, packings: Mapping[Task,
             for name, argument in zip(call.inputs + call.outputs, definition.inputs + definition.outputs, strict=True)
         ]
         nodes = tuple(dict.fromkeys(model.places.get(label, label) for label in _labels(network, call)))
-        beside = sum((one.whole.size - one.size) * one.storage.bytes for one in definition.inputs + definition.outputs)
+        beside = sum((one.whole.size - one.size) * one.format.bytes for one in definition.inputs + definition.outputs)
         inputs_end = len(call.inputs)
         written = tuple(map(_written, definition.outputs))
         calls.append(Call(task.kernel, tuple(views[:inputs_end]), tuple(views[inputs_end:]), nodes, beside, written))

@@ -15,7 +15,7 @@ from tunefarm.compiler.graph.plan import Plan
 from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.core.arrays import Array, make
 from tunefarm.core.model import Model
-from tunefarm.core.precision import HALF
+from tunefarm.core.precision import FLOAT16
 from tunefarm.core.tuning import Task
 
 
@@ -29,7 +29,7 @@ class _Recipe(NamedTuple):
 _RECIPES = (_Recipe((-1, 1), 1), _Recipe((-1, 1), 1 / 8), _Recipe((0.5, 1), 1 / 8))
 """The second is for a model that multiplies results with one another, and the third for one that takes their roots."""
 _SCALAR_SPAN = (0.5, 1)
-_LARGEST_VALUE = HALF.largest / 16
+_LARGEST_VALUE = FLOAT16.largest / 16
 _BIAS_SHARE = 0.1
 """Larger biases would drown the first layers' results, and a check would miss a fault there."""
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.precision import HALF, SINGLE, Precision, Storage
+from tunefarm.core.precision import FLOAT16, FLOAT32, Format, Precision
 from tunefarm.core.refusals import refusal_text
 from tunefarm.core.tuning import Task
 
@@ -55,13 +55,17 @@ class Argument:
         return math.prod(self.shape)
 
     @property
-    def storage(self) -> Storage:
+    def format(self) -> Format:
         """For a float. An estimate takes any other type for float32."""
-        return HALF if self.half else SINGLE
+        return FLOAT16 if self.half else FLOAT32
+
+    @property
+    def storage(self) -> Format:
+        return self.format
 
     @property
     def stored_as(self) -> str:
-        return HALF.dtype if self.half else self.dtype
+        return self.format.dtype if self.format.is_narrow else self.dtype
 
 
 @dataclass(frozen=True)
@@ -337,9 +341,13 @@ class Definition:
         return {in_part(at, name): one for at, part in enumerate(self.parts) for name, one in part.convolutions.items()}
 
     @property
-    def weights(self) -> Storage:
-        """Of its convolutions. With half weights, a kernel may round its input and its partial sums to half."""
-        return next((self.argument(name).storage for name in self.convolutions), SINGLE)
+    def weight_format(self) -> Format:
+        """The format of its convolutions' weights. A kernel may round its input and its partial sums to it too."""
+        return next((self.argument(name).format for name in self.convolutions), FLOAT32)
+
+    @property
+    def weights(self) -> Format:
+        return self.weight_format
 
     def to_json(self) -> str:
         return json.dumps(_canonical(self), sort_keys=True, separators=(",", ":"))

@@ -79,6 +79,6 @@ def stored_in_half(tasks: Iterable[Task], plan: Plan) -> frozenset[str]:
     for call in plan.calls:
         definition = definitions[call.workload]
         arguments = zip(call.inputs + call.outputs, definition.inputs + definition.outputs, strict=True)
-        for name, argument in (pair for pair in arguments if pair[1].half):
+        for name, argument in (pair for pair in arguments if pair[1].format.is_narrow):
             found |= {plan.tensor(name), name} if argument != argument.whole else {plan.tensor(name)}
     return frozenset(found)

@@ -17,7 +17,7 @@ from tunefarm.compiler.graph.definition import (
 )
 from tunefarm.compiler.graph.describe import count_flops, named_tasks
 from tunefarm.compiler.graph.plan import Merge, Plan, PlannedCall
-from tunefarm.compiler.graph.sizes import FLOAT4
+from tunefarm.core.precision import FLOAT32
 from tunefarm.core.tuning import Task
 
 _MOST_FILTERS = 1024
@@ -56,7 +56,7 @@ def source_of(part: Definition) -> str:
 
 def _in_quads(part: Definition) -> bool:
     source = part.argument(source_of(part))
-    return source.channels_last and source.shape[1] % FLOAT4 == 0
+    return source.channels_last and source.shape[1] % FLOAT32.lanes == 0
 
 
 def _is_pointwise(part: Definition) -> bool:

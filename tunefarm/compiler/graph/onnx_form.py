@@ -22,23 +22,33 @@ def to_onnx(definition: Definition) -> onnx.ModelProto:
 
 
 def as_stored(definition: Definition) -> Definition:
-    """The same task, with its conversions from and to float16 as nodes."""
-    inputs, outputs = (
-        [
-            replace(each, name=f"{each.name}_half", dtype=each.stored_as, half=False) if each.half else each
-            for each in side
-        ]
-        for side in (definition.inputs, definition.outputs)
+    """The same task, with the widening of its inputs and the narrowing of its outputs as nodes."""
+    before = [_cast(_stored(each), each) for each in definition.inputs if each.format.is_narrow]
+    after = [_cast(each, _stored(each)) for each in definition.outputs if each.format.is_narrow]
+    return replace(
+        definition,
+        inputs=tuple(map(_stored, definition.inputs)),
+        outputs=tuple(map(_stored, definition.outputs)),
+        nodes=(*before, *definition.nodes, *after),
     )
-    single, half = {"to": onnx.TensorProto.FLOAT}, {"to": onnx.TensorProto.FLOAT16}
-    before = [Node("Cast", (f"{each.name}_half",), (each.name,), single) for each in definition.inputs if each.half]
-    after = [Node("Cast", (each.name,), (f"{each.name}_half",), half) for each in definition.outputs if each.half]
-    return replace(definition, inputs=tuple(inputs), outputs=tuple(outputs), nodes=(*before, *definition.nodes, *after))
+
+
+def _stored(argument: Argument) -> Argument:
+    if not argument.format.is_narrow:
+        return argument
+    return replace(argument, name=f"{argument.name}_half", dtype=argument.stored_as, half=False)
+
+
+def _cast(source: Argument, result: Argument) -> Node:
+    return Node("Cast", (source.name,), (result.name,), {"to": _element_type(result)})
+
+
+def _element_type(argument: Argument) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(argument.dtype))
 
 
 def _value(argument: Argument) -> onnx.ValueInfoProto:
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(argument.dtype))
-    return helper.make_tensor_value_info(argument.name, element, argument.shape)
+    return helper.make_tensor_value_info(argument.name, _element_type(argument), argument.shape)
 
 
 def node_proto(node: Node) -> onnx.NodeProto:

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Pool
-from tunefarm.core.precision import SINGLE
+from tunefarm.core.precision import FLOAT32
 from tunefarm.target.limits import ceil_div
 
-FLOAT_BYTES = SINGLE.bytes
+FLOAT_BYTES = FLOAT32.bytes
 """Of a sum, and of the scratch that holds one."""
-FLOAT4 = SINGLE.lanes
+FLOAT4 = FLOAT32.lanes
 WIDEST_UNROLLED_WINDOW = 9
 SHORTEST_VECTOR_LOOP = 8
 LONGEST_SUM = 1024

@@ -8,9 +8,9 @@ from tunefarm.compiler.graph.definition import Join, Piece
 from tunefarm.compiler.graph.fusion import Group
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import recognise
-from tunefarm.core.precision import HALF
+from tunefarm.core.precision import FLOAT16
 
-_ALIGNMENT = HALF.lanes
+_ALIGNMENT = FLOAT16.lanes
 """In channels. Each pixel of a part then starts where a GPU's widest load may, in either precision."""
 
 

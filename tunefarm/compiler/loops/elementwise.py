@@ -10,6 +10,7 @@ from tvm import tirx
 from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.nest import ZERO, Expr, Nest, number
+from tunefarm.core.precision import Format
 
 _EXPONENTIAL = frozenset({"Elu", "Erf", "Exp", "Gelu", "Mish", "Sigmoid", "Softplus", "Tanh", "TanhOfSoftplus"})
 _MOST_CHEAP_STEPS = 4
@@ -70,13 +71,15 @@ def _repeats(step: Node) -> int:
 
 
 class Elementwise:
-    def __init__(self, nest: Nest, on_gpu: bool, for_half: bool) -> None:
-        self._nest, self._on_gpu, self._for_half = nest, on_gpu, for_half
+    def __init__(self, nest: Nest, on_gpu: bool, result_format: Format) -> None:
+        self._nest = nest
+        self._on_gpu = on_gpu
+        self._result_format = result_format
 
     @property
     def _roughly(self) -> bool:
-        """A GPU's quick exponential and quotient are off by far less than a half's last place. They take no vectors."""
-        return self._on_gpu and self._for_half and not self._nest.in_vector
+        """A GPU's quick exponential and quotient lose far less than narrowing does. They take no vectors."""
+        return self._on_gpu and self._result_format.is_narrow and not self._nest.in_vector
 
     def run(self, steps: Sequence[Node], values: dict[str, Expr]) -> Expr:
         """Adds each step's result to `values`, and returns the last."""

@@ -40,7 +40,7 @@ class KernelBody:
         self.output = self.image(definition.outputs[0].name)
         self.finishing = "serial" if device.gpu is None and is_costly(definition.steps) else "unroll"
         """How a loop around `write` should run."""
-        self.elementwise = Elementwise(self.nest, device.gpu is not None, definition.outputs[0].half)
+        self.elementwise = Elementwise(self.nest, device.gpu is not None, definition.outputs[0].format)
 
     def kernel(self) -> Kernel:
         return Kernel(self.nest.function(list(self.buffers.values())), self.packings, self.nest.apply)
@@ -67,7 +67,7 @@ class KernelBody:
         packed = tuple(PackedAxis(size, [*order, "tap"].index(name), step) for name, size, step in axes)
         self.packings[conv.weights] = Packing(shape, packed, mix)
         size = math.prod(axis.size for axis in packed)
-        self.buffers[conv.weights] = declare(conv.weights, [size], self.definition.weights.dtype)
+        self.buffers[conv.weights] = declare(conv.weights, [size], self.definition.weight_format.dtype)
         return self.buffers[conv.weights]
 
     def pack_panels(self, conv: Conv, width: int) -> Buffer:
@@ -126,13 +126,16 @@ class PartedBody:
         return Kernel(self.nest.function(parameters), packings, self.nest.apply)
 
 
-def digits(index: Expr, *sizes: int) -> list[Expr]:
+def unravel(index: Expr, *sizes: int) -> list[Expr]:
     """The position of a flat index in an array of these sizes."""
     found = []
     for axis, size in enumerate(sizes):
         quotient = index // math.prod(sizes[axis + 1 :])
         found.append(0 if size == 1 else quotient % size if math.prod(sizes[:axis]) > 1 else quotient)
     return found
+
+
+digits = unravel
 
 
 def moved_back(tile: Expr, size: int, total: int) -> Expr:

@@ -1,12 +1,12 @@
 """The operands and results of a batched product, where they lie."""
 
 from tunefarm.compiler.graph.definition import BatchedProduct, Matrices
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Expr, load, number
 
 
 def index_in(matrices: Matrices, product: BatchedProduct, batch: Expr, row: Expr, column: Expr) -> Expr:
-    place = (*digits(batch, *product.shape[:-2]), row, column)
+    place = (*unravel(batch, *product.shape[:-2]), row, column)
     return sum((at * step for at, step in zip(place, matrices.steps, strict=True)), matrices.first)
 
 

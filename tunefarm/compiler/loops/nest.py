@@ -7,6 +7,8 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from tunefarm.core.precision import FLOAT32, FORMATS, Format
+
 Expr = Any
 """A TVM expression, or a Python number where the value is known."""
 Buffer = Any
@@ -40,13 +42,18 @@ def either(one: Expr, other: Expr) -> Expr:
     return other or one if isinstance(other, bool) else tirx.any(one, other)
 
 
+def format_of(buffer: Buffer) -> Format:
+    """A buffer of integers counts as float32, whose values are loaded and stored as they are."""
+    return FORMATS.get(str(buffer.dtype), FLOAT32)
+
+
 def is_half(buffer: Buffer) -> bool:
-    return str(buffer.dtype) == "float16"
+    return format_of(buffer).is_narrow
 
 
 def load(buffer: Buffer, index: Expr) -> Expr:
-    """Float16 is for storage alone: it is widened here, and rounded by `Nest.store`."""
-    return buffer[index].astype("float32") if is_half(buffer) else buffer[index]
+    """A narrow format is for storage alone: it is widened here, and narrowed by `Nest.store`."""
+    return format_of(buffer).widen(buffer[index])
 
 
 def load_if(condition: Expr, buffer: Buffer, index: Expr, otherwise: Expr = ZERO) -> Expr:
@@ -153,7 +160,7 @@ class Nest:
         return buffer
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
-        value = value.astype("float16") if is_half(buffer) else value
+        value = format_of(buffer).narrow(value)
         self._bodies[-1].append(tirx.BufferStore(buffer, value, list(index) if isinstance(index, tuple) else [index]))
 
     def do(self, call: Expr) -> None:

@@ -10,7 +10,7 @@ from tunefarm.compiler.graph.definition import Norm
 from tunefarm.compiler.graph.sizes import LONGEST_SUM
 from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest, load, number, smaller
-from tunefarm.core.precision import SINGLE
+from tunefarm.core.precision import FLOAT32
 from tunefarm.target.limits import ceil_div
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -67,7 +67,7 @@ class Team(ABC):
         return nest.let(self.combined(combine))
 
     def largest(self, count: int, value: Callable[[Expr], Expr]) -> Expr:
-        return self.reduced(count, value, tirx.max, number(-SINGLE.largest))
+        return self.reduced(count, value, tirx.max, number(-FLOAT32.largest))
 
     def total(self, count: int, value: Callable[[Expr], Expr]) -> Expr:
         return self.reduced(count, value, add, ZERO)

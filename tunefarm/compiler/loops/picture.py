@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import digits
+from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest, both, declare, number
 from tunefarm.core.ends import Preprocessing
 from tunefarm.core.operands import TensorType
@@ -76,7 +76,7 @@ def picture_function(form: Preprocessing, kind: TensorType) -> tirx.PrimFunc:
         nest.loop(_THREADS, "threadIdx.x") as thread,
         nest.when(block * _THREADS + thread < height * width),
     ):
-        y, x = digits(block * _THREADS + thread, height, width)
+        y, x = unravel(block * _THREADS + thread, height, width)
         values = nest.scratch("values", channels)
         for channel in range(channels):
             nest.store(values, channel, number(form.pad))

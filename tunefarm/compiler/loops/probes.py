@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest, declare
 from tunefarm.core.device import Device
+from tunefarm.core.precision import FLOAT32
 from tunefarm.device.onboard import peaks
 from tunefarm.target.limits import vector_unit
 
@@ -48,7 +48,7 @@ def _multiply_add(nest: Nest, device: Device, source: Buffer, result: Buffer) ->
 
 
 def _read(nest: Nest, device: Device, source: Buffer, result: Buffer) -> None:
-    lanes, threads = (FLOAT4, _THREADS) if device.gpu else (vector_unit(device.cpu).lanes, 1)
+    lanes, threads = (FLOAT32.lanes, _THREADS) if device.gpu else (vector_unit(device.cpu).lanes, 1)
     with _each_worker(nest, device, result.shape[0], lanes) as (job, thread), nest.vector(lanes) as lane:
         places = [((job * peaks.READ_FOLD + row) * threads + thread) * lanes + lane for row in range(peaks.READ_FOLD)]
         nest.store(result, (job * threads + thread) * lanes + lane, sum((source[place] for place in places), ZERO))

@@ -11,7 +11,7 @@ from tunefarm.compiler.graph.definition import Conv, Pool
 from tunefarm.compiler.graph.sizes import WIDEST_UNROLLED_WINDOW
 from tunefarm.compiler.loops.kernel_body import KernelBody, inside, moved_back
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, both, larger, load, load_if, number, smaller
-from tunefarm.core.precision import SINGLE
+from tunefarm.core.precision import FLOAT32
 from tunefarm.target.limits import ceil_div
 
 Put = Callable[[Expr, Expr, Expr], None]
@@ -29,7 +29,7 @@ class SlidingWindow:
         self.runs = ceil_div(self.window.output[1], self.run)
         self.source = body.image(operator.source)
         self.mode = operator.mode if isinstance(operator, Pool) else "weighted"
-        self.neutral = number(-SINGLE.largest) if self.mode == "max" else ZERO
+        self.neutral = number(-FLOAT32.largest) if self.mode == "max" else ZERO
         if isinstance(operator, Conv):
             self.weights = body.pack(operator, ("tap", self.window.taps, 1), ("group", operator.channels, 1))
 

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import te, tirx, topi
 
 from tunefarm.compiler.graph.sizes import LONGEST_SUM
-from tunefarm.compiler.loops.kernel_body import digits
+from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.target.limits import ceil_div
 
 Axes = Sequence[int]
@@ -24,7 +24,7 @@ def sum_of(x: te.Tensor, axes: Axes, keepdims: bool) -> te.Tensor:
 
     def run_sum(*at: Any) -> Any:
         term = at[-1] * LONGEST_SUM + step
-        place = dict(zip((*kept, *axes), (*at[:-1], *digits(term, *summed)), strict=True))
+        place = dict(zip((*kept, *axes), (*at[:-1], *unravel(term, *summed)), strict=True))
         value = x[tuple(place[axis] for axis in range(len(shape)))]
         return te.sum(tirx.if_then_else(term < terms, value, tirx.const(0, x.dtype)), axis=step)
 

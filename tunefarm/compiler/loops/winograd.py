@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.sizes import winograd_grid
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits, inside
+from tunefarm.compiler.loops.kernel_body import KernelBody, inside, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, load, load_if, number
 
 _WEIGHT_ROWS = {
@@ -75,7 +75,7 @@ class Winograd:
     def input_at(self, tile: Expr, channel: Expr, i: int, j: Expr) -> tuple[Expr, Expr]:
         """Whether a tile's input has a pixel in that row and column, and the value's index."""
         window, (height, width) = self.conv.window, self.conv.window.image
-        batch, tile_y, tile_x = digits(tile, *self.grid)
+        batch, tile_y, tile_x = unravel(tile, *self.grid)
         top, left = tile_y * self.size - window.pad[0], tile_x * self.size - window.pad[1]
         last_top, last_left = ((self.grid[axis + 1] - 1) * self.size - window.pad[axis] for axis in (0, 1))
         exists = both(
@@ -101,7 +101,7 @@ class Winograd:
         nest, span, (height, width) = self.body.nest, self.span, self.conv.stored
         shrink = 2 if self.conv.pooled else 1
         side = self.size // shrink
-        batch, tile_y, tile_x = digits(tile, *self.grid)
+        batch, tile_y, tile_x = unravel(tile, *self.grid)
         with nest.loop(span, self._how) as j:
             for i, value in enumerate(_backward([nest.let(points.at(i * span + j)) for i in range(span)])):
                 nest.store(*half.place(i * span + j), value)

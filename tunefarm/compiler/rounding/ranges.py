@@ -8,7 +8,7 @@ import numpy as np
 
 from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.core.arrays import Array
-from tunefarm.core.precision import HALF
+from tunefarm.core.precision import FLOAT16
 
 LEAST_HEADROOM = 4
 """Winograd's transforms make values up to this much larger."""
@@ -55,7 +55,7 @@ class Ranges:
 
     def too_large(self, headroom: float) -> list[Finding]:
         def most(name: str) -> float:
-            return HALF.largest / (LEAST_HEADROOM if name in self._weights else headroom)
+            return FLOAT16.largest / (LEAST_HEADROOM if name in self._weights else headroom)
 
         names = (name for name, peak in self._peaks.items() if peak > most(name))
         return [finding for name in names for finding in self._findings(name, "reach")]

@@ -13,7 +13,7 @@ from tunefarm.compiler.rounding.emulation import Emulation, SumNoise
 from tunefarm.compiler.rounding.ranges import LEAST_HEADROOM, Ranges
 from tunefarm.core.arrays import Array, make, mean_error, relative_error, typical_magnitude
 from tunefarm.core.operands import Operand
-from tunefarm.core.precision import HALF, SINGLE
+from tunefarm.core.precision import FLOAT16, FLOAT32
 from tunefarm.core.program import RoundingLimit, SelfTest
 
 _INPUT_RANGES = ((0, 1), (0, 255), (0.375, 0.625))
@@ -102,13 +102,13 @@ def half_selftest(emulation: Emulation, halves: Collection[str], reference: Refe
         errors = _errors(network, emulation.run(inputs, halves, SumNoise(seed, _STRENGTH)), best.outputs)
         best.errors = {name: max(error, best.errors[name]) for name, error in errors.items()}
     limits = _limits(network, best.outputs, best.errors if best.in_range else dict.fromkeys(best.errors, math.inf))
-    return SelfTest(best.operands, best.outputs, HALF.tolerance, limits, _caution(limits, HALF.dtype))
+    return SelfTest(best.operands, best.outputs, FLOAT16.tolerance, limits, _caution(limits, FLOAT16.dtype))
 
 
 def _magnifying(test: SelfTest, reference: Reference) -> set[str]:
     """The outputs that the inputs' last bit moves so far that right kernels could miss the tolerance."""
     inputs = _made(test.inputs)
-    floats = {name: each for name, each in inputs.items() if each.dtype == SINGLE.dtype}
+    floats = {name: each for name, each in inputs.items() if each.dtype == FLOAT32.dtype}
     nudged = {name: np.asarray(np.nextafter(each, each + 1)) for name, each in floats.items()}
     moved = reference({**inputs, **nudged}) if nudged else {}
     return {
@@ -127,7 +127,7 @@ def allowing_for_last_bits(test: SelfTest, network: Network, reference: Referenc
     emulation, inputs = Emulation(network), _made(test.inputs)
     runs = [_errors(network, emulation.run(inputs, disturb=LastBits(seed)), outputs) for seed in range(_runs(outputs))]
     limits = _limits(network, outputs, {name: max(errors[name] for errors in runs) for name in outputs})
-    return replace(test, rounding=limits, caution=_caution(limits, SINGLE.dtype))
+    return replace(test, rounding=limits, caution=_caution(limits, FLOAT32.dtype))
 
 
 def _limits(network: Network, outputs: Mapping[str, Array], errors: Mapping[str, float]) -> dict[str, RoundingLimit]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import te, tirx, topi
 
-from tunefarm.compiler.loops.kernel_body import digits
+from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.operators.call import (
     Call,
@@ -68,9 +68,9 @@ def space_to_depth(call: Call) -> te.Tensor:
 
     def element(batch: Expr, depth: Expr, row: Expr, column: Expr) -> Expr:
         if call.attributes.get("mode") == "CRD":
-            channel, down, across = digits(depth, shape_of(x)[1], block, block)
+            channel, down, across = unravel(depth, shape_of(x)[1], block, block)
         else:
-            down, across, channel = digits(depth, block, block, shape_of(x)[1])
+            down, across, channel = unravel(depth, block, block, shape_of(x)[1])
         return x[batch, channel, row * block + down, column * block + across]
 
     return compute(call.results[0].shape, element, name="stacked")

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tunefarm.compiler.loops.kernel_body import digits
+from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.operators.call import Call, clamped, compute, extreme, shape_of, steps, whole
 
@@ -56,7 +56,7 @@ def max_pool_with_indices(call: Call) -> list[te.Tensor]:
     taps = math.prod(window.kernel)
 
     def pixel(at: tuple[Expr, ...], tap: Expr) -> list[Expr]:
-        return window.pixel(at[2:], digits(tap, *window.kernel))
+        return window.pixel(at[2:], unravel(tap, *window.kernel))
 
     def largest(*at: Expr) -> Expr:
         tap = steps(taps)
@@ -140,7 +140,7 @@ def deform_conv(call: Call) -> te.Tensor:
         moved = channel // (channels // call.attributes.get("offset_group", 1)) * taps + tap
         places = [
             place.astype(x.dtype) + offsets[(item, moved * rank + axis, *output)]
-            for axis, place in enumerate(window.pixel(output, digits(tap, *kernel)))
+            for axis, place in enumerate(window.pixel(output, unravel(tap, *kernel)))
         ]
         value = _between_pixels(x, (item, channel), places)
         return value * call.tensor(4)[(item, moved, *output)] if call.has(4) else value
@@ -150,7 +150,7 @@ def deform_conv(call: Call) -> te.Tensor:
     def element(*at: Expr) -> Expr:
         channel, tap = steps(depth), steps(taps)
         first = at[1] // (filters // call.attributes.get("group", 1)) * depth
-        weight = weights[(at[1], channel.var, *digits(tap.var, *kernel))]
+        weight = weights[(at[1], channel.var, *unravel(tap.var, *kernel))]
         return te.sum(samples[(at[0], first + channel.var, tap.var, *at[2:])] * weight, axis=[channel, tap])
 
     sums = compute(shape, element, name="sums")

@@ -8,7 +8,7 @@ from functools import partial
 
 from tunefarm.compiler.graph.definition import Attention, BatchedProduct
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits, moved_back
+from tunefarm.compiler.loops.kernel_body import KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.matrices import finished, index_in
 from tunefarm.compiler.loops.nest import ZERO, Expr, load, number
 from tunefarm.compiler.variants.cpu.batched.space import Batched
@@ -102,11 +102,11 @@ def kernel(choices: Batched, knobs: Knobs) -> Kernel:
     packed = [_Packed(body, product, rows, choices.columns(product, knobs)) for product in operator.products]
     shares = choices.device.cpu.cores
     with nest.loop(first.batches * shares, sharing) as job:
-        batch, share = digits(job, first.batches, shares)
+        batch, share = unravel(job, first.batches, shares)
         for each in packed:
             each.pack(batch, share, shares)
     with nest.loop(choices.jobs(rows), sharing) as job:
-        batch, strip = digits(job, first.batches, ceil_div(first.rows, rows))
+        batch, strip = unravel(job, first.batches, ceil_div(first.rows, rows))
         top = moved_back(strip, rows, first.rows)
         if isinstance(operator, Attention):
             _attend(packed[0], packed[1], batch, top)

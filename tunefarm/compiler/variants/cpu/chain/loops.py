@@ -3,7 +3,7 @@
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.merges import source_of
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import Image, KernelBody, PartedBody, digits, moved_back
+from tunefarm.compiler.loops.kernel_body import Image, KernelBody, PartedBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, either
 from tunefarm.compiler.loops.sliding import Find, SlidingWindow
 from tunefarm.compiler.variants.cpu.chain.space import Chained, tile_knobs
@@ -34,7 +34,7 @@ class _Chain:
         nest, strips = self.nest, self.knobs["strips"]
         rows = ceil_div(self.height, strips)
         with nest.loop(self.batches * strips * self.panels, "parallel") as job:
-            batch, strip, self.panel = digits(job, self.batches, strips, self.panels)
+            batch, strip, self.panel = unravel(job, self.batches, strips, self.panels)
             ring = self._ring() if self.expand else None
             line = nest.scratch("line", self.width * self.channels, scope="global") if self.project else None
             with nest.loop(rows) as step:

@@ -73,7 +73,7 @@ class Chained(OnCpu[Chain]):
     def _row_cycles(self, direct: Direct, knobs: Knobs, sharers: int) -> float:
         conv, rows = direct.operator, knobs["rows"]
         tiles, panels = ceil_div(conv.window.output[1], rows), direct.tiling(knobs).panels
-        panel_bytes = conv.depth * knobs["columns"] * direct.definition.weights.bytes
+        panel_bytes = conv.depth * knobs["columns"] * direct.definition.weight_format.bytes
         weights = panels * panel_bytes
         waiting = self.machine.reread_cycles(weights, weights / sharers)
         waiting += self.machine.reread_cycles((tiles - 1) * weights, panel_bytes)

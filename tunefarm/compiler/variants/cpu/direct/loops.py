@@ -7,7 +7,7 @@ from tvm import tirx
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.sizes import band_rows
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import Image, KernelBody, digits, moved_back
+from tunefarm.compiler.loops.kernel_body import Image, KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import ZERO, Expr, both, load
 from tunefarm.compiler.variants.cpu.direct.space import Direct, Tiling
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, spread
@@ -38,7 +38,7 @@ class DirectLoops:
             height = self.window.reach(0, self.window.output[0])
             image = self._padded(conv.batch, height)
             with nest.loop(conv.batch * height, self.sharing) as job:
-                batch, row = digits(job, conv.batch, height)
+                batch, row = unravel(job, conv.batch, height)
                 self._copy_row(image, batch, row, row)
         with nest.loop(self.jobs, self.sharing) as job:
             self.do_job(job, image)
@@ -46,9 +46,9 @@ class DirectLoops:
     def do_job(self, job: Expr, image: Image) -> None:
         nest, conv, panels = self.nest, self.conv, self.conv.groups * self.panels
         if not self.in_bands:
-            self._block(image, 0, *digits(job, conv.batch, self.blocks, panels))
+            self._block(image, 0, *unravel(job, conv.batch, self.blocks, panels))
             return
-        batch, block = digits(job, conv.batch, self.blocks)
+        batch, block = unravel(job, conv.batch, self.blocks)
         top = self._first_pixel(block * self.block) // conv.stored[1] * self.shrink * self.window.stride[0]
         height = band_rows(conv, self.block * self.tile_pixels)
         band = self._padded(1, height)
@@ -101,7 +101,7 @@ class DirectLoops:
     def tile(self, image: Image, top: Expr, batch: Expr, first: Expr, panel: Expr) -> None:
         """From the pixel `first` on. `image` starts at the row `top` of the padded one."""
         nest, conv = self.nest, self.conv
-        group, part = digits(panel, conv.groups, self.panels)
+        group, part = unravel(panel, conv.groups, self.panels)
         how, planar = self.body.finishing, self.body.output.channel_step > 1
         origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
         tile = self._multiply(image, origin, first, panel)
@@ -121,13 +121,13 @@ class DirectLoops:
             nest.store(starts, 0, origin + first * across * image.pixel_step)
         else:
             with nest.unrolled(self.tile_pixels) as pixel:
-                y, x = digits(first + pixel, *conv.stored)
+                y, x = unravel(first + pixel, *conv.stored)
                 nest.store(starts, pixel, origin + (y * down + x * across) * self.shrink * image.pixel_step)
 
         def start(row: Expr) -> Expr:
             if adjacent:
                 return starts[0] + row * across * image.pixel_step
-            pixel, lower, right = digits(row, self.tile_pixels, self.shrink, self.shrink)
+            pixel, lower, right = unravel(row, self.tile_pixels, self.shrink, self.shrink)
             return starts[pixel] + (lower * down + right * across) * image.pixel_step
 
         tile, channels = RegisterTile(nest, self.rows, self.columns, self.lanes), conv.channels // conv.groups

@@ -81,7 +81,7 @@ class Direct(OnCpu[Conv]):
         tiling = self.tiling(knobs)
         strips, blocks, panels = tiling.strips, conv.batch * tiling.blocks, conv.groups * tiling.panels
         jobs = blocks * (panels if staged else 1)
-        panel_bytes = conv.depth * columns * self.definition.weights.bytes
+        panel_bytes = conv.depth * columns * self.definition.weight_format.bytes
         block_bytes = block * rows * conv.channels * FLOAT_BYTES
         waiting = (
             machine.reread_cycles(blocks * panels * panel_bytes, panels * panel_bytes)

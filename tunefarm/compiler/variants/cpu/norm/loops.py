@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Expr, Nest
 from tunefarm.compiler.loops.norm import Combine, Team, normalise
 from tunefarm.compiler.variants.cpu.norm.space import Normalising
@@ -43,7 +43,7 @@ def kernel(choices: Normalising, knobs: Knobs) -> Kernel:
     body, norm, lanes = KernelBody(choices.definition, choices.device), choices.operator, knobs["lanes"]
     nest = body.nest
     with nest.loop(choices.jobs(lanes), "parallel" if knobs["parallel"] else "serial") as job:
-        outer, part = digits(job, norm.outer, ceil_div(norm.inner, lanes))
+        outer, part = unravel(job, norm.outer, ceil_div(norm.inner, lanes))
         if norm.inner == 1:
             normalise(body, norm, Lanes(nest, lanes), outer, 0)
         else:

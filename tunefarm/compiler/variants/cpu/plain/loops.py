@@ -12,7 +12,7 @@ from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.generic import extent, generic_function, inlined_blocks
 from tunefarm.compiler.loops.join import copy_element, placed
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
 from tunefarm.compiler.variants.cpu.register_tile import spread
@@ -31,7 +31,7 @@ def copy_kernel(choices: Copy, knobs: Knobs) -> Kernel:
     nest, (batches, _, height, width) = body.nest, body.definition.outputs[0].shape
     lanes = choices.machine.unit.lanes
     with nest.loop(batches * height, "parallel" if knobs["parallel"] else "serial") as job:
-        batch, y = digits(job, batches, height)
+        batch, y = unravel(job, batches, height)
         if body.output.channel_step == 1:
             with nest.loop(width) as x:
                 for piece, first in placed(join):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits, moved_back
+from tunefarm.compiler.loops.kernel_body import KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.sliding import SlidingWindow
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
@@ -24,7 +24,7 @@ def kernel(choices: Sliding, knobs: Knobs) -> Kernel:
     body, operator = KernelBody(choices.definition, choices.device), choices.operator
     sliding, height = SlidingWindow(body, operator, knobs, knobs["lanes"]), operator.window.output[0]
     with body.nest.loop(operator.batch * height, "parallel" if knobs["parallel"] else "serial") as job:
-        batch, y = digits(job, operator.batch, height)
+        batch, y = unravel(job, operator.batch, height)
         for run, channel in each_run(sliding, operator.channels, knobs["by_channel"]):
             sliding.compute(batch, y, run, channel)
     return body.kernel()

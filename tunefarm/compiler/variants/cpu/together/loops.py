@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.sliding import SlidingWindow
 from tunefarm.compiler.variants.cpu.direct.loops import DirectLoops
@@ -25,7 +25,7 @@ def _jobs(body: KernelBody, part: Direct | Sliding, knobs: Knobs) -> tuple[int, 
     batches, height = part.operator.batch, part.operator.window.output[0]
 
     def do_job(job: Expr) -> None:
-        batch, y = digits(job, batches, height)
+        batch, y = unravel(job, batches, height)
         for run, channel in each_run(sliding, part.operator.channels, knobs["by_channel"]):
             sliding.compute(batch, y, run, channel)
 

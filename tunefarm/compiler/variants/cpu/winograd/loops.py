@@ -3,7 +3,7 @@
 import math
 
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, load, smaller
 from tunefarm.compiler.loops.winograd import Slots, Winograd
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, panel_widths, spread
@@ -51,7 +51,7 @@ class _Blocked:
             with nest.loop(self.strips * self.rows, self.sharing) as tile:
                 self._transform(inputs, tile, tile)
             with nest.loop(blocks * self.sheets, self.sharing) as job:
-                block, sheet = digits(job, blocks, self.sheets)
+                block, sheet = unravel(job, blocks, self.sheets)
                 self._sheet(inputs, block * self.block, block, sheet)
             return
         with nest.loop(blocks, self.sharing) as block:

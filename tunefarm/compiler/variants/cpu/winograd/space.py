@@ -54,7 +54,7 @@ class Winograd(OnCpu[Conv]):
 
     def members(self) -> list[dict[str, int]]:
         conv, machine, found = self.operator, self.machine, []
-        weight_bytes = self._points * conv.channels * conv.filters * self.definition.weights.bytes
+        weight_bytes = self._points * conv.channels * conv.filters * self.definition.weight_format.bytes
         prefetches = (1, 0) if weight_bytes > machine.cpu.l2_bytes else (0,)
         for rows, columns in machine.tiles(self._tiles, conv.filters, 1):
             strips, all_panels = ceil_div(self._tiles, rows), ceil_div(conv.filters, columns)
@@ -74,7 +74,7 @@ class Winograd(OnCpu[Conv]):
         panels, width = sheets * knobs["panels"], columns * knobs["panels"]
         jobs = blocks * (sheets if staged else 1)
         tile_cycles = conv.channels * machine.step_cycles(rows, columns, lanes) + rows * columns / lanes + 8
-        matrix_bytes = conv.channels * columns * self.definition.weights.bytes
+        matrix_bytes = conv.channels * columns * self.definition.weight_format.bytes
         weight_bytes = panels * points * matrix_bytes
         input_bytes, product_bytes = (block * rows * points * count * FLOAT_BYTES for count in (conv.channels, width))
         waiting = (
