@@ -80,9 +80,8 @@ def _stays_in_range(layer: Definition) -> bool:
 
 
 def _checks_results(definition: Definition) -> bool:
-    return any(each.format == FLOAT16 for each in definition.outputs) and not all(
-        map(_stays_in_range, _last_layers(definition))
-    )
+    narrows = any(each.format == FLOAT16 for each in definition.outputs)
+    return narrows and not all(map(_stays_in_range, _last_layers(definition)))
 
 
 def _shows_lost_sums(definition: Definition) -> bool:
@@ -136,11 +135,8 @@ def checked_source(source: str, definition: Definition, gpu: Gpu) -> str:
     checks: list[Callable[[str, str, Definition], str]] = []
     if _checks_results(definition):
         checks.append(_check_results)
-    if (
-        isinstance(definition.operator, Conv)
-        and definition.weight_format == FLOAT16
-        and not _shows_lost_sums(definition)
-    ):
+    rounds_sums = isinstance(definition.operator, Conv) and definition.weight_format == FLOAT16
+    if rounds_sums and not _shows_lost_sums(definition):
         checks.append(_check_sums)
 
     def checked_kernel(found: re.Match[str]) -> str:

@@ -32,15 +32,15 @@ def is_planar(definition: Definition, name: str) -> bool:
 
 def load_width(definition: Definition, conv: Conv) -> int:
     """How many input channels a GPU thread can take in one aligned load."""
-    aligned = conv.channels // conv.groups % FLOAT4 == 0
-    return FLOAT4 if aligned and not is_planar(definition, conv.source) else 1
+    aligned = conv.channels // conv.groups % FLOAT32.lanes == 0
+    return FLOAT32.lanes if aligned and not is_planar(definition, conv.source) else 1
 
 
 def vector_widths(definition: Definition, sources: Iterable[str], counts: Collection[int]) -> list[int]:
     """How many channels a GPU thread can take together, if each of these counts of channels is to be aligned."""
     if any(is_planar(definition, name) for name in sources):
         return [1]
-    return [width for width in (1, 2, FLOAT4) if all(count % width == 0 for count in counts)]
+    return [width for width in (1, 2, FLOAT32.lanes) if all(count % width == 0 for count in counts)]
 
 
 def winograd_grid(conv: Conv, size: int) -> tuple[int, int, int]:

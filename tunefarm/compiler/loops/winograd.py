@@ -84,35 +84,35 @@ class Winograd:
         )
         return exists, self.body.image(self.conv.source).index(batch, (top + i) * width + left + j, channel)
 
-    def transform_input(self, tile: Expr, channel: Expr, half: Slots, points: Slots) -> None:
-        """`half` holds the values between the pass down the columns and the pass along the rows."""
+    def transform_input(self, tile: Expr, channel: Expr, between: Slots, points: Slots) -> None:
+        """`between` holds the values after the pass down the columns, and before the pass along the rows."""
         nest, span, source = self.body.nest, self.span, self.body.buffers[self.conv.source]
         with nest.loop(span, self._how) as j:
             places = (self.input_at(tile, channel, i, j) for i in range(span))
             column = [nest.let(load_if(exists, source, index)) for exists, index in places]
             for i, value in enumerate(forward(column)):
-                nest.store(*half.place(i * span + j), value)
+                nest.store(*between.place(i * span + j), value)
         with nest.loop(span, self._how) as i:
-            row = [nest.let(half.at(i * span + j)) for j in range(span)]
+            row = [nest.let(between.at(i * span + j)) for j in range(span)]
             for j, value in enumerate(forward(row)):
                 nest.store(*points.place(i * span + j), value)
 
-    def transform_output(self, tile: Expr, channel: Expr, points: Slots, half: Slots) -> None:
+    def transform_output(self, tile: Expr, channel: Expr, points: Slots, between: Slots) -> None:
         nest, span, (height, width) = self.body.nest, self.span, self.conv.stored
         shrink = 2 if self.conv.pooled else 1
         side = self.size // shrink
         batch, tile_y, tile_x = unravel(tile, *self.grid)
         with nest.loop(span, self._how) as j:
             for i, value in enumerate(_backward([nest.let(points.at(i * span + j)) for i in range(span)])):
-                nest.store(*half.place(i * span + j), value)
+                nest.store(*between.place(i * span + j), value)
         with nest.loop(side, self._how) as i, nest.when(height % side == 0 or tile_y * side + i < height):
             starts = [(i * shrink + lower) * span for lower in range(shrink)]
-            rows = [_backward([nest.let(half.at(start + j)) for j in range(span)]) for start in starts]
+            rows = [_backward([nest.let(between.at(start + j)) for j in range(span)]) for start in starts]
             # The row's own slots are free by now.
             for j in range(side):
                 value = reduce(tirx.max, [each for row in rows for each in row[j * shrink : (j + 1) * shrink]])
-                nest.store(*half.place(starts[0] + j), value)
+                nest.store(*between.place(starts[0] + j), value)
             with nest.loop(side, self.body.finishing) as j:
                 x = tile_x * side + j
                 with nest.when(width % side == 0 or x < width):
-                    self.body.write(half.at(starts[0] + j), batch, (tile_y * side + i) * width + x, channel)
+                    self.body.write(between.at(starts[0] + j), batch, (tile_y * side + i) * width + x, channel)

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from tunefarm.compiler.graph.definition import Definition
+from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.core.device import Cpu, Device
+from tunefarm.core.precision import FLOAT32
 from tunefarm.target.limits import VectorUnit, ceil_div, vector_unit
 
 # Round figures for an out-of-order core with two vector pipes.
@@ -21,8 +23,37 @@ _CHEAP_ROWS = 8
 _ROW_PENALTY = 0.05
 _MOST_ROWS = 12
 """Each row of a tile may need a general register for its address."""
+UNROLL = 4
+"""The steps of a sum that are written out in one turn of its loop, where they divide it."""
 
 Operator = TypeVar("Operator")
+
+
+@dataclass(frozen=True)
+class Atom:
+    """The multiply-add step of a register tile: each of `lanes` sums gains `depth` products at once."""
+
+    lanes: int
+    depth: int
+    input: str
+    """The type of the factors, and so of any copy that a kernel makes of them."""
+    accumulator: str
+    """The type of the products and the sums."""
+
+
+class TileCounts(NamedTuple):
+    """How register tiles cover a matrix product."""
+
+    strips: int
+    """Register tiles along the rows."""
+    blocks: int
+    """Runs of strips that use one panel of weights in turn."""
+    panels: int
+    """Register tiles along the columns."""
+
+
+def power_of_two_within(count: int) -> int:
+    return 1 << count.bit_length() - 1
 
 
 @dataclass(frozen=True)
@@ -33,20 +64,28 @@ class Machine:
     def unit(self) -> VectorUnit:
         return vector_unit(self.cpu)
 
+    @cached_property
+    def atom(self) -> Atom:
+        """A narrow format is widened as it is loaded, so every product is one of float32 values."""
+        return Atom(self.unit.lanes, depth=1, input=FLOAT32.dtype, accumulator=FLOAT32.accumulator)
+
     def sharings(self, jobs: int) -> tuple[int, ...]:
         return (1, 0) if jobs > 1 and self.cpu.cores > 1 else (0,)
 
-    def balance(self, jobs: int, parallel: int, fullness: float = 1) -> float:
-        """Each core takes an equal run of the jobs, of which the average one is `fullness` of the largest."""
-        cores = self.cpu.cores
-        return fullness * jobs / (ceil_div(jobs, cores) * cores) if parallel else 1 / cores
+    def shared_out(self, cycles: float, jobs: int, parallel: int, launches: int = 1, fullness: float = 1) -> Traits:
+        """The time of so much work, when each core takes an equal run of its jobs.
 
-    def elapsed(self, cycles: float, balance: float, launches: int) -> float:
-        return cycles / (balance * self.cpu.cores) + launches * LAUNCH_CYCLES
+        The average job is `fullness` of the largest. Only a parallel kernel pays for its launches.
+        """
+        cores = self.cpu.cores
+        balance = fullness * jobs / (ceil_div(jobs, cores) * cores) if parallel else 1 / cores
+        elapsed = cycles / (balance * cores) + parallel * launches * LAUNCH_CYCLES
+        return Traits(elapsed, jobs=jobs, balance=balance, parallel=parallel)
 
     def tiles(self, rows: int, columns: int, fold: int) -> Iterator[tuple[int, int]]:
         """The shapes that fit the registers and fill a fair part of them, for a product of this size."""
-        lanes, narrow = self.unit.lanes, max(4, 1 << (columns - 1).bit_length())
+        lanes = self.atom.lanes
+        narrow = max(4, 1 << (columns - 1).bit_length())
         widths = [narrow] if narrow < lanes else range(lanes, min(columns + lanes, 6 * lanes + 1), lanes)
         for width in widths:
             vectors = ceil_div(width, lanes)
@@ -62,15 +101,17 @@ class Machine:
             sizes.add(ceil_div(strips, ceil_div(strips, wanted * cores) * cores))
         return sorted(sizes)
 
-    def step_cycles(self, rows: int, columns: int, unroll: int) -> float:
-        vectors = ceil_div(columns, self.unit.lanes)
+    def product_cycles(self, rows: int, columns: int, depth: int, unroll: int) -> float:
+        """The time that one register tile takes to add up sums of `depth` products."""
+        vectors = ceil_div(columns, self.atom.lanes)
         products, loads = rows * vectors, rows + vectors
         cycles = max(products / 2, loads / 2, FMA_LATENCY) + (loads + 3 / unroll) / _ISSUE_WIDTH / 4
         # The more rows a tile reads, the likelier the compiler is to run out of registers for their addresses.
-        return cycles * (1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS))
+        cycles *= 1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS)
+        return ceil_div(depth, self.atom.depth) * cycles
 
     def tile_traits(self, rows: int, columns: int) -> dict[str, float]:
-        vectors = ceil_div(columns, self.unit.lanes)
+        vectors = ceil_div(columns, self.atom.lanes)
         return {
             "tile_rows": rows,
             "tile_columns": columns,
@@ -99,3 +140,6 @@ class OnCpu(Generic[Operator]):
     @cached_property
     def machine(self) -> Machine:
         return Machine(self.device.cpu)
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        return True

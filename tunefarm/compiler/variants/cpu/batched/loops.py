@@ -13,23 +13,26 @@ from tunefarm.compiler.loops.matrices import finished, index_in
 from tunefarm.compiler.loops.nest import ZERO, Expr, load, number
 from tunefarm.compiler.variants.cpu.batched.space import Batched
 from tunefarm.compiler.variants.cpu.norm.loops import Lanes
-from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, spread
+from tunefarm.compiler.variants.cpu.register_tile import Element, RegisterTile, each_cell, panel_widths, sharing, spread
 from tunefarm.compiler.variants.variant import Knobs
-from tunefarm.target.limits import ceil_div, vector_unit
-
-_Element = Callable[[Expr, Expr], Expr]
+from tunefarm.target.limits import ceil_div
 
 
 class _Packed:
     """A product whose right matrices are copied to [batch][panel][depth][column]."""
 
-    def __init__(self, body: KernelBody, product: BatchedProduct, rows: int, columns: int) -> None:
-        self.body, self.nest, self.product, self.rows, self.columns = body, body.nest, product, rows, columns
-        self.lanes, self.panels = vector_unit(body.device.cpu).lanes, ceil_div(product.columns, columns)
-        self.right = self.nest.scratch("right", product.batches * self.panels * product.depth * columns, scope="global")
+    def __init__(self, body: KernelBody, product: BatchedProduct, choices: Batched, knobs: Knobs) -> None:
+        self.body, self.nest, self.product, self.atom = body, body.nest, product, choices.machine.atom
+        self.rows, self.columns = knobs["rows"], choices.columns(product, knobs)
+        self.panels = ceil_div(product.columns, self.columns)
+        size = product.batches * self.panels * product.depth * self.columns
+        self.right = self.nest.scratch("right", size, dtype=self.atom.input, scope="global")
 
     def _line(self, batch: Expr, panel: Expr, depth: Expr) -> Expr:
         return ((batch * self.panels + panel) * self.product.depth + depth) * self.columns
+
+    def _packed(self, batch: Expr, panel: Expr, depth: Expr, column: Expr) -> Expr:
+        return self.right[self._line(batch, panel, depth) + column]
 
     def pack(self, batch: Expr, share: Expr, shares: int) -> None:
         nest, product, each = self.nest, self.product, ceil_div(self.product.depth, shares)
@@ -38,31 +41,29 @@ class _Packed:
             for width in panel_widths(nest, panel, self.columns, product.columns):
                 with nest.loop(each) as step, nest.when((depth := share * each + step) < product.depth):
                     line = self._line(batch, panel, depth)
-                    for column, _ in spread(nest, width, self.lanes, "unroll"):
+                    for column, _ in spread(nest, width, self.atom.lanes, "unroll"):
                         index = index_in(product.right, product, batch, depth, panel * self.columns + column)
                         nest.store(self.right, line + column, load(source, index))
-                    for column, _ in spread(nest, self.columns - width, self.lanes, "unroll"):
+                    for column, _ in spread(nest, self.columns - width, self.atom.lanes, "unroll"):
                         nest.store(self.right, line + width + column, ZERO)
 
-    def left(self, batch: Expr, top: Expr) -> _Element:
+    def left(self, batch: Expr, top: Expr) -> Element:
         product, start = self.product, self.nest.scratch("start", 1, dtype="int32")
         self.nest.store(start, 0, index_in(product.left, product, batch, top, 0))
         source, (down, across) = self.body.buffers[product.left.source], product.left.steps[-2:]
         return lambda row, depth: load(source, start[0] + row * down + depth * across)
 
-    def sums(self, batch: Expr, left: _Element, down: bool = False) -> Iterator[tuple[Expr, Expr, Expr]]:
+    def sums(self, batch: Expr, left: Element, down: bool = False) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Opens loops over a strip's rows and columns, and gives each one's sum. Vectors lie across it, or `down`."""
         nest = self.nest
         with nest.loop(self.panels) as panel:
-            tile = RegisterTile(nest, self.rows, self.columns, self.lanes)
-            with nest.loop(self.product.depth) as depth:
-                line = self._line(batch, panel, depth)
-                tile.add_product(lambda row: left(row, depth), lambda column: self.right[line + column])
+            tile = RegisterTile(nest, self.atom, self.rows, self.columns)
+            tile.add_product(left, partial(self._packed, batch, panel), self.product.depth)
             for width in panel_widths(nest, panel, self.columns, self.product.columns):
-                for row, column in each_cell(nest, self.rows, width, self.lanes, "unroll", down):
+                for row, column in each_cell(nest, self.rows, width, self.atom.lanes, "unroll", down):
                     yield row, panel * self.columns + column, tile.at(row, column)
 
-    def write(self, batch: Expr, top: Expr, left: _Element, factor: Callable[[Expr], Expr] | None = None) -> None:
+    def write(self, batch: Expr, top: Expr, left: Element, factor: Callable[[Expr], Expr] | None = None) -> None:
         body, product = self.body, self.product
         for row, column, total in self.sums(batch, left, down=product.result.steps[-2] == 1):
             value = finished(body, product, total * factor(row) if factor else total, batch, top + row, column)
@@ -71,12 +72,10 @@ class _Packed:
 
 def _attend(scoring: _Packed, mixing: _Packed, batch: Expr, top: Expr) -> None:
     """The softmax's division waits for the second product, whose results are fewer."""
-    body, nest, keys, lanes = scoring.body, scoring.nest, scoring.product.columns, scoring.lanes
+    body, nest, keys, lanes = scoring.body, scoring.nest, scoring.product.columns, scoring.atom.lanes
     pitch = ceil_div(keys, lanes) * lanes
-    scores, factors = (
-        nest.scratch("scores", scoring.rows * pitch, scope="global"),
-        nest.scratch("factors", scoring.rows),
-    )
+    scores = nest.scratch("scores", scoring.rows * pitch, scope="global")
+    factors = nest.scratch("factors", scoring.rows)
     for row, key, total in scoring.sums(batch, scoring.left(batch, top)):
         nest.store(scores, row * pitch + key, finished(body, scoring.product, total, batch, top + row, key))
 
@@ -98,14 +97,14 @@ def _attend(scoring: _Packed, mixing: _Packed, batch: Expr, top: Expr) -> None:
 
 def kernel(choices: Batched, knobs: Knobs) -> Kernel:
     body, operator, rows = KernelBody(choices.definition, choices.device), choices.operator, knobs["rows"]
-    nest, first, sharing = body.nest, operator.products[0], "parallel" if knobs["parallel"] else "serial"
-    packed = [_Packed(body, product, rows, choices.columns(product, knobs)) for product in operator.products]
+    nest, first = body.nest, operator.products[0]
+    packed = [_Packed(body, product, choices, knobs) for product in operator.products]
     shares = choices.device.cpu.cores
-    with nest.loop(first.batches * shares, sharing) as job:
+    with nest.loop(first.batches * shares, sharing(knobs)) as job:
         batch, share = unravel(job, first.batches, shares)
         for each in packed:
             each.pack(batch, share, shares)
-    with nest.loop(choices.jobs(rows), sharing) as job:
+    with nest.loop(choices.jobs(rows), sharing(knobs)) as job:
         batch, strip = unravel(job, first.batches, ceil_div(first.rows, rows))
         top = moved_back(strip, rows, first.rows)
         if isinstance(operator, Attention):

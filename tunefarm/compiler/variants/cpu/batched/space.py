@@ -10,7 +10,7 @@ from tunefarm.target.limits import ceil_div
 class Batched(OnCpu[BatchedProduct | Attention]):
     def columns(self, product: BatchedProduct, knobs: Knobs) -> int:
         """Of a register tile. Attention's two products share the knob, and each takes no more than it needs."""
-        if knobs["columns"] <= (lanes := self.machine.unit.lanes):
+        if knobs["columns"] <= (lanes := self.machine.atom.lanes):
             return knobs["columns"]
         vectors = ceil_div(product.columns, lanes)
         return ceil_div(vectors, ceil_div(vectors, knobs["columns"] // lanes)) * lanes
@@ -39,17 +39,12 @@ class Batched(OnCpu[BatchedProduct | Attention]):
         for product in products:
             columns = self.columns(product, knobs)
             panels = ceil_div(product.columns, columns)
-            stores = rows * ceil_div(columns, machine.unit.lanes)
-            cycles += jobs * panels * (product.depth * machine.step_cycles(rows, columns, 1) + 2 * stores + 12)
+            stores = rows * ceil_div(columns, machine.atom.lanes)
+            cycles += jobs * panels * (machine.product_cycles(rows, columns, product.depth, 1) + 2 * stores + 12)
             done += jobs * panels * rows * columns * product.depth
         waiting = machine.reread_cycles(jobs * packed, packed) + products[0].batches * packed / FLOAT_BYTES
-        balance = machine.balance(jobs, knobs["parallel"])
-        return Traits(
-            machine.elapsed(cycles + waiting, balance, 2 * knobs["parallel"]),
+        return machine.shared_out(cycles + waiting, jobs, knobs["parallel"], launches=2)._replace(
             work=done / sum(each.multiplications for each in products),
-            jobs=jobs,
-            balance=balance,
-            parallel=knobs["parallel"],
             inner_footprint=packed / machine.cpu.l1_bytes,
             memory_share=waiting / (cycles + waiting),
             **machine.tile_traits(rows, knobs["columns"]),

@@ -28,7 +28,7 @@ class _Chain:
 
     def _product(self, body: KernelBody, prefix: str) -> DirectLoops | None:
         direct, knobs = self.choices.products.get(prefix), tile_knobs(self.knobs, prefix)
-        return DirectLoops(body, direct.operator, direct.tiling(knobs), knobs) if direct else None
+        return DirectLoops(body, direct, knobs) if direct else None
 
     def emit(self) -> None:
         nest, strips = self.nest, self.knobs["strips"]

@@ -4,9 +4,9 @@ import math
 from functools import cached_property
 
 from tunefarm.compiler.graph.definition import Chain, Conv, Definition
-from tunefarm.compiler.graph.sizes import FLOAT4, FLOAT_BYTES
+from tunefarm.compiler.graph.sizes import FLOAT_BYTES
 from tunefarm.compiler.variants.cpu.direct.space import Direct
-from tunefarm.compiler.variants.cpu.machine import OnCpu
+from tunefarm.compiler.variants.cpu.machine import UNROLL, OnCpu
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
 from tunefarm.compiler.variants.variant import Factors, Knobs, Traits, combinations
 from tunefarm.target.limits import ceil_div
@@ -18,7 +18,7 @@ _UNUSED = 1
 def tile_knobs(knobs: Knobs, prefix: str) -> dict[str, int]:
     """Those of a direct convolution, for the chain's first or last."""
     rows, columns = knobs[f"{prefix}rows"], knobs[f"{prefix}columns"]
-    return {"rows": rows, "columns": columns, "unroll": FLOAT4, "block": 1, "staged": 1, "parallel": 0}
+    return {"rows": rows, "columns": columns, "unroll": UNROLL, "block": 1, "staged": 1, "parallel": 0}
 
 
 class Chained(OnCpu[Chain]):
@@ -72,11 +72,11 @@ class Chained(OnCpu[Chain]):
 
     def _row_cycles(self, direct: Direct, knobs: Knobs, sharers: int) -> float:
         conv, rows = direct.operator, knobs["rows"]
-        tiles, panels = ceil_div(conv.window.output[1], rows), direct.tiling(knobs).panels
+        tiles, panels = ceil_div(conv.window.output[1], rows), direct.counts(knobs).panels
         panel_bytes = conv.depth * knobs["columns"] * direct.definition.weight_format.bytes
-        weights = panels * panel_bytes
-        waiting = self.machine.reread_cycles(weights, weights / sharers)
-        waiting += self.machine.reread_cycles((tiles - 1) * weights, panel_bytes)
+        weight_bytes = panels * panel_bytes
+        waiting = self.machine.reread_cycles(weight_bytes, weight_bytes / sharers)
+        waiting += self.machine.reread_cycles((tiles - 1) * weight_bytes, panel_bytes)
         return tiles * panels * direct.tile_cycles(knobs) + waiting
 
     def estimate(self, knobs: Knobs) -> Traits:
@@ -90,17 +90,12 @@ class Chained(OnCpu[Chain]):
             read_rows = min(window.reach(0, rows), window.image[0])
         for prefix, direct in self.products.items():
             job_cycles += (read_rows if prefix else rows) * self._row_cycles(direct, tile_knobs(knobs, prefix), panels)
-        last, parallel = tile_knobs(knobs, "" if self.operator.project else "expand_"), int(jobs > 1)
-        balance = machine.balance(jobs, parallel)
-        return Traits(
-            machine.elapsed(jobs / panels * job_cycles, balance, parallel),
+        last = tile_knobs(knobs, "" if self.operator.project else "expand_")
+        return machine.shared_out(jobs / panels * job_cycles, jobs, parallel=int(jobs > 1))._replace(
             block_rows=rows * width,
             block_columns=channels / panels,
             step=knobs["run"],
             row_waste=knobs["strips"] * rows / height,
-            jobs=jobs,
-            balance=balance,
-            parallel=parallel,
             by_channel=knobs["by_channel"],
             inner_footprint=width * channels / panels * FLOAT_BYTES / machine.cpu.l1_bytes,
             added_weights=sum(one.added_weights(tile_knobs(knobs, at)) for at, one in self.products.items()),

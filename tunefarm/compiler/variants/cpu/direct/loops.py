@@ -4,37 +4,37 @@ from functools import reduce
 
 from tvm import tirx
 
-from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.sizes import band_rows
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import ZERO, Expr, both, load
-from tunefarm.compiler.variants.cpu.direct.space import Direct, Tiling
-from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, spread
+from tunefarm.compiler.variants.cpu.direct.space import Direct
+from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, sharing, spread
 from tunefarm.compiler.variants.variant import Knobs
-from tunefarm.target.limits import vector_unit
 
 
 class DirectLoops:
-    def __init__(self, body: KernelBody, conv: Conv, tiling: Tiling, knobs: Knobs) -> None:
+    def __init__(self, body: KernelBody, choices: Direct, knobs: Knobs) -> None:
+        conv = choices.operator
         self.body, self.nest, self.conv, self.window = body, body.nest, conv, conv.window
         self.rows, self.columns, self.unroll = knobs["rows"], knobs["columns"], knobs["unroll"]
-        self.block, self.staged = knobs["block"], knobs["staged"]
-        self.sharing = "parallel" if knobs["parallel"] else "serial"
-        self.lanes = vector_unit(body.device.cpu).lanes
+        self.block = knobs["block"]
+        self.sharing = sharing(knobs)
+        self.atom = choices.machine.atom
         self.pixels, self.tile_pixels = conv.stored[0] * conv.stored[1], self.rows // conv.fold
-        self.tiles, self.blocks, self.panels = tiling
+        self.strips, self.blocks, self.panels = choices.counts(knobs)
         self.filters = conv.filters // conv.groups
         self.shrink = 2 if conv.pooled else 1
         self.weights = body.pack_panels(conv, self.columns)
         self.source = body.image(conv.source)
         self.pitch = self.window.reach(1, self.window.output[1]) if self.window.padded else self.window.image[1]
-        self.in_bands = self.window.padded and not self.staged
+        self.in_bands = self.window.padded and not knobs["staged"]
+        """Each job pads the rows that it reads. Otherwise a first pass pads the whole image, if it needs that."""
         self.jobs = conv.batch * self.blocks * (1 if self.in_bands else conv.groups * self.panels)
 
     def emit(self) -> None:
         nest, conv, image = self.nest, self.conv, self.source
-        if self.window.padded and self.staged:
+        if self.window.padded and not self.in_bands:
             height = self.window.reach(0, self.window.output[0])
             image = self._padded(conv.batch, height)
             with nest.loop(conv.batch * height, self.sharing) as job:
@@ -63,7 +63,7 @@ class DirectLoops:
     def _padded(self, batch: int, height: int) -> Image:
         """Room for rows of the padded image, in the source's layout."""
         channels, pixels = self.conv.channels, height * self.pitch
-        buffer = self.nest.scratch("padded", batch * pixels * channels, scope="global")
+        buffer = self.nest.scratch("padded", batch * pixels * channels, dtype=self.atom.input, scope="global")
         steps = (channels, 1) if self.source.channel_step == 1 else (1, pixels)
         return Image(buffer, (batch > 1) * pixels * channels, *steps)
 
@@ -76,7 +76,7 @@ class DirectLoops:
             start = padded.index(batch, row * self.pitch, plane)
 
             def clear(first: int, count: int) -> None:
-                for at, _ in spread(nest, count * depth, self.lanes, "serial"):
+                for at, _ in spread(nest, count * depth, self.atom.lanes, "serial"):
                     nest.store(padded.buffer, start + first * depth + at, ZERO)
 
             exists = both(y >= 0, y < height)
@@ -85,7 +85,7 @@ class DirectLoops:
                 # The pixels of a part of a wider image lie apart.
                 runs, run = (1, kept * depth) if source.pixel_step in (0, depth) else (kept, depth)
                 with nest.loop(runs) as x:
-                    for at, _ in spread(nest, run, self.lanes, "serial"):
+                    for at, _ in spread(nest, run, self.atom.lanes, "serial"):
                         value = load(source.buffer, source.index(batch, y * width + x, plane) + at)
                         nest.store(padded.buffer, start + (left + x) * depth + at, value)
                 clear(left + kept, self.pitch - left - kept)
@@ -95,7 +95,7 @@ class DirectLoops:
     def _block(self, image: Image, top: Expr, batch: Expr, block: Expr, panel: Expr) -> None:
         with self.nest.loop(self.block) as step:
             index = block * self.block + step
-            with self.nest.when(self.tiles % self.block == 0 or index < self.tiles):
+            with self.nest.when(self.strips % self.block == 0 or index < self.strips):
                 self.tile(image, top, batch, self._first_pixel(index), panel)
 
     def tile(self, image: Image, top: Expr, batch: Expr, first: Expr, panel: Expr) -> None:
@@ -106,7 +106,7 @@ class DirectLoops:
         origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
         tile = self._multiply(image, origin, first, panel)
         for width in panel_widths(nest, part, self.columns, self.filters):
-            for pixel, column in each_cell(nest, self.tile_pixels, width, self.lanes, how, planar):
+            for pixel, column in each_cell(nest, self.tile_pixels, width, self.atom.lanes, how, planar):
                 sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
                 channel = group * self.filters + part * self.columns + column
                 self.body.write(reduce(tirx.max, sums), batch, first + pixel, channel)
@@ -130,24 +130,21 @@ class DirectLoops:
             pixel, lower, right = unravel(row, self.tile_pixels, self.shrink, self.shrink)
             return starts[pixel] + (lower * down + right * across) * image.pixel_step
 
-        tile, channels = RegisterTile(nest, self.rows, self.columns, self.lanes), conv.channels // conv.groups
-        with (
-            nest.loop(window.kernel[0]) as ky,
-            nest.loop(window.kernel[1]) as kx,
-            nest.loop(channels // self.unroll) as outer,
-            nest.unrolled(self.unroll) as inner,
-        ):
-            channel = outer * self.unroll + inner
-            tap = ky * window.dilation[0] * self.pitch + kx * window.dilation[1]
-            offset = tap * image.pixel_step + channel * image.channel_step
-            line = (panel * conv.depth + (ky * window.kernel[1] + kx) * channels + channel) * self.columns
+        tile = RegisterTile(nest, self.atom, self.rows, self.columns)
+        channels = conv.channels // conv.groups
+        with nest.loop(window.kernel[0]) as ky, nest.loop(window.kernel[1]) as kx:
+            tap = (ky * window.dilation[0] * self.pitch + kx * window.dilation[1]) * image.pixel_step
+            line = panel * conv.depth + (ky * window.kernel[1] + kx) * channels
             tile.add_product(
-                lambda row: load(image.buffer, start(row) + offset), lambda column: load(self.weights, line + column)
+                lambda row, channel: load(image.buffer, start(row) + (tap + channel * image.channel_step)),
+                lambda channel, column: load(self.weights, (line + channel) * self.columns + column),
+                channels,
+                self.unroll,
             )
         return tile
 
 
 def kernel(choices: Direct, knobs: Knobs) -> Kernel:
     body = KernelBody(choices.definition, choices.device)
-    DirectLoops(body, choices.operator, choices.tiling(knobs), knobs).emit()
+    DirectLoops(body, choices, knobs).emit()
     return body.kernel()

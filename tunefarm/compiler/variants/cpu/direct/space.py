@@ -3,25 +3,12 @@
 import math
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
 
 from tunefarm.compiler.graph.definition import Conv
-from tunefarm.compiler.graph.sizes import (
-    FLOAT_BYTES,
-    band_rows,
-    is_planar,
-)
-from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, OnCpu
+from tunefarm.compiler.graph.sizes import FLOAT_BYTES, band_rows, is_planar
+from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, UNROLL, OnCpu, TileCounts
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 from tunefarm.target.limits import ceil_div
-
-
-class Tiling(NamedTuple):
-    strips: int
-    """Register tiles along the pixels of one image."""
-    blocks: int
-    panels: int
-    """Register tiles along the filters of one group."""
 
 
 class Direct(OnCpu[Conv]):
@@ -35,25 +22,27 @@ class Direct(OnCpu[Conv]):
         scattered = is_planar(self.definition, self.definition.outputs[0].name)
         return (0.3 if scattered else 2 / self.machine.unit.lanes) / self.operator.fold
 
-    def tiling(self, knobs: Knobs) -> Tiling:
+    def counts(self, knobs: Knobs) -> TileCounts:
+        """For the pixels of one image, and the filters of one group."""
         strips = ceil_div(self._pixels, knobs["rows"])
         panels = ceil_div(self.operator.filters // self.operator.groups, knobs["columns"])
-        return Tiling(strips, ceil_div(strips, knobs["block"]), panels)
+        return TileCounts(strips, ceil_div(strips, knobs["block"]), panels)
 
     def is_legal(self, knobs: Knobs) -> bool:
         conv, rows = self.operator, knobs["rows"]
-        return rows % conv.fold == 0 and rows <= self._pixels and conv.channels // conv.groups % knobs["unroll"] == 0
+        whole_turns = conv.channels // conv.groups % (knobs["unroll"] * self.machine.atom.depth) == 0
+        return rows % conv.fold == 0 and rows <= self._pixels and whole_turns
 
     def members(self) -> list[dict[str, int]]:
         conv, machine, found = self.operator, self.machine, []
         channels = conv.channels // conv.groups
-        unrolls = [channels] if channels <= 4 else sorted({1, math.gcd(channels, 4)})
+        unrolls = [channels] if channels <= UNROLL else sorted({1, math.gcd(channels, UNROLL)})
         for rows, columns in machine.tiles(self._pixels, conv.filters // conv.groups, conv.fold):
             strips = ceil_div(self._pixels, rows)
             for block, staged in product(machine.blocks(strips), (0, 1) if conv.window.padded else (1,)):
                 fixed = {"rows": rows, "columns": columns, "block": block, "staged": staged}
-                tiling = self.tiling(fixed)
-                jobs = conv.batch * tiling.blocks * (conv.groups * tiling.panels if staged else 1)
+                counts = self.counts(fixed)
+                jobs = conv.batch * counts.blocks * (conv.groups * counts.panels if staged else 1)
                 if staged or jobs > 1:
                     found += combinations(fixed, unroll=unrolls, parallel=machine.sharings(jobs))
         return found
@@ -68,18 +57,18 @@ class Direct(OnCpu[Conv]):
 
     def added_weights(self, knobs: Knobs) -> int:
         conv = self.operator
-        return (conv.groups * self.tiling(knobs).panels * knobs["columns"] - conv.filters) * conv.depth
+        return (conv.groups * self.counts(knobs).panels * knobs["columns"] - conv.filters) * conv.depth
 
     def tile_cycles(self, knobs: Knobs) -> float:
         conv, rows, columns = self.operator, knobs["rows"], knobs["columns"]
-        multiplying = conv.depth * self.machine.step_cycles(rows, columns, knobs["unroll"])
+        multiplying = self.machine.product_cycles(rows, columns, conv.depth, knobs["unroll"])
         return multiplying + (rows * columns * self._store_cycles + 2 * conv.window.taps + 12)
 
     def estimate(self, knobs: Knobs) -> Traits:
         conv, machine = self.operator, self.machine
         rows, columns, block, staged = knobs["rows"], knobs["columns"], knobs["block"], knobs["staged"]
-        tiling = self.tiling(knobs)
-        strips, blocks, panels = tiling.strips, conv.batch * tiling.blocks, conv.groups * tiling.panels
+        counts = self.counts(knobs)
+        strips, blocks, panels = counts.strips, conv.batch * counts.blocks, conv.groups * counts.panels
         jobs = blocks * (panels if staged else 1)
         panel_bytes = conv.depth * columns * self.definition.weight_format.bytes
         block_bytes = block * rows * conv.channels * FLOAT_BYTES
@@ -93,19 +82,16 @@ class Direct(OnCpu[Conv]):
             # Split by channel, the cores trade pixels with those that run the layers before and after.
             waiting += conv.batch * self._pixels * (conv.channels + conv.filters) * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE
         cycles = conv.batch * strips * panels * self.tile_cycles(knobs) + waiting + jobs * 10
-        balance = machine.balance(jobs, knobs["parallel"], conv.batch * strips / (blocks * block))
+        launches = 2 if staged and conv.window.padded else 1
+        fullness = conv.batch * strips / (blocks * block)
         row_waste, column_waste = strips * rows / self._pixels, panels * columns / conv.filters
-        return Traits(
-            machine.elapsed(cycles, balance, knobs["parallel"] * (1 + (staged and conv.window.padded))),
+        return machine.shared_out(cycles, jobs, knobs["parallel"], launches, fullness)._replace(
             work=row_waste * column_waste,
             block_rows=block * rows,
             block_columns=columns if staged else conv.filters,
             step=knobs["unroll"],
             row_waste=row_waste,
             column_waste=column_waste,
-            jobs=jobs,
-            balance=balance,
-            parallel=knobs["parallel"],
             staged=staged,
             inner_footprint=panel_bytes / machine.cpu.l1_bytes,
             outer_footprint=block_bytes / machine.cpu.l2_bytes,

@@ -7,7 +7,7 @@ from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Expr, Nest
 from tunefarm.compiler.loops.norm import Combine, Team, normalise
 from tunefarm.compiler.variants.cpu.norm.space import Normalising
-from tunefarm.compiler.variants.cpu.register_tile import panel_widths
+from tunefarm.compiler.variants.cpu.register_tile import panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 
@@ -42,7 +42,7 @@ class _OneLane(Team):
 def kernel(choices: Normalising, knobs: Knobs) -> Kernel:
     body, norm, lanes = KernelBody(choices.definition, choices.device), choices.operator, knobs["lanes"]
     nest = body.nest
-    with nest.loop(choices.jobs(lanes), "parallel" if knobs["parallel"] else "serial") as job:
+    with nest.loop(choices.jobs(lanes), sharing(knobs)) as job:
         outer, part = unravel(job, norm.outer, ceil_div(norm.inner, lanes))
         if norm.inner == 1:
             normalise(body, norm, Lanes(nest, lanes), outer, 0)

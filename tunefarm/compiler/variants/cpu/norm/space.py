@@ -1,7 +1,7 @@
 """The knobs of a softmax or a norm on a CPU, and an estimate of what each choice costs."""
 
 from tunefarm.compiler.graph.definition import Norm
-from tunefarm.compiler.variants.cpu.machine import FMA_LATENCY, OnCpu
+from tunefarm.compiler.variants.cpu.machine import FMA_LATENCY, OnCpu, power_of_two_within
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.target.limits import ceil_div
 
@@ -15,7 +15,7 @@ class Normalising(OnCpu[Norm]):
 
     def members(self) -> list[dict[str, int]]:
         norm, unit = self.operator, self.machine.unit
-        widest = 1 << (norm.size if norm.inner == 1 else norm.inner).bit_length() - 1
+        widest = power_of_two_within(norm.size if norm.inner == 1 else norm.inner)
         return [
             {"lanes": lanes, "parallel": parallel}
             for lanes in sorted({min(widest, unit.lanes * vectors) for vectors in (1, 2, 4)})
@@ -29,6 +29,5 @@ class Normalising(OnCpu[Norm]):
         along = ceil_div(norm.size, lanes), 12 * lanes.bit_length() * vectors
         turns, combining = along if norm.inner == 1 else (norm.size, 0)
         turn_cycles = 2 * FMA_LATENCY + vectors * (12 if norm.mode == "softmax" else 4)
-        balance = machine.balance(jobs, knobs["parallel"])
-        cycles = machine.elapsed(jobs * (turns * turn_cycles + combining + 30), balance, knobs["parallel"])
-        return Traits(cycles, tile_columns=lanes, jobs=jobs, balance=balance, parallel=knobs["parallel"])
+        cycles = jobs * (turns * turn_cycles + combining + 30)
+        return machine.shared_out(cycles, jobs, knobs["parallel"])._replace(tile_columns=lanes)

@@ -15,7 +15,7 @@ from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
-from tunefarm.compiler.variants.cpu.register_tile import spread
+from tunefarm.compiler.variants.cpu.register_tile import sharing, spread
 from tunefarm.compiler.variants.variant import Knobs
 
 _FUNCTIONS: dict[str, Callable[[Expr, transcendental.Let], Expr]] = {
@@ -30,7 +30,7 @@ def copy_kernel(choices: Copy, knobs: Knobs) -> Kernel:
     body, join = KernelBody(choices.definition, choices.device), choices.operator
     nest, (batches, _, height, width) = body.nest, body.definition.outputs[0].shape
     lanes = choices.machine.unit.lanes
-    with nest.loop(batches * height, "parallel" if knobs["parallel"] else "serial") as job:
+    with nest.loop(batches * height, sharing(knobs)) as job:
         batch, y = unravel(job, batches, height)
         if body.output.channel_step == 1:
             with nest.loop(width) as x:

@@ -4,10 +4,7 @@ import math
 
 from tunefarm.compiler.graph.definition import Definition, Join
 from tunefarm.compiler.graph.describe import count_flops
-from tunefarm.compiler.graph.sizes import (
-    FLOAT_BYTES,
-    SHORTEST_VECTOR_LOOP,
-)
+from tunefarm.compiler.graph.sizes import FLOAT_BYTES, SHORTEST_VECTOR_LOOP
 from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, OnCpu
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 
@@ -15,9 +12,7 @@ from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 def _estimate(task: "Copy | Generic", jobs: int, knobs: Knobs, work_cycles: float = 0) -> Traits:
     moved = sum(argument.size for argument in (*task.definition.inputs, *task.definition.outputs))
     cycles = 50 + moved * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE + work_cycles
-    balance = task.machine.balance(jobs, knobs["parallel"])
-    elapsed = task.machine.elapsed(cycles, balance, knobs["parallel"])
-    return Traits(elapsed, jobs=jobs, balance=balance, parallel=knobs["parallel"])
+    return task.machine.shared_out(cycles, jobs, knobs["parallel"])
 
 
 class Copy(OnCpu[Join]):
@@ -29,9 +24,6 @@ class Copy(OnCpu[Join]):
     def members(self) -> list[dict[str, int]]:
         return combinations({}, parallel=self.machine.sharings(self._jobs))
 
-    def is_legal(self, knobs: Knobs) -> bool:
-        return True
-
     def estimate(self, knobs: Knobs) -> Traits:
         return _estimate(self, self._jobs, knobs)
 
@@ -40,9 +32,6 @@ class Generic(OnCpu[None]):
     def members(self) -> list[dict[str, int]]:
         orders = (1, 0) if _sums_across_rows(self.definition) else (0,)
         return combinations({}, parallel=self.machine.sharings(self.definition.outputs[0].size), sum_outside=orders)
-
-    def is_legal(self, knobs: Knobs) -> bool:
-        return True
 
     def estimate(self, knobs: Knobs) -> Traits:
         work_cycles = count_flops(self.definition) / (1 + knobs["sum_outside"])

@@ -1,11 +1,12 @@
 """Depthwise convolution and pools on a CPU: a job a row, with vectors across the channels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.sliding import SlidingWindow
+from tunefarm.compiler.variants.cpu.register_tile import sharing
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
@@ -20,11 +21,23 @@ def each_run(sliding: SlidingWindow, channels: int, by_channel: int) -> Iterator
         yield run, moved_back(vector, lanes, channels)
 
 
-def kernel(choices: Sliding, knobs: Knobs) -> Kernel:
-    body, operator = KernelBody(choices.definition, choices.device), choices.operator
-    sliding, height = SlidingWindow(body, operator, knobs, knobs["lanes"]), operator.window.output[0]
-    with body.nest.loop(operator.batch * height, "parallel" if knobs["parallel"] else "serial") as job:
+def row_jobs(body: KernelBody, choices: Sliding, knobs: Knobs) -> tuple[int, Callable[[Expr], None]]:
+    """How many rows the outputs have, and what writes one."""
+    operator = choices.operator
+    sliding = SlidingWindow(body, operator, knobs, knobs["lanes"])
+    height = operator.window.output[0]
+
+    def do_job(job: Expr) -> None:
         batch, y = unravel(job, operator.batch, height)
         for run, channel in each_run(sliding, operator.channels, knobs["by_channel"]):
             sliding.compute(batch, y, run, channel)
+
+    return operator.batch * height, do_job
+
+
+def kernel(choices: Sliding, knobs: Knobs) -> Kernel:
+    body = KernelBody(choices.definition, choices.device)
+    count, do_job = row_jobs(body, choices, knobs)
+    with body.nest.loop(count, sharing(knobs)) as job:
+        do_job(job)
     return body.kernel()

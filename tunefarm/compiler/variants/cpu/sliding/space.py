@@ -4,7 +4,7 @@ from itertools import product
 
 from tunefarm.compiler.graph.definition import Conv, Pool
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES, WIDEST_UNROLLED_WINDOW, summing_knobs
-from tunefarm.compiler.variants.cpu.machine import FMA_LATENCY, OnCpu
+from tunefarm.compiler.variants.cpu.machine import FMA_LATENCY, OnCpu, power_of_two_within
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.target.limits import ceil_div
 
@@ -15,7 +15,7 @@ class Sliding(OnCpu[Conv | Pool]):
 
     def members(self) -> list[dict[str, int]]:
         unit, channels, (height, width) = self.machine.unit, self.operator.channels, self.operator.window.output
-        widest = 1 << channels.bit_length() - 1
+        widest = power_of_two_within(channels)
         found = []
         for lanes in sorted({min(widest, unit.lanes), min(widest, 2 * unit.lanes)}):
             most = (unit.registers - 3) // ceil_div(lanes, unit.lanes)
@@ -30,22 +30,19 @@ class Sliding(OnCpu[Conv | Pool]):
     def estimate(self, knobs: Knobs) -> Traits:
         machine, window, channels = self.machine, self.operator.window, self.operator.channels
         run, lanes = knobs["run"], knobs["lanes"]
-        jobs, runs, parts = (
-            self.operator.batch * window.output[0],
-            ceil_div(window.output[1], run),
-            ceil_div(channels, lanes),
-        )
-        vectors, weights = ceil_div(lanes, machine.unit.lanes), window.kernel[1] * isinstance(self.operator, Conv)
-        products, loads = run * window.kernel[1] * vectors, (window.reach(1, run) + weights) * vectors
-        registers = (run + weights + 1) * vectors / machine.unit.registers
+        jobs = self.operator.batch * window.output[0]
+        runs = ceil_div(window.output[1], run)
+        parts = ceil_div(channels, lanes)
+        vectors = ceil_div(lanes, machine.unit.lanes)
+        weight_loads = window.kernel[1] if isinstance(self.operator, Conv) else 0
+        products, loads = run * window.kernel[1] * vectors, (window.reach(1, run) + weight_loads) * vectors
+        registers = (run + weight_loads + 1) * vectors / machine.unit.registers
         row_cycles = max(products / 2, loads / 2, window.kernel[1] * FMA_LATENCY / 2) * max(1, registers) + 3
         cycles = jobs * runs * parts * (window.kernel[0] * row_cycles + 1.5 * run * vectors + 6)
         row_bytes = window.kernel[0] * window.image[1] * channels * FLOAT_BYTES
         waiting = knobs["by_channel"] * machine.reread_cycles(jobs * row_bytes, row_bytes)
-        balance = machine.balance(jobs, knobs["parallel"])
         row_waste, column_waste = runs * run / window.output[1], parts * lanes / channels
-        return Traits(
-            machine.elapsed(cycles + waiting, balance, knobs["parallel"]),
+        return machine.shared_out(cycles + waiting, jobs, knobs["parallel"])._replace(
             work=row_waste * column_waste,
             tile_rows=run,
             tile_columns=lanes,
@@ -53,9 +50,6 @@ class Sliding(OnCpu[Conv | Pool]):
             reuse=products / loads,
             row_waste=row_waste,
             column_waste=column_waste,
-            jobs=jobs,
-            balance=balance,
-            parallel=knobs["parallel"],
             by_channel=knobs["by_channel"],
             inner_footprint=row_bytes / machine.cpu.l1_bytes,
             memory_share=waiting / (cycles + waiting),

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, unravel
+from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody
 from tunefarm.compiler.loops.nest import Expr
-from tunefarm.compiler.loops.sliding import SlidingWindow
 from tunefarm.compiler.variants.cpu.direct.loops import DirectLoops
 from tunefarm.compiler.variants.cpu.direct.space import Direct
-from tunefarm.compiler.variants.cpu.sliding.loops import each_run
+from tunefarm.compiler.variants.cpu.sliding.loops import row_jobs
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
 from tunefarm.compiler.variants.cpu.together.space import Sharing
 from tunefarm.compiler.variants.variant import Knobs
@@ -18,18 +17,10 @@ from tunefarm.target.limits import ceil_div
 
 def _jobs(body: KernelBody, part: Direct | Sliding, knobs: Knobs) -> tuple[int, Callable[[Expr], None]]:
     """How many there are, and what writes one."""
-    if isinstance(part, Direct):
-        loops = DirectLoops(body, part.operator, part.tiling(knobs), knobs)
-        return loops.jobs, partial(loops.do_job, image=loops.source)
-    sliding = SlidingWindow(body, part.operator, knobs, knobs["lanes"])
-    batches, height = part.operator.batch, part.operator.window.output[0]
-
-    def do_job(job: Expr) -> None:
-        batch, y = unravel(job, batches, height)
-        for run, channel in each_run(sliding, part.operator.channels, knobs["by_channel"]):
-            sliding.compute(batch, y, run, channel)
-
-    return batches * height, do_job
+    if isinstance(part, Sliding):
+        return row_jobs(body, part, knobs)
+    loops = DirectLoops(body, part, knobs)
+    return loops.jobs, partial(loops.do_job, image=loops.source)
 
 
 def kernel(choices: Sharing, knobs: Knobs) -> Kernel:

@@ -4,9 +4,9 @@ import math
 from functools import cached_property
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Pool, Together
-from tunefarm.compiler.graph.sizes import FLOAT4, summing_knobs
+from tunefarm.compiler.graph.sizes import summing_knobs
 from tunefarm.compiler.variants.cpu.direct.space import Direct
-from tunefarm.compiler.variants.cpu.machine import LAUNCH_CYCLES, OnCpu
+from tunefarm.compiler.variants.cpu.machine import LAUNCH_CYCLES, UNROLL, OnCpu, power_of_two_within
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
 from tunefarm.compiler.variants.variant import Knobs, Traits
 
@@ -28,7 +28,7 @@ class Sharing(OnCpu[Together]):
     def knobs_of(self, part: Direct | Sliding, knobs: Knobs) -> dict[str, int]:
         (height, width), lanes = part.operator.window.output, self.machine.unit.lanes
         if isinstance(part, Sliding):
-            widest = 1 << part.operator.channels.bit_length() - 1
+            widest = power_of_two_within(part.operator.channels)
             own = {"run": min(knobs["rows"], width), "lanes": min(widest, lanes), "by_channel": 0}
             return {**own, **summing_knobs(part.operator), "parallel": 1}
         conv = part.operator
@@ -37,12 +37,9 @@ class Sharing(OnCpu[Together]):
             "columns": min(knobs["columns"], math.ceil(conv.filters // conv.groups / lanes) * lanes),
             "block": knobs["block"],
             "staged": int(not conv.window.padded),
-            "unroll": math.gcd(conv.channels // conv.groups, FLOAT4),
+            "unroll": math.gcd(conv.channels // conv.groups, UNROLL),
             "parallel": 1,
         }
-
-    def is_legal(self, knobs: Knobs) -> bool:
-        return True
 
     def members(self) -> list[dict[str, int]]:
         tiles = self.machine.tiles(_ANY_SIZE, _ANY_SIZE, 1)
