@@ -8,15 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static char image[1 << 20], link_log[1024];
-static CUlinkState linker;
+static char image[1 << 20], load_log[1024];
 static CUmodule module;
 
 static void check(CUresult result, const char *call) {
     const char *name;
     if (result == CUDA_SUCCESS) return;
     cuGetErrorName(result, &name);
-    printf("%.*s %s %s\n", (int)strcspn(call, "("), call, name, link_log);
+    printf("%.*s %s %s\n", (int)strcspn(call, "("), call, name, load_log);
     exit(0);
 }
 #define CHECK(call) check(call, #call)
@@ -37,17 +36,10 @@ static void compile(void) {
 }
 
 static void load(const char *suffix) {
-    void *cubin = image;
     CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-    void *values[] = {link_log, (void *)sizeof link_log};
+    void *values[] = {load_log, (void *)sizeof load_log};
     if (strcmp(suffix, ".cu") == 0) compile();
-    CHECK(cuLinkCreate(2, options, values, &linker));
-    if (strcmp(suffix, ".cubin")) {
-        CHECK(cuLinkAddData(linker, CU_JIT_INPUT_PTX, image, strlen(image) + 1, "kernel", 0, NULL, NULL));
-        CHECK(cuLinkComplete(linker, &cubin, NULL));
-    }
-    CHECK(cuModuleLoadData(&module, cubin));
-    CHECK(cuLinkDestroy(linker));
+    CHECK(cuModuleLoadDataEx(&module, image, 2, options, values));
 }
 
 static void replay(CUstream stream, const char *meanwhile, CUdeviceptr memory) {

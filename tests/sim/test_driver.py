@@ -19,8 +19,6 @@ from tunefarm.compiler.cuda.toolchains import tools_under
 from tunefarm.target.cross_compiler import link_shared
 from tunefarm.target.gpu_code import read_image, with_source
 
-LINKER = ("cuLinkCreate_v2", "cuLinkAddData_v2", "cuLinkComplete", "cuLinkDestroy")
-OF_RELEASE_0_1 = (*LINKER, "cuModuleLoadData", "cuCtxSynchronize")
 COUNTING = np.arange(1024, dtype=np.float32)
 ADD = kernel_source("a[blockIdx.x * blockDim.x + threadIdx.x] += n;", threads=256)
 
@@ -151,8 +149,9 @@ def test_real_cubins_are_checked_for_release_arch_and_registers(run, wheels):
 def test_the_stand_ins_export_what_the_runtime_looks_up_and_nothing_else(tmp_path):
     sim.environment(jetson(), tmp_path)
     looked_up = re.findall(r"X\((\w+),", (ROOT / "tunefarm/device/runtime/cuda_calls.h").read_text())
-    looked_up = {*looked_up, *OF_RELEASE_0_1, "cuGetExportTable"} - {"nvrtcGetCUBINSize", "nvrtcGetCUBIN"}
-    looked_up |= {"cuCtxCreate_v2", "cuCtxDestroy_v2", "cuCtxGetCurrent", "cuCtxSetCurrent"}  # for applications
+    looked_up = {*looked_up, "cuGetExportTable"} - {"nvrtcGetCUBINSize", "nvrtcGetCUBIN"}
+    # For applications.
+    looked_up |= {"cuCtxCreate_v2", "cuCtxDestroy_v2", "cuCtxGetCurrent", "cuCtxSetCurrent", "cuCtxSynchronize"}
     for name, prefix in (("libcuda.so.1", "cu"), ("libnvrtc.so.10.2", "nvrtc")):
         with next(tmp_path.glob(f"lib-*/{name}")).open("rb") as file:
             symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()

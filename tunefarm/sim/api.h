@@ -50,7 +50,6 @@
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)
 
 #define JIT_OPTIONS(X) X(CU_JIT_ERROR_LOG_BUFFER, 5) X(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)
-#define JIT_INPUTS(X) X(CU_JIT_INPUT_PTX, 1)
 #define EVENT_FLAGS(X) X(CU_EVENT_DISABLE_TIMING, 2)
 #define STREAM_FLAGS(X) X(CU_STREAM_NON_BLOCKING, 1)
 #define CAPTURE_MODES(X) \
@@ -62,7 +61,7 @@
 #include <cuda.h>
 #include <nvrtc.h>
 #define CHECKED(name, value) _Static_assert(name == value, #name);
-DRIVER_RESULTS(CHECKED) NVRTC_RESULTS(CHECKED) ATTRIBUTES(CHECKED) JIT_OPTIONS(CHECKED) JIT_INPUTS(CHECKED)
+DRIVER_RESULTS(CHECKED) NVRTC_RESULTS(CHECKED) ATTRIBUTES(CHECKED) JIT_OPTIONS(CHECKED)
 EVENT_FLAGS(CHECKED) STREAM_FLAGS(CHECKED) CAPTURE_MODES(CHECKED)
 #else
 #define DEFINED(name, value) name = value,
@@ -70,7 +69,6 @@ typedef enum { DRIVER_RESULTS(DEFINED) } CUresult;
 typedef enum { NVRTC_RESULTS(DEFINED) } nvrtcResult;
 typedef enum { ATTRIBUTES(DEFINED) } CUdevice_attribute;
 typedef enum { JIT_OPTIONS(DEFINED) } CUjit_option;
-typedef enum { JIT_INPUTS(DEFINED) } CUjitInputType;
 typedef enum { EVENT_FLAGS(DEFINED) } CUevent_flags;
 typedef enum { STREAM_FLAGS(DEFINED) } CUstream_flags;
 typedef enum { CAPTURE_MODES(DEFINED) } CUstreamCaptureMode;
@@ -85,7 +83,6 @@ typedef struct CUstream_st *CUstream;
 typedef struct CUgraph_st *CUgraph;
 typedef struct CUgraphExec_st *CUgraphExec;
 typedef struct CUgraphNode_st *CUgraphNode;
-typedef struct CUlinkState_st *CUlinkState;
 typedef struct _nvrtcProgram *nvrtcProgram;
 #endif
 

@@ -66,7 +66,6 @@ static answer converse(const char *request, const void *body, size_t bytes) {
         transfer(&got, sizeof got, false) && got.bytes < UINT32_MAX && (result.body = calloc(got.bytes + 1, 1)) &&
         transfer(result.body, got.bytes, false)) {
         memcpy(result.error, got.name, sizeof result.error - 1);
-        result.bytes = got.bytes;
         return result;
     }
     free(result.body);

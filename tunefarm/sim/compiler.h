@@ -7,7 +7,6 @@
 typedef struct {
     char error[64]; /* The name of CUDA's constant; empty after a success. */
     char *body;     /* The product or the log, with a NUL after it. The caller frees it. NULL if no answer came. */
-    size_t bytes;
 } answer;
 
 answer ask_compiler(const char *request, const void *body, size_t bytes);

@@ -38,11 +38,6 @@ def _compile(request: bytes, gpu: Gpu) -> bytes:
     return gpu_code.with_source("\n".join(lines).encode(), source)
 
 
-def _link(ptx: bytes, gpu: Gpu) -> bytes:
-    _, source = _accepted(ptx, gpu, "CUDA_ERROR_INVALID_PTX")
-    return gpu_code.simulated_cubin(gpu, source)
-
-
 def _load(code: bytes, gpu: Gpu) -> bytes:
     image, source = _accepted(
         code, gpu, "CUDA_ERROR_INVALID_IMAGE" if code[:1] == b"\x7f" else "CUDA_ERROR_INVALID_PTX"
@@ -86,7 +81,7 @@ def _simulated_gpu() -> Gpu:
 
 
 def _serve() -> None:
-    handlers: dict[bytes, Callable[[bytes, Gpu], bytes]] = {b"compile": _compile, b"link": _link, b"load": _load}
+    handlers: dict[bytes, Callable[[bytes, Gpu], bytes]] = {b"compile": _compile, b"load": _load}
     gpu = _simulated_gpu()
     while len(heading := sys.stdin.buffer.read(_HEADING.size)) == _HEADING.size:
         request, size = _HEADING.unpack(heading)

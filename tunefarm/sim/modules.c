@@ -1,4 +1,4 @@
-/* The stand-in for libcuda.so.1: loading and launching, and the linker that bundles of release 0.1 call. */
+/* The stand-in for libcuda.so.1: loading and launching. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <elf.h>
@@ -12,16 +12,6 @@
 #include "driver.h"
 
 enum { MAX_SHARED_BYTES = 48 * 1024, MAX_BLOCK_Z = 64, MAX_GRID_YZ = 65535 };
-
-typedef struct {
-    char *text;
-    size_t bytes;
-} error_log;
-
-struct CUlinkState_st {
-    error_log log;
-    answer cubin;
-};
 
 struct CUfunc_st {
     struct CUfunc_st *next;
@@ -48,63 +38,18 @@ static CUresult result_of(const answer *reply) {
     return DRIVER_RESULTS(BY_NAME) CUDA_ERROR_UNKNOWN;
 }
 
-static error_log log_among(unsigned count, const CUjit_option *options, void **values) {
-    error_log log = {NULL, 0};
+/* Into the error log that the options give, if they give one. */
+static void write_log(const char *message, unsigned count, const CUjit_option *options, void **values) {
+    char *log = NULL;
+    size_t log_bytes = 0;
     for (unsigned index = 0; index < count; index++) {
-        if (options[index] == CU_JIT_ERROR_LOG_BUFFER) log.text = values[index];
-        if (options[index] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) log.bytes = (uintptr_t)values[index];
+        if (options[index] == CU_JIT_ERROR_LOG_BUFFER) log = values[index];
+        if (options[index] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) log_bytes = (uintptr_t)values[index];
     }
-    return log;
-}
-
-static void write_log(error_log log, const char *message) {
-    if (message && log.text)
-        snprintf(log.text, log.bytes, "%s", message);
-    else if (message)
+    if (log)
+        snprintf(log, log_bytes, "%s", message);
+    else
         fprintf(stderr, "simulated driver: %s\n", message);
-}
-
-EXPORTED CUresult cuLinkCreate_v2(unsigned count, CUjit_option *options, void **values, CUlinkState *state) {
-    IN_CONTEXT;
-    if (!state || (count && !(options && values))) return CUDA_ERROR_INVALID_VALUE;
-    if (!(*state = calloc(1, sizeof **state))) return CUDA_ERROR_OUT_OF_MEMORY;
-    (*state)->log = log_among(count, options, values);
-    return CUDA_SUCCESS;
-}
-
-EXPORTED CUresult cuLinkAddData_v2(CUlinkState state, CUjitInputType type, void *data, size_t bytes, const char *name,
-                                   unsigned count, CUjit_option *options, void **values) {
-    (void)name, (void)options, (void)values;
-    IN_CONTEXT;
-    if (!state) return CUDA_ERROR_INVALID_HANDLE;
-    if (!data || !bytes) return CUDA_ERROR_INVALID_VALUE;
-    if (type != CU_JIT_INPUT_PTX || count || state->cubin.body) return CUDA_ERROR_NOT_SUPPORTED;
-    if (!memchr(data, 0, bytes)) return CUDA_ERROR_INVALID_PTX;
-    answer reply = ask_compiler("link", data, strlen(data));
-    CUresult result = result_of(&reply);
-    if (result == CUDA_SUCCESS) {
-        state->cubin = reply;
-        return result;
-    }
-    write_log(state->log, reply.body);
-    free(reply.body);
-    return result;
-}
-
-EXPORTED CUresult cuLinkComplete(CUlinkState state, void **cubin, size_t *bytes) {
-    IN_CONTEXT;
-    if (!state) return CUDA_ERROR_INVALID_HANDLE;
-    if (!state->cubin.body || !cubin) return CUDA_ERROR_INVALID_VALUE;
-    *cubin = state->cubin.body;
-    if (bytes) *bytes = state->cubin.bytes;
-    return CUDA_SUCCESS;
-}
-
-EXPORTED CUresult cuLinkDestroy(CUlinkState state) {
-    if (!state) return CUDA_ERROR_INVALID_HANDLE;
-    free(state->cubin.body);
-    free(state);
-    return CUDA_SUCCESS;
 }
 
 static size_t larger(size_t one, size_t other) { return one > other ? one : other; }
@@ -162,18 +107,14 @@ EXPORTED CUresult cuModuleLoadDataEx(CUmodule *loaded, const void *image, unsign
     CUresult result = result_of(&reply);
     if (result == CUDA_SUCCESS)
         result = open_kernels(module, reply.body);
-    else
-        write_log(log_among(count, options, values), reply.body);
+    else if (reply.body)
+        write_log(reply.body, count, options, values);
     free(reply.body);
     if (result == CUDA_SUCCESS)
         *loaded = module;
     else
         free_module(module);
     return result;
-}
-
-EXPORTED CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
-    return cuModuleLoadDataEx(loaded, image, 0, NULL, NULL);
 }
 
 EXPORTED CUresult cuModuleUnload(CUmodule module) {

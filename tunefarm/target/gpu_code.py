@@ -107,15 +107,8 @@ def _type_bytes(kind: str) -> int:
     return lanes * next((size for pattern, size in sizes.items() if re.search(pattern, kind)), 4)
 
 
-def simulated_cubin(gpu: Gpu, source: str) -> bytes:
-    """A cubin's header with no machine code after it."""
-    major, minor = release(gpu.cuda_version)
-    ident = b"\x7fELF\x02\x01\x01\x33\x07"
-    header = _ELF_HEADER.pack(ident, 2, _EM_CUDA, major * 10 + minor, 0, 0, 0, capability(gpu.arch), 64, 0, 0, 0, 0, 0)
-    return with_source(header, source)
-
-
 def _is_simulated(cubin: bytes) -> bool:
+    """Whether it is a header with no machine code, which release 0.1's jobs on the simulator kept as their code."""
     return _is_cubin(cubin) and cubin.startswith(_SOURCE_HEADING, _ELF_HEADER.size)
 
 
@@ -189,7 +182,7 @@ def _read_cubin(code: bytes) -> Image:
         kernels = source_kernels(carried_source(code) or "")
         return Image("cubin", arch, version, {kernel.name: 0 for kernel in kernels}, simulated=True)
 
-    # Imported here, because it would double the start of the simulator, which mostly meets its own cubins.
+    # Imported here, because it would double the start of the simulator, which mostly meets PTX.
     from elftools.elf.elffile import ELFFile
     from elftools.elf.sections import SymbolTableSection
 

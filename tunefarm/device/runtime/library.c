@@ -142,12 +142,6 @@ tunefarm_status tf_library_kernel(tf_library *library, const char *name, tf_kern
     return *kernel ? TUNEFARM_OK : tf_fail(TUNEFARM_BAD_ARGUMENT, "The library has no kernel %s.", name);
 }
 
-size_t tf_library_cubin(const tf_library *library, size_t index, const void **cubin) {
-    (void)library, (void)index;
-    *cubin = NULL;
-    return 0;
-}
-
 tunefarm_status tf_kernel_call(tf_kernel *kernel, const ffi_value *arguments, size_t count) {
     ffi_value result = {0};
     if (((ffi_function)(void *)kernel)(NULL, arguments, (int32_t)count, &result) == 0) return TUNEFARM_OK;

@@ -31,9 +31,6 @@ TUNEFARM_API void tf_library_close(tf_library *library);
 /* The kernel lives as long as its library. */
 TUNEFARM_API tunefarm_status tf_library_kernel(tf_library *library, const char *name, tf_kernel **kernel);
 
-/* Always 0: no cubin goes back to the host. Agents of release 0.1 look this function up. */
-TUNEFARM_API size_t tf_library_cubin(const tf_library *library, size_t index, const void **cubin);
-
 typedef struct tf_tensor tf_tensor;
 
 /* `type_json` is a TensorType or an Operand. The contents are undefined. */
