@@ -1,0 +1,67 @@
+"""Interprets many sampled schedules: `python -m tests.ptx.sweep [VARIANT...] [--seconds N] [--seed N]`."""
+
+import argparse
+import itertools
+import random
+import sys
+import time
+from collections import Counter
+
+from tests.compiler.graphs import random_layer
+from tests.compiler.variants.draws import as_parts, chain_task
+from tests.ptx.cases import CUDA_VARIANTS, PRECISIONS, TARGETS, Case, draw, examples_for, offers
+from tests.ptx.gpu import InterpretedGpu
+from tests.ptx.opcodes import Fault
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.partition import partition
+from tunefarm.core.errors import Rejected
+
+
+def random_tasks(precision, rng):
+    layers = [partition(Network(random_layer(rng).onnx), precision, scalars=())[0] for _ in range(8)]
+    return [chain_task(rng), *itertools.chain(*layers)]
+
+
+def cases(names, rng):
+    """The variants take turns. Half of the layers have random shapes, where the variant takes any such."""
+    for name in itertools.cycle(names):
+        settings = list(itertools.product(PRECISIONS, TARGETS))
+        for precision, (device, nvrtc) in rng.sample(settings, len(settings)):
+            tasks = examples_for(name, precision, device)
+            if tasks and rng.random() < 0.5:
+                tasks = [task for task in random_tasks(precision, rng) if offers(name, task, device)] or tasks
+            if rng.random() < 0.2:
+                tasks = [task for task in map(as_parts, tasks) if offers(name, task, device)]
+            if drawn := draw(name, tasks, device, rng):
+                yield Case(*drawn, device, nvrtc)
+                break
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variants", nargs="*", default=CUDA_VARIANTS)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.variants).difference(CUDA_VARIANTS):
+        parser.error(f"There is no {', '.join(unknown)}. Choose from {', '.join(CUDA_VARIANTS)}.")
+    end_s = time.monotonic() + arguments.seconds
+    counts = Counter()
+    with InterpretedGpu() as gpu:
+        for case in cases(arguments.variants, random.Random(arguments.seed)):
+            try:
+                gpu.verify(*case)
+                counts["right"] += 1
+            except Rejected:
+                counts["rejected by the screen"] += 1
+            except Fault as fault:
+                counts["faulty"] += 1
+                print(f"{case}\n  {fault}", flush=True)
+            if time.monotonic() > end_s:
+                break
+    print(", ".join(f"{count} {what}" for what, count in counts.items()))
+    return counts["faulty"] > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
