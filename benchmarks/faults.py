@@ -29,6 +29,7 @@ from tunefarm.core.records import TrialKind
 from tunefarm.core.settings import JobSettings
 from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.export import export_job
+from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.farm.jobs.submit import create_job
 from tunefarm.models import load_model
 from tunefarm.store import jobs
@@ -175,7 +176,7 @@ def check(database: Database, storm: Storm, model: ModelSpec, budget: int) -> No
     assert stored[: len(storm.seen)] == storm.seen, "a stored trial was lost or changed"
     assert len({(one["task"], one["schedule_hash"]) for one in stored}) == len(stored), "a trial was measured twice"
     assert not [one["error"] for one in stored if one["outcome"] != "ok"]
-    export_job(database, job, database.folder / "bundle", random_weights=True)
+    export_job(database, job, database.folder / "bundle", ExportOptions(random_weights=True))
     with tunefarm.Bundle(database.folder / "bundle") as bundle:
         inputs = {name: make(Operand(port.shape, 9, 0, 1)) for name, port in bundle.inputs.items()}
         outputs = bundle.run(inputs)

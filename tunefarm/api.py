@@ -3,22 +3,20 @@
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.records import ACTIVE_STATES, Job, JobState
-from tunefarm.farm.jobs import control
-from tunefarm.farm.jobs.driver import drive
-from tunefarm.farm.jobs.ends_options import stated_ends
-from tunefarm.farm.jobs.export import export_job
-from tunefarm.farm.jobs.job_file import settle, settle_changes, state_job
-from tunefarm.farm.jobs.submit import create_job
+from tunefarm.core.records import ACTIVE_STATES, JobState, JobStatus
+from tunefarm.daemon.farms import LocalFarm
+from tunefarm.farm.jobs.job_file import state_job
+from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.report.data.results import JobResults, Results
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import find_job, set_state
+from tunefarm.store.jobs import set_state
 
 
 def submit(model: str | Path, *, results: str | Path | None = None, **options: Any) -> JobResults:
@@ -28,21 +26,17 @@ def submit(model: str | Path, *, results: str | Path | None = None, **options: A
     `model` is a built-in name, or a .cfg, .onnx or job .toml file. `options` are a job file's fields, such as
     `name`, `key`, `trials`, `time_limit` and `weights`. KeyboardInterrupt pauses the job.
     """
-    stated = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in options.items()}
-    submission = settle(state_job(os.fspath(model), stated), stated.get("tracker"))
-    reader = Results(results)
-    with Database(reader.folder, "create") as database:
-        job = create_job(
-            database, submission.spec, submission.settings, submission.name, foreground=True, samples=submission.samples
-        )
-        return _to_its_end(database, job)
+    job = state_job(os.fspath(model), _given(options))
+    with Database(Results(results).folder, "create") as database:
+        farm = LocalFarm(database, attended=True)
+        return _to_its_end(farm, farm.submit([job])[0])
 
 
 def pause(job: JobResults | str | int, *, results: str | Path | None = None) -> JobResults:
     """Stops a job, whichever process drives it. `job` is its results, or its name or id in the folder `results`."""
     reader, name = _located(job, results)
     with Database(reader.folder) as database:
-        control.pause(database, find_job(database, name))
+        LocalFarm(database).pause(name)
     return reader.job(name)
 
 
@@ -55,72 +49,54 @@ def resume(
     """
     reader, name = _located(job, results)
     with Database(reader.folder) as database:
-        found = find_job(database, name)
-        changes = settle_changes(found.settings, options)
-        return _to_its_end(database, control.resume(database, found, changes, retarget, foreground=True))
+        farm = LocalFarm(database, attended=True)
+        return _to_its_end(farm, farm.resume(name, options, retarget))
 
 
-def _located(job: JobResults | str | int, results: str | Path | None) -> tuple[Results, str | int]:
+def export(job: JobResults, folder: str | Path, **options: Any) -> Path:
+    """Writes the job's bundle, and returns its folder. An unfinished job gives its best verified trials so far.
+
+    `options` are the command's, such as `weights`, `random_weights`, `board`, `max_weights` and `head`.
+    Whatever the bundle cannot vouch for is reported through `warnings`.
+    """
+    stated = check(ExportOptions, _given(options))
+    with Database(job.folder, "read") as database:
+        remarks = LocalFarm(database).export(str(job.status.id), Path(folder), stated)
+    for warning in remarks:
+        warnings.warn(warning, stacklevel=2)
+    return Path(folder)
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+
+
+def _located(job: JobResults | str | int, results: str | Path | None) -> tuple[Results, str]:
     if not isinstance(job, JobResults):
-        return Results(results), job
+        return Results(results), str(job)
     if results is not None and Results(results).folder.resolve() != job.folder.resolve():
         raise InputError(f"Job {job.status.name} is in {job.folder}, not {results}. Leave `results` out.")
-    return Results(job.folder), job.status.id
+    return Results(job.folder), str(job.status.id)
 
 
-def _to_its_end(database: Database, job: Job) -> JobResults:
+def _to_its_end(farm: LocalFarm, job: JobStatus) -> JobResults:
     if job.state in ACTIVE_STATES:
-        _drive_until_interrupted(database, job)
-    outcome = Results(database.folder).job(job.id)
+        _drive_until_interrupted(farm, job)
+    outcome = Results(farm.database.folder).job(job.id)
     if outcome.status.state == JobState.FAILED:
         raise TunefarmError(f"Job {job.name} failed. {outcome.status.reason}")
     return outcome
 
 
-def _drive_until_interrupted(database: Database, job: Job) -> None:
+def _drive_until_interrupted(farm: LocalFarm, job: JobStatus) -> None:
     """In a thread, so that KeyboardInterrupt never lands in the middle of the job's work."""
     stop = threading.Event()
     with ThreadPoolExecutor(1) as thread:
         try:
-            thread.submit(drive, database, job, stop=stop).result()
+            thread.submit(farm.attend, job.name, stop, lambda: None, warnings.warn).result()
         except KeyboardInterrupt:
-            set_state(database, job.id, JobState.PAUSED)
+            set_state(farm.database, job.id, JobState.PAUSED)
             raise
         finally:
             stop.set()
-
-
-def export(
-    job: JobResults,
-    folder: str | Path,
-    *,
-    weights: str | Path | None = None,
-    random_weights: bool = False,
-    board: str | None = None,
-    max_weights: int | str | None = None,
-    head: str | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    names: str | Path | Sequence[str] | None = None,
-) -> Path:
-    """Writes the job's bundle, and returns its folder. An unfinished job gives its best verified trials so far.
-
-    With `board`, a profile's name, it is cross-compiled for that board. `max_weights`, `head`, `mean`, `std`
-    and `names` override the job's own.
-    Whatever the bundle cannot vouch for is reported through `warnings`.
-    """
-    ends = stated_ends(head=head, mean=mean, std=std, names=os.fspath(names) if isinstance(names, Path) else names)
-    with Database(job.folder, "read") as database:
-        remarks = export_job(
-            database,
-            find_job(database, job.status.id),
-            Path(folder),
-            weights=None if weights is None else os.fspath(weights),
-            random_weights=random_weights,
-            board=board,
-            max_weights=max_weights,
-            ends=ends,
-        )
-    for warning in remarks:
-        warnings.warn(warning, stacklevel=2)
-    return Path(folder)

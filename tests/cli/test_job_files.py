@@ -10,13 +10,13 @@ from tunefarm.farm.jobs.job_file import job_defaults, settle, settle_changes, st
 ROOT = Path(__file__).parents[2]
 
 
-def submission(model="job.toml", **flags):
-    return settle(state_job(model, flags), flags.get("tracker"))
+def settled(model="job.toml", **flags):
+    return settle(state_job(model, flags))
 
 
 def test_each_layer_overrides_those_below_it(here, monkeypatch):
     def tracker(**flags):
-        return submission(key="k", **flags).settings.tracker
+        return settled(key="k", **flags).tracker
 
     Path("job.toml").write_text('model = "yolov3-tiny"')
     assert tracker() == "127.0.0.1:9190"
@@ -28,13 +28,13 @@ def test_each_layer_overrides_those_below_it(here, monkeypatch):
     monkeypatch.setenv("TVM_TRACKER_PORT", "3")
     assert tracker() == "environment:3"
     assert tracker(tracker="flag:4") == "flag:4"
-    settings = submission(key="k", trials=0).settings
+    settings = settled(key="k", trials=0)
     assert (settings.trials, settings.seed, settings.repeats, settings.priority) == (0, 2, 1, 1)
 
 
 def test_a_server_address_overrides_a_key_from_below(here):
     Path("tunefarm.toml").write_text('[job]\nkey = "nano"')
-    settings = submission("net.cfg", server_address="board:9090").settings
+    settings = settled("net.cfg", server_address="board:9090")
     assert (settings.key, settings.tracker, settings.server_address) == (None, None, "board:9090")
 
 
@@ -43,23 +43,23 @@ def test_paths_start_at_the_file_that_names_them(here, monkeypatch):
     Path("team/job.toml").write_text('model = "a.cfg"\nweights = "w/a.weights"\ninput_shape = [1, 3, 64, 32]')
     Path("team/farm.toml").write_text('results = "out"\n[daemon]\ntoken_file = "token"')
     monkeypatch.setenv("TUNEFARM_CONFIG", "team/farm.toml")
-    spec = submission("team/job.toml").spec
+    spec = state_job("team/job.toml", {}).spec
     assert (spec.source, spec.weights, spec.input_shapes) == ("team/a.cfg", "team/w/a.weights", {"": (1, 3, 64, 32)})
-    assert submission("team/job.toml", weights="mine.weights").spec.weights == "mine.weights"
+    assert state_job("team/job.toml", {"weights": "mine.weights"}).spec.weights == "mine.weights"
     assert (results_folder(), farm_config().daemon.token_file) == (Path("team/out"), "team/token")
 
 
 @pytest.mark.parametrize("weights", ["published", "https://example.com/a.weights"])
 def test_a_download_is_not_taken_for_a_path(here, weights):
     Path("job.toml").write_text(f'model = "yolov3-tiny"\nweights = "{weights}"')
-    spec = submission(str(here / "job.toml")).spec
+    spec = state_job(str(here / "job.toml"), {}).spec
     assert (spec.source, spec.weights) == ("yolov3-tiny", weights)
 
 
 def test_files_saved_on_windows_read_the_same(here):
     Path("job.toml").write_bytes(b'\xef\xbb\xbfmodel = "yolov3"\r\ntime_limit = "10m"\r\n')
     Path("tunefarm.toml").write_bytes(b"\xef\xbb\xbf[job]\r\nseed = 7\r\n")
-    assert submission().settings == JobSettings(time_limit=600, seed=7)
+    assert settled() == JobSettings(time_limit=600, seed=7)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_wrong_file_is_refused_by_field(here, file, text, message):
     Path("job.toml").write_text('model = "m"')
     Path(file).write_text(text)
     with pytest.raises(InputError, match=message):
-        submission()
+        settled()
 
 
 def test_a_resumed_job_keeps_its_tracker_unless_told(here, monkeypatch):

@@ -26,7 +26,7 @@ from tunefarm.bundle import loaded_here
 from tunefarm.core.model import ModelSpec
 from tunefarm.device.onboard import BundleError
 from tunefarm.device.onboard.native import CBox
-from tunefarm.farm.jobs.ends_options import model_to_export
+from tunefarm.farm.jobs.export import model_to_export
 
 PICTURE = np.full((32, 128, 3), (0, 51, 255), np.uint8)
 

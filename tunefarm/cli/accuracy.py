@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tunefarm.cli import options
+from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.text import plain, print_json, say
 from tunefarm.core.errors import TunefarmError
 
@@ -30,19 +31,17 @@ def accuracy(
         str | None, typer.Option(metavar="FILE|URL", help="Darknet weights, or 'published'. Default: beside the cfg.")
     ] = None,
     labels: Annotated[Path | None, typer.Option(metavar="DIR", help="YOLO label files, for mAP.")] = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    key: options.Key = None,
-    tracker: options.Tracker = None,
-    server_address: options.ServerAddress = None,
-    trust_stock_servers: options.TrustStockServers = None,
+    *,
+    ends: Annotated[Given, flags_of("tunefarm.farm.jobs.options:EndsOptions", "mean", "std")],
+    place: options.Boards = None,
     as_json: options.Json = False,
 ) -> None:
     """Check that a bundle finds what its source model finds in your pictures. With --key, a board runs the bundle."""
     from tunefarm.bundle import loaded_here, our_errors, read_graph
+    from tunefarm.core.config import check
     from tunefarm.core.model import ModelSpec
     from tunefarm.device.onboard.system_files import is_simulated
-    from tunefarm.farm.jobs.ends_options import stated_ends
+    from tunefarm.farm.jobs.options import EndsOptions
 
     try:
         from tunefarm.farm.accuracy.check import AccuracyCheck, Request
@@ -51,19 +50,18 @@ def accuracy(
             f"accuracy needs OpenCV and pycocotools ({error}). Install tunefarm's `detect` extra."
         ) from error
 
-    place = options.place(key, tracker, server_address, trust_stock_servers)
-    model = ModelSpec(against, weights, **stated_ends(mean=mean, std=std))
+    model = ModelSpec(against, weights, **check(EndsOptions, ends).ends())
     graph = read_graph(bundle)
-    check = AccuracyCheck(graph, Request(folder, model, labels))
+    comparison = AccuracyCheck(graph, Request(folder, model, labels))
     if place:
         from tunefarm.boards.session.inference import BoardInference
 
         with our_errors(), closing(BoardInference(place, bundle, say)) as board:
-            result = check.run(board.infer, say)
+            result = comparison.run(board.infer, say)
         on_simulator = board.simulated
     else:
         with loaded_here(bundle) as loaded:
-            result = check.run(loaded.run, say)
+            result = comparison.run(loaded.run, say)
         on_simulator = bool(graph["target"]["gpu"]) and is_simulated()
 
     simulated = graph["simulated"] or on_simulator

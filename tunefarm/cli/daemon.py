@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from tunefarm.cli.farms import Server, server_url
+from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.options import Results
 from tunefarm.cli.text import one_line, say
 
@@ -35,18 +36,7 @@ def _make_log_private() -> bool:
 
 
 @commands.command()
-def daemon(
-    host: Annotated[
-        str | None, typer.Option(help="Default: 127.0.0.1. Any other needs TUNEFARM_TOKEN or --token-file.")
-    ] = None,
-    port: Annotated[int | None, typer.Option(help="Default: 8190. With 0, any free port.")] = None,
-    token_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Holds the token. Default: TUNEFARM_TOKEN, or your own.")
-    ] = None,
-    host_tracker: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also run TVM's tracker.")] = None,
-    host_proxy: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also run TVM's proxy.")] = None,
-    results: Results = None,
-) -> None:
+def daemon(flags: Annotated[Given, flags_of("tunefarm.core.config:DaemonConfig")], results: Results = None) -> None:
     """Run queued jobs, take over interrupted ones, and serve the API and the dashboard."""
     stop, received = threading.Event(), []
 
@@ -61,15 +51,7 @@ def daemon(
     from tunefarm.daemon.service import serve
 
     config = farm_config()
-    flags = {
-        "host": host,
-        "port": port,
-        "token_file": token_file,
-        "host_tracker": host_tracker,
-        "host_proxy": host_proxy,
-    }
-    values = config.daemon.model_dump() | {name: value for name, value in flags.items() if value is not None}
-    config = config.model_copy(update={"daemon": check(DaemonConfig, values, "The options cannot be used")})
+    config = config.model_copy(update={"daemon": check(DaemonConfig, config.daemon.model_dump() | flags)})
     serve(results_folder(results), config, stop, _log, _make_log_private())
     if signal.SIGINT in received:
         raise typer.Exit(130)

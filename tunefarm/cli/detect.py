@@ -2,18 +2,14 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import Json, Key, ServerAddress, Tracker, TrustStockServers
-from tunefarm.cli.options import place as named_place
+from tunefarm.cli.options import Boards, Json
 from tunefarm.cli.text import say
 from tunefarm.core.errors import TunefarmError
 from tunefarm.device.onboard.detect_options import HELP, MAX_BOXES, MAX_OVERLAP, MIN_SCORE, TOP, Options
-
-if TYPE_CHECKING:
-    from tunefarm.boards.session.connect import Place
 
 commands = typer.Typer()
 
@@ -29,15 +25,12 @@ def detect(
     max_boxes: Annotated[int, typer.Option(help=HELP["max_boxes"])] = MAX_BOXES,
     letterbox: Annotated[bool | None, typer.Option("--letterbox/--stretch", help=HELP["letterbox"])] = None,
     frames: Annotated[int | None, typer.Option(help=HELP["frames"])] = None,
-    key: Key = None,
-    tracker: Tracker = None,
-    server_address: ServerAddress = None,
-    trust_stock_servers: TrustStockServers = None,
+    place: Boards = None,
     as_json: Json = False,
 ) -> None:
     """Find objects in an image, a folder, a video or a camera's frames. With --key, a board infers."""
     options = Options(source, names, output, min_score, max_overlap, max_boxes, letterbox, frames, as_json)
-    _answer(bundle, options, named_place(key, tracker, server_address, trust_stock_servers))
+    _answer(bundle, options, place)
 
 
 @commands.command()
@@ -47,18 +40,15 @@ def classify(
     top: Annotated[int, typer.Option(metavar="N", help=HELP["top"])] = TOP,
     names: Annotated[str | None, typer.Option(metavar="FILE", help=HELP["names"])] = None,
     frames: Annotated[int | None, typer.Option(help=HELP["frames"])] = None,
-    key: Key = None,
-    tracker: Tracker = None,
-    server_address: ServerAddress = None,
-    trust_stock_servers: TrustStockServers = None,
+    place: Boards = None,
     as_json: Json = False,
 ) -> None:
     """Name what an image, a folder, a video or a camera's frames show. With --key, a board infers."""
     options = Options(source, names, frames=frames, as_json=as_json, top=top)
-    _answer(bundle, options, named_place(key, tracker, server_address, trust_stock_servers))
+    _answer(bundle, options, place)
 
 
-def _answer(bundle: Path, options: Options, place: "Place | None") -> None:
+def _answer(bundle: Path, options: Options, place: Boards) -> None:
     from tunefarm.bundle import host_runtime, loaded_here, our_errors, read_graph
 
     try:

@@ -2,64 +2,22 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tunefarm.cli.farms import Server, server_url
+from tunefarm.cli.farms import Server, open_farm
+from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.models import download_progress
-from tunefarm.cli.options import Head, JobName, Json, Mean, Names, Results, Std
+from tunefarm.cli.options import JobName, Json, Results
 from tunefarm.cli.text import milliseconds, plain, print_json, print_table, ratio, say
 from tunefarm.core.errors import InputError
 
 commands = typer.Typer()
 
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")
-
-
-def _export(
-    job: str,
-    folder: Path,
-    weights: str | None,
-    random_weights: bool,
-    board: str | None,
-    max_weights: str | None,
-    ends: Mapping[str, Any],
-    results: Path | None,
-    server: str | None,
-) -> Sequence[str]:
-    """Writes the bundle, and gives the warnings."""
-    from tunefarm.compiler.bundle import check_destination
-
-    check_destination(folder)
-    if url := server_url(results, server):
-        from tunefarm.daemon.client import RemoteFarm
-        from tunefarm.daemon.unpacking import unpack
-
-        with RemoteFarm(url) as farm, download_progress() as progress:
-            archive, warnings = farm.bundle(job, weights, random_weights, progress, board, ends, max_weights)
-        unpack(archive, folder)
-        return warnings
-    from tunefarm.core.config import results_folder
-    from tunefarm.farm.jobs.export import export_job
-    from tunefarm.store.database import Database
-    from tunefarm.store.jobs import find_job
-
-    with Database(results_folder(results), "read") as database, download_progress() as progress:
-        found = find_job(database, job)
-        return export_job(
-            database,
-            found,
-            folder,
-            weights=weights,
-            random_weights=random_weights,
-            board=board,
-            max_weights=max_weights,
-            ends=ends,
-            progress=progress,
-        )
 
 
 def _print_kernels(graph: Mapping[str, Any]) -> None:
@@ -95,23 +53,7 @@ def _print_kernels(graph: Mapping[str, Any]) -> None:
 def export(
     job: JobName,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A folder, or a .tar.gz file.")],
-    weights: Annotated[
-        str | None, typer.Option(metavar="FILE|URL", help="In place of the job's own. Retraining needs no new tuning.")
-    ] = None,
-    random_weights: Annotated[
-        bool, typer.Option("--random-weights", help="For a job without weights: a bundle that is good for timing only.")
-    ] = False,
-    board: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Cross-compile for this profile instead. The bundle is marked unverified."),
-    ] = None,
-    max_weights: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most that the weights take, as 300MB. Default: the job's.")
-    ] = None,
-    head: Head = None,
-    mean: Mean = None,
-    std: Std = None,
-    names: Names = None,
+    flags: Annotated[Given, flags_of("tunefarm.farm.jobs.options:ExportOptions")],
     as_archive: Annotated[bool, typer.Option("--archive", help="Also pack the bundle as DIR.tar.gz.")] = False,
     as_json: Json = False,
     results: Results = None,
@@ -121,11 +63,12 @@ def export(
     from tunefarm.bundle import read_graph
     from tunefarm.compiler.bundle import archive
     from tunefarm.core.byte_sizes import size_text
+    from tunefarm.core.config import check
     from tunefarm.device.onboard.members import PARAMS
-    from tunefarm.farm.jobs.ends_options import stated_ends
+    from tunefarm.farm.jobs.options import ExportOptions
 
-    ends = stated_ends(head=head, mean=mean, std=std, names=names)
-    if weights and random_weights:
+    options = check(ExportOptions, flags)
+    if options.weights and options.random_weights:
         raise InputError("--weights and --random-weights both say which weights to take. Give one of them.")
     only_packed = output.name.endswith(_ARCHIVE_SUFFIXES)
     packed = output if only_packed else Path(f"{os.path.abspath(output)}.tar.gz") if as_archive else None
@@ -134,7 +77,8 @@ def export(
     with tempfile.TemporaryDirectory() as scratch:
         # Absolute, since an export into the working directory replaces that directory.
         folder = Path(scratch, "bundle") if only_packed else output.absolute()
-        warnings = _export(job, folder, weights, random_weights, board, max_weights, ends, results, server)
+        with open_farm(results, server, "read") as farm, download_progress() as progress:
+            warnings = farm.export(job, folder, options, progress)
         graph = read_graph(folder)
         weights_bytes = (folder / PARAMS).stat().st_size
         if packed:
@@ -145,13 +89,7 @@ def export(
         marks = {name: graph[name] for name in ("simulated", "verified", "random_weights", "kernels")}
         places = {"folder": None if only_packed else str(output), "archive": packed and str(packed)}
         print_json(
-            {
-                **places,
-                **marks,
-                "weights_bytes": weights_bytes,
-                "timing": graph.get("timing"),
-                "warnings": list(warnings),
-            }
+            places | marks | {"weights_bytes": weights_bytes, "timing": graph.get("timing"), "warnings": warnings}
         )
         return
     _print_kernels(graph)

@@ -26,16 +26,30 @@ def server_url(results: Path | None, server: str | None) -> str | None:
 
 
 @contextmanager
-def open_farm(results: Path | None, server: str | None, mode: Literal["read", "write"]) -> Iterator["Farm"]:
+def open_farm(
+    results: Path | None, server: str | None, mode: Literal["read", "write", "create", "tidy"], attended: bool = False
+) -> Iterator["Farm"]:
+    """`tidy` writes even on a full disk. With `attended`, the command will stay with the jobs that it queues."""
     if url := server_url(results, server):
         from tunefarm.daemon.client import RemoteFarm
 
         with RemoteFarm(url) as farm:
             yield farm
-    else:
-        from tunefarm.core.config import results_folder
-        from tunefarm.daemon.farms import LocalFarm
-        from tunefarm.store.database import Database
+        return
+    from tunefarm.core.config import results_folder
+    from tunefarm.daemon.farms import LocalFarm
+    from tunefarm.store.database import Database
 
-        with Database(results_folder(results), mode) as database:
-            yield LocalFarm(database)
+    folder = results_folder(results)
+    if mode == "tidy":
+        from tunefarm.store.tidying import opened_to_tidy
+    with opened_to_tidy(folder) if mode == "tidy" else Database(folder, mode) as database:
+        yield LocalFarm(database, attended)
+
+
+def index_bytes(results: Path | None, server: str | None) -> int:
+    """The room that closing the farm may free. A daemon's stays open."""
+    from tunefarm.core.config import results_folder
+    from tunefarm.store import tidying
+
+    return 0 if server_url(results, server) else tidying.index_bytes(results_folder(results))

@@ -11,11 +11,15 @@ import os
 import pkgutil
 import sys
 import traceback
-from typing import Annotated, TextIO
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from typing import Annotated, Any, TextIO
 
 import typer
+from typer.models import CommandInfo
 
 import tunefarm.cli
+from tunefarm.cli.flags import spread
 from tunefarm.cli.hints import carry_place
 from tunefarm.cli.text import plain, say
 from tunefarm.core.errors import InputError, TunefarmError
@@ -23,15 +27,22 @@ from tunefarm.core.errors import InputError, TunefarmError
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
-def _parameters(group: typer.Typer) -> dict[str, set[str]]:
-    """The names of each command's parameters. A group of commands has those of all its members."""
-    found = {}
+def _commands(group: typer.Typer) -> Iterator[tuple[str, CommandInfo, Callable[..., Any]]]:
+    """Each command and its function, by the first word that runs it."""
     for command in group.registered_commands:
         if command.callback:
-            found[command.name or command.callback.__name__] = set(inspect.signature(command.callback).parameters)
+            yield command.name or command.callback.__name__, command, command.callback
     for inner in group.registered_groups:
         if inner.name and inner.typer_instance:
-            found[inner.name] = set().union(*_parameters(inner.typer_instance).values())
+            yield from ((inner.name, command, function) for _, command, function in _commands(inner.typer_instance))
+
+
+def _parameters() -> dict[str, set[str]]:
+    """The names of each command's parameters. A group of commands has those of all its members."""
+    found: dict[str, set[str]] = {}
+    for group in _groups():
+        for word, _, function in _commands(group):
+            found.setdefault(word, set()).update(inspect.signature(function).parameters)
     return found
 
 
@@ -58,15 +69,18 @@ def _groups() -> list[typer.Typer]:
     return [module.commands for module in modules if hasattr(module, "commands")]
 
 
-def _application() -> typer.Typer:
+def _application(only: str | None = None) -> typer.Typer:
+    """With `only`, no other command can be run, and so none imports its option records."""
     app = typer.Typer(
         help="An auto-tuning farm for NVIDIA Jetson boards.", no_args_is_help=True, pretty_exceptions_enable=False
     )
     app.callback()(_options)
     groups = _groups()
     # Typer prepares every option of every command that it is given, which takes longer than `status` itself.
-    wanted = [group for group in groups if set(sys.argv[1:2]) & _parameters(group).keys()]
-    for group in wanted or groups:
+    wanted = [group for group in groups if any(word == only for word, _, _ in _commands(group))]
+    for group in deepcopy(wanted or groups):
+        for word, command, function in _commands(group):
+            command.callback = spread(function, with_groups=only in (None, word))
         app.add_typer(group)
     return app
 
@@ -88,7 +102,8 @@ def _flush(stream: TextIO) -> OSError | None:
 
 def _run() -> None:
     try:
-        _application()(prog_name="tunefarm")
+        command = next((word for word in sys.argv[1:] if not word.startswith("-")), "")
+        _application(command)(prog_name="tunefarm")
     except KeyboardInterrupt:
         sys.exit(130)
     except TunefarmError as error:
@@ -111,7 +126,7 @@ def main() -> None:
     # Task names hold × and →, which a Latin-1 or ASCII terminal cannot show.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    carry_place(sys.argv[1:], {name: found for group in _groups() for name, found in _parameters(group).items()})
+    carry_place(sys.argv[1:], _parameters())
     if logging.lastResort:
         logging.lastResort.setFormatter(_PlainFormatter())
     try:

@@ -24,7 +24,7 @@ Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on
 
 
 def _host_until_stopped(service: "Service", what: str) -> None:
-    from tunefarm.boards.tvm_rpc.tracker import is_loopback
+    from tunefarm.device.agent.settings import is_loopback
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with service:
@@ -64,16 +64,10 @@ def boards(
     from tunefarm.boards.tvm_rpc.tracker import summary
     from tunefarm.core.config import tracker_address
     from tunefarm.core.errors import NoBoard
-    from tunefarm.daemon.board_states import true_states
-    from tunefarm.daemon.farms import LocalFarm
-    from tunefarm.store.devices import list_boards
 
     address = tracker_address(tracker)
     with farms.open_farm(results, server, "read") as farm:
-        if isinstance(farm, LocalFarm):
-            seen = list_boards(farm.database, true_states(farm.database, [address]))
-        else:
-            seen = farm.boards()
+        seen = farm.boards(address)
     try:
         queues, trouble = summary(address), None
     except NoBoard as error:

@@ -12,19 +12,11 @@ commands = typer.Typer()
 
 
 @commands.command()
-def profile(
-    folder: options.BundleFolder,
-    key: options.Key = None,
-    tracker: options.Tracker = None,
-    server_address: options.ServerAddress = None,
-    trust_stock_servers: options.TrustStockServers = None,
-    as_json: options.Json = False,
-) -> None:
+def profile(folder: options.BundleFolder, place: options.Boards = None, as_json: options.Json = False) -> None:
     """Show each kernel's time inside the whole model, what bounds it, and the energy of a frame."""
     from tunefarm.bundle import loaded_here, read_graph
     from tunefarm.device.onboard.profile import profile_lines
 
-    place = options.place(key, tracker, server_address, trust_stock_servers)
     if place:
         from tunefarm.boards.session.fitting import wait_for_fitting_board
         from tunefarm.boards.session.profiling import profile_on_board

@@ -42,10 +42,7 @@ def run(
     ] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="OUT.npz", help="Where to write the outputs.")] = None,
     repeat: Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Timed runs after the first.")] = 10,
-    key: options.Key = None,
-    tracker: options.Tracker = None,
-    server_address: options.ServerAddress = None,
-    trust_stock_servers: options.TrustStockServers = None,
+    place: options.Boards = None,
     as_json: options.Json = False,
 ) -> None:
     """Run and time a bundle, on this machine or on a board."""
@@ -58,7 +55,6 @@ def run(
     from tunefarm.device.onboard.run import timing_line, timing_summary
     from tunefarm.device.onboard.system_files import is_simulated
 
-    place = options.place(key, tracker, server_address, trust_stock_servers)
     graph = read_graph(folder)
     arrays = read_inputs(graph, inputs)
     if place and graph["random_weights"] and not inputs:

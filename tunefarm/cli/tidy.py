@@ -1,48 +1,22 @@
 """`remove` and `prune`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tunefarm.cli.farms import Server, open_farm, server_url
+from tunefarm.cli.farms import Server, index_bytes, open_farm
 from tunefarm.cli.options import JobName, Json, Results
 from tunefarm.cli.text import one_line, plain, print_json, say
 from tunefarm.core.errors import InputError
-
-if TYPE_CHECKING:
-    from tunefarm.daemon.farms import Farm
 
 commands = typer.Typer()
 
 
 def _size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count:,} bytes"
-
-
-def _index_bytes(results: Path | None, server: str | None) -> int:
-    from tunefarm.core.config import results_folder
-    from tunefarm.store.tidying import index_bytes
-
-    return 0 if server_url(results, server) else index_bytes(results_folder(results))
-
-
-@contextmanager
-def _open_to_tidy(results: Path | None, server: str | None) -> Iterator["Farm"]:
-    from tunefarm.core.config import results_folder
-    from tunefarm.daemon.farms import LocalFarm
-    from tunefarm.store.tidying import opened_to_tidy
-
-    if server_url(results, server):
-        with open_farm(results, server, "write") as farm:
-            yield farm
-    else:
-        with opened_to_tidy(results_folder(results)) as database:
-            yield LocalFarm(database)
 
 
 def _confirmed(job: str, results: Path | None, server: str | None) -> str:
@@ -69,10 +43,10 @@ def remove(
     from tunefarm.report.data.quantities import counted
 
     chosen = job if yes else _confirmed(job, results, server)
-    index_before = _index_bytes(results, server)
-    with _open_to_tidy(results, server) as farm:
+    index_before = index_bytes(results, server)
+    with open_farm(results, server, "tidy") as farm:
         removed = farm.remove(chosen)
-    closed = max(0, index_before - _index_bytes(results, server))
+    closed = max(0, index_before - index_bytes(results, server))
     removed = replace(removed, freed_bytes=removed.freed_bytes + closed)
     if as_json:
         print_json(asdict(removed))
@@ -95,10 +69,10 @@ def prune(
     server: Server = None,
 ) -> None:
     """Free the room that no job needs. Every job exports as before."""
-    index_before = 0 if dry_run else _index_bytes(results, server)
-    with open_farm(results, server, "read") if dry_run else _open_to_tidy(results, server) as farm:
+    index_before = 0 if dry_run else index_bytes(results, server)
+    with open_farm(results, server, "read" if dry_run else "tidy") as farm:
         pruned = farm.prune(dry_run)
-    closed = max(0, index_before - _index_bytes(results, server))
+    closed = max(0, index_before - index_bytes(results, server))
     pruned = replace(pruned, freed_bytes=pruned.freed_bytes + closed, database_bytes=pruned.database_bytes + closed)
     if not pruned.compacted:
         say("A job is running, or a daemon on a full disk, so the database keeps its size. Prune again when none is.")

@@ -21,6 +21,7 @@ from pydantic import (
 
 from tunefarm.core.address import DEFAULT_TRACKER, Address
 from tunefarm.core.errors import InputError
+from tunefarm.core.flags import Flag
 from tunefarm.core.folders import config_folder
 
 FORMAT = 1
@@ -73,11 +74,13 @@ class ProfileConfig(Strict):
 
 
 class DaemonConfig(Strict):
-    host: str = Field(default="127.0.0.1", min_length=1)
-    port: int = Field(default=8190, ge=0, lt=65536)
-    token_file: str | None = None
-    host_tracker: AddressText | None = None
-    host_proxy: AddressText | None = None
+    host: Annotated[
+        str, Flag(None, "Default: 127.0.0.1. Any other needs TUNEFARM_TOKEN or --token-file."), Field(min_length=1)
+    ] = "127.0.0.1"
+    port: Annotated[int, Flag(None, "Default: 8190. With 0, any free port."), Field(ge=0, lt=65536)] = 8190
+    token_file: Annotated[str | None, Flag("FILE", "Holds the token. Default: TUNEFARM_TOKEN, or your own.")] = None
+    host_tracker: Annotated[AddressText | None, Flag("HOST:PORT", "Also run TVM's tracker.")] = None
+    host_proxy: Annotated[AddressText | None, Flag("HOST:PORT", "Also run TVM's proxy.")] = None
     max_upload_mb: int = Field(default=1024, gt=0)
     max_crashes: int = Field(default=5, gt=0)
     """A job fails when this many of its processes die with no trial stored in between."""
@@ -136,7 +139,7 @@ def _settings_at(kind: type[BaseModel], place: Sequence[int | str]) -> str:
     return ", ".join(kind.model_fields)
 
 
-def check(kind: type[Checked], values: Mapping[str, Any], origin: object) -> Checked:
+def check(kind: type[Checked], values: Mapping[str, Any], origin: object = "The options cannot be used") -> Checked:
     """Validates `values`, with one message that names each wrong field and, for an unknown one, the valid ones."""
     try:
         return kind.model_validate(values)

@@ -2,6 +2,7 @@
 
 import re
 from datetime import time
+from functools import partial
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -9,10 +10,16 @@ from pydantic import Field, field_validator, model_validator
 from tunefarm.core.byte_sizes import ByteSize
 from tunefarm.core.config import AddressText, Seconds, Strict
 from tunefarm.core.device import Device
+from tunefarm.core.flags import SERVER_ADDRESS, TRACKER, TRUST_STOCK_SERVERS, Flag
 from tunefarm.core.precision import Precision
 
 DEFAULT_TRIALS = 1000
 Count = Annotated[int, Field(gt=0, le=10**9)]
+
+_target = partial(Flag, panel="Target")
+_budget = partial(Flag, panel="Budget")
+_sharing = partial(Flag, panel="Sharing")
+_timing = partial(Flag, panel="Timing")
 
 
 def parse_hours(text: str) -> tuple[time, time]:
@@ -26,34 +33,47 @@ def parse_hours(text: str) -> tuple[time, time]:
 
 
 class JobSettings(Strict):
-    key: str | None = Field(default=None, pattern=r"^[^\s:]+$")
-    tracker: AddressText | None = None
-    server_address: AddressText | None = None
-    trust_stock_servers: bool | None = None
+    key: Annotated[
+        str | None, Flag(None, "The key that the boards register under. Repeat it for a job on each.", repeatable=True)
+    ] = Field(default=None, pattern=r"^[^\s:]+$")
+    tracker: Annotated[AddressText | None, TRACKER] = None
+    server_address: Annotated[AddressText | None, SERVER_ADDRESS] = None
+    trust_stock_servers: Annotated[bool | None, TRUST_STOCK_SERVERS] = None
     """None leaves it to the farm config, as that stands whenever the job runs."""
-    board: str | None = None
-    arch: str | None = Field(default=None, pattern=r"^sm_\d+$")
-    precision: Precision = "float32"
-    max_weights: ByteSize | None = None
+    board: Annotated[str | None, _target("PROFILE", "The board to expect, such as jetson-nano.")] = None
+    arch: Annotated[str | None, _target("sm_NN", "The GPU to expect."), Field(pattern=r"^sm_\d+$")] = None
+    precision: Annotated[
+        Precision, Flag("float32|float16", "How weights and tensors are stored. Default: float32.", "Model")
+    ] = "float32"
+    max_weights: Annotated[
+        ByteSize | None, _target("SIZE", "The most that the weights take, as 300MB. Default: a quarter of the memory.")
+    ] = None
 
-    trials: int | None = Field(default=None, ge=0, le=10**9)
-    trials_per_task: Count | None = None
-    early_stopping: Count | None = None
-    until_converged: bool = False
-    time_limit: Seconds | None = None
-    seed: int = Field(default=0, ge=0, lt=2**31)
-    history: bool = True
+    trials: Annotated[
+        int | None, _budget("N", "The job's total, over all tasks. A new job's default: 1000."), Field(ge=0, le=10**9)
+    ] = None
+    trials_per_task: Annotated[Count | None, _budget("N", "The most that one task gets.")] = None
+    early_stopping: Annotated[Count | None, _budget("N", "End a task after N of its trials bring no gain.")] = None
+    until_converged: Annotated[
+        bool, _budget(None, "End early, once as many trials again should gain under 2%.", negatable=True)
+    ] = False
+    time_limit: Annotated[Seconds | None, _budget("90s|10m|2h", "The most time to spend tuning.")] = None
+    seed: Annotated[int, _budget("N", "Seeds the search. Default: 0."), Field(ge=0, lt=2**31)] = 0
+    history: Annotated[bool, _budget(None, "Use other jobs' trials. Default: yes.", negatable=True)] = True
 
-    builders: Annotated[int, Field(gt=0, le=256)] | str | None = None
-    """A number of local processes, or a Dask scheduler's address."""
-    priority: int = Field(default=1, ge=1, le=10)
-    hours: str | None = None
+    builders: Annotated[
+        Annotated[int, Field(gt=0, le=256)] | str | None,
+        _sharing("N|tcp://HOST:PORT", "Local build processes, or a Dask scheduler."),
+    ] = None
+    priority: Annotated[
+        int, _sharing("1-10", "Its share of a contested key. A new job's default: 1."), Field(ge=1, le=10)
+    ] = 1
+    hours: Annotated[str | None, _sharing("22:00-07:00", "Use boards only between these hours, in local time.")] = None
 
-    build_timeout: Seconds = 60
-    run_timeout: Seconds = 10
-    """The least that a candidate gets. A task whose default schedule is slow gets more."""
-    repeats: int = Field(default=3, gt=0, le=100)
-    min_sample_ms: float = Field(default=10, gt=0, le=10_000)
+    build_timeout: Annotated[Seconds, _timing("60s", "The longest that a build may take.")] = 60
+    run_timeout: Annotated[Seconds, _timing("10s", "A candidate's time-out; slow tasks get more.")] = 10
+    repeats: Annotated[int, _timing("N", "Timing samples a candidate. Default: 3."), Field(gt=0, le=100)] = 3
+    min_sample_ms: Annotated[float, _timing("MS", "The shortest sample. Default: 10."), Field(gt=0, le=10_000)] = 10
 
     @field_validator("builders", mode="before")
     @classmethod

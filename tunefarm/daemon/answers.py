@@ -11,12 +11,9 @@ class Health:
     version: str
     active_jobs: int
     max_upload_mb: int
-    precisions: tuple[str, ...] = ("float32",)
-    """A daemon that sends none knows no field of that name."""
-    heads: tuple[str, ...] = ()
-    """A daemon that sends none takes no head, mean, std or names."""
-    features: tuple[str, ...] = ()
-    """`history` and `tidy` stand for the routes of those commands, and `max_weights` for a bundle's."""
+    precisions: tuple[str, ...]
+    heads: tuple[str, ...]
+    features: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import io
 import json
 import shutil
 import zipfile
-from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated, Any, get_args
 
@@ -18,21 +17,19 @@ from tunefarm.core.config import DaemonConfig, Strict
 from tunefarm.core.ends import HeadKind
 from tunefarm.core.errors import InputError, JobConflict, StoreUnavailable, TunefarmError, UnknownJob
 from tunefarm.core.precision import Precision
-from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, Job, JobStatus
+from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, JobStatus
 from tunefarm.core.settings import JobSettings
 from tunefarm.daemon import dashboard
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, Problem, TrialPage
 from tunefarm.daemon.farms import LocalFarm, trial_kinds
 from tunefarm.daemon.fields import refuse_unread_fields
 from tunefarm.daemon.once import Once
-from tunefarm.daemon.transfers import Transfers, Upload, check_builders
-from tunefarm.farm.jobs import control
-from tunefarm.farm.jobs.interchange import suggestions_for
+from tunefarm.daemon.transfers import Transfers, check_builders
+from tunefarm.farm.jobs.options import BundleOptions
 from tunefarm.farm.jobs.shared_history import decode_history
 from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job, list_jobs
-from tunefarm.store.receipts import Receipt
 from tunefarm.store.tidying import Pruning, Removal
 from tunefarm.store.trials import trial_page
 
@@ -47,6 +44,7 @@ RequestKey = Annotated[
     Header(alias="Idempotency-Key", pattern=r"^[A-Za-z0-9_-]{8,64}$", description="Makes the request safe to repeat."),
 ]
 Top = Annotated[int, Query(ge=1, le=10**9, description="How many of each task's best trials.")]
+BundleQuery = Annotated[BundleOptions, Query()]
 AfterId = Annotated[int, Query(ge=0, lt=2**63)]
 
 
@@ -55,24 +53,14 @@ class Resumption(Strict):
     retarget: bool = False
 
 
-def _upload(file: UploadFile | None) -> Upload | None:
-    return None if file is None else Upload(file.filename or "", file.file)
-
-
 def _reading(database: Database, config: DaemonConfig) -> APIRouter:
     routes, farm = APIRouter(), LocalFarm(database)
 
     @routes.get("/health")
     def health() -> Health:
         active = len(list_jobs(database, ACTIVE_STATES))
-        return Health(
-            metadata.version("tunefarm"),
-            active,
-            config.max_upload_mb,
-            get_args(Precision),
-            get_args(HeadKind),
-            _FEATURES,
-        )
+        version = metadata.version("tunefarm")
+        return Health(version, active, config.max_upload_mb, get_args(Precision), get_args(HeadKind), _FEATURES)
 
     @routes.get("/jobs")
     def jobs() -> list[JobStatus]:
@@ -132,10 +120,8 @@ def _views(database: Database) -> APIRouter:
 
 
 def _steering(database: Database, transfers: Transfers) -> APIRouter:
-    routes, farm, once = APIRouter(), LocalFarm(database), Once(database)
-
-    def act(key: str | None, verb: str, action: Callable[[Receipt | None], JobStatus | Job]) -> JobStatus:
-        return farm.status(once.do(key, verb, lambda receipt: action(receipt).id))
+    routes = APIRouter()
+    once = Once(database)
 
     @routes.post("/jobs", status_code=201)
     def submit(
@@ -150,16 +136,17 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
         if top != 1 and not history:
             raise InputError("top: it says how much of a history to take, and there is no part named history.")
         shared = decode_history(history.file.read(), "history").best(top) if history else None
-        uploads = _upload(model), _upload(weights), [Upload(one.filename or "", one.file) for one in samples or ()]
-        return farm.status(once.do(key, "submit", lambda receipt: transfers.submit(job, *uploads, shared, receipt)))
+        return once.do(
+            key, "submit", lambda farm: transfers.submit(job, model, weights, samples or (), shared, farm.receipt)
+        )
 
     @routes.post("/jobs/{job}/pause")
     def pause(job: str, key: RequestKey = None) -> JobStatus:
-        return act(key, "pause", lambda receipt: farm.pause(job, receipt))
+        return once.do(key, "pause", lambda farm: farm.pause(job))
 
     @routes.post("/jobs/{job}/cancel")
     def cancel(job: str, key: RequestKey = None) -> JobStatus:
-        return act(key, "cancel", lambda receipt: farm.cancel(job, receipt))
+        return once.do(key, "cancel", lambda farm: farm.cancel(job))
 
     @routes.post("/jobs/{job}/resume")
     def resume(job: str, body: Resumption | None = None, key: RequestKey = None) -> JobStatus:
@@ -167,16 +154,13 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
         asked = body or Resumption()
         check_builders(asked.settings.builders)
         changes = asked.settings.model_dump(exclude_unset=True)
-        return act(key, "resume", lambda receipt: farm.resume(job, changes, asked.retarget, receipt))
+        return once.do(key, "resume", lambda farm: farm.resume(job, changes, asked.retarget))
 
     @routes.post("/jobs/{job}/history")
     def import_history(job: str, history: UploadFile, top: Top = 1, key: RequestKey = None) -> JobStatus:
         """Queues the job to measure a shared history's best trials, outside its budget."""
-        shared, found = decode_history(history.file.read(), "history"), find_job(database, job)
-        suggestions = suggestions_for(database, found, shared.best(top))
-        return act(
-            key, "import", lambda receipt: control.resume(database, found, {}, suggestions=suggestions, receipt=receipt)
-        )
+        shared = decode_history(history.file.read(), "history").best(top)
+        return once.do(key, "import", lambda farm: farm.import_history(job, shared))
 
     @routes.delete("/jobs/{job}")
     def remove(job: str, key: RequestKey = None) -> Removal:
@@ -184,7 +168,7 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
 
     @routes.post("/prune")
     def prune(dry_run: bool = False) -> Pruning:
-        return farm.prune(dry_run)
+        return LocalFarm(database).prune(dry_run)
 
     return routes
 
@@ -192,17 +176,10 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
 def _bundles(database: Database, transfers: Transfers) -> APIRouter:
     routes = APIRouter()
 
-    def send(
-        job: str,
-        weights: Upload | None,
-        random_weights: bool,
-        board: str | None,
-        max_weights: str | None,
-        ends: str = "{}",
-    ) -> FileResponse:
-        if weights and random_weights:
+    def send(job: str, query: BundleOptions, weights: UploadFile | None = None, ends: str = "{}") -> FileResponse:
+        if weights and query.random_weights:
             raise InputError("random_weights: the part named weights says otherwise. Give one of them.")
-        path, warnings = transfers.export(find_job(database, job), weights, random_weights, board, ends, max_weights)
+        path, warnings = transfers.export(find_job(database, job), query, weights, ends)
         if len(warnings) > _WARNINGS_SENT + 1:
             warnings[_WARNINGS_SENT:] = [f"There are {len(warnings) - _WARNINGS_SENT} more warnings."]
         return FileResponse(
@@ -214,28 +191,24 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
         )
 
     @routes.get("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
-    def bundle(
-        job: str, random_weights: bool = False, board: str | None = None, max_weights: str | None = None
-    ) -> FileResponse:
+    def bundle(job: str, query: BundleQuery) -> FileResponse:
         """Exports the job as it stands, or for the profile `board`. The Tunefarm-Warnings header is a JSON list."""
-        return send(job, None, random_weights, board, max_weights)
+        return send(job, query)
 
     @routes.post("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
     def bundle_with_weights(
         job: str,
+        query: BundleQuery,
         weights: UploadFile | None = None,
         ends: Annotated[str, Form(description="A job file's head, mean, std and names, as a JSON object.")] = "{}",
-        random_weights: bool = False,
-        board: str | None = None,
-        max_weights: str | None = None,
     ) -> FileResponse:
         """The same with other weights or ends, which the job does not keep."""
-        return send(job, _upload(weights), random_weights, board, max_weights, ends)
+        return send(job, query, weights, ends)
 
     @routes.post("/jobs/{job}/metaschedule", response_class=FileResponse)
     def metaschedule(job: str, weights: UploadFile | None = None, top: Top = 4) -> FileResponse:
         """MetaSchedule's database, as a .zip."""
-        path = transfers.metaschedule(find_job(database, job), _upload(weights), top)
+        path = transfers.metaschedule(find_job(database, job), weights, top)
         return FileResponse(path, background=BackgroundTask(shutil.rmtree, path.parent, ignore_errors=True))
 
     return routes

@@ -5,11 +5,12 @@ import json
 import os
 import secrets
 import tempfile
+import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from urllib.parse import SplitResult, quote, urlsplit
 
 import requests
@@ -18,23 +19,27 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
 from tunefarm.boards.session.token import load_token
-from tunefarm.boards.tvm_rpc.tracker import is_loopback
+from tunefarm.core.address import Address
 from tunefarm.core.config import farm_config
 from tunefarm.core.errors import InputError, JobConflict, TunefarmError, UnknownJob
 from tunefarm.core.model import ModelSpec
-from tunefarm.core.records import BoardStatus, Event, JobStatus
+from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, JobStatus
 from tunefarm.daemon import handshake
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, TrialPage
+from tunefarm.device.agent.settings import is_loopback
 from tunefarm.report.plots.formats import FigureFormat
 
 if TYPE_CHECKING:
-    from tunefarm.farm.jobs.job_file import JobFile
+    from tunefarm.daemon.farms import Progress
+    from tunefarm.farm.jobs.options import ExportOptions, JobFile
     from tunefarm.farm.jobs.shared_history import SharedHistory
     from tunefarm.store.tidying import Pruning, Removal
 
 T = TypeVar("T")
-Progress = Callable[[int, int | None], None]
+Uploads = list[tuple[str, tuple[str, bytes]]]
 
+_ALL = 10**9
+_POLL_S = 1.0
 _QUICK_S = (5, 30)
 _SLOW_S = (60, 930)
 """For uploads, and requests that make the daemon load a model or draw. The first also limits a stall while sending."""
@@ -69,12 +74,16 @@ def _own_tokens() -> Iterator[str]:
 
 
 class RemoteFarm:
+    patience_s: ClassVar[float] = sum(_QUICK_S)
+
     def __init__(self, url: str) -> None:
         parts = _parse_url(url)
         is_local = is_loopback(str(parts.hostname))
         self._url = parts.geturl().rstrip("/")
         self._plain_local_port = (parts.port or 80) if is_local and parts.scheme == "http" else None
         self._key: str | None = None
+        self._turn = threading.Lock()
+        """Requests take turns, since each may replace the session key."""
         self._session = requests.Session()
         self._session.trust_env = not is_local
         self._session.auth = self._sign
@@ -117,16 +126,12 @@ class RemoteFarm:
     def events(self, job: str | None = None, after_id: int = 0, last: int | None = None) -> list[Event]:
         return self._ask(list[Event], "GET", "/events", params={"job": job, "after_id": after_id, "last": last})
 
-    def boards(self) -> list[BoardStatus]:
+    def boards(self, tracker: Address | None = None) -> list[BoardStatus]:
         return self._ask(list[BoardStatus], "GET", "/boards")
 
     def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
         response = self._request("GET", "/figures", params={"job": list(jobs), "format": file_format}, timeout=_SLOW_S)
-        try:
-            with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
-                return {f"{Path(name).stem}.{file_format}": archive.read(name) for name in archive.namelist()}
-        except zipfile.BadZipFile as error:
-            raise self._not_a_daemon() from error
+        return {f"{Path(name).stem}.{file_format}": content for name, content in self._unzip(response).items()}
 
     def report(self, job: str) -> bytes:
         return self._request("GET", f"{_job_path(job)}/report", timeout=_SLOW_S).content
@@ -158,26 +163,61 @@ class RemoteFarm:
         response = self._request("GET", f"{_job_path(job)}/history", params={"top": top}, timeout=_SLOW_S)
         return decode_history(response.content, "The daemon's answer")
 
-    def import_history(self, job: str, history: "SharedHistory", top: int) -> JobStatus:
-        options = {"params": {"top": top}, "files": {"history": history.encode()}, "timeout": _SLOW_S}
+    def import_history(self, job: str, shared: "SharedHistory") -> JobStatus:
+        options = {"params": {"top": _ALL}, "files": {"history": shared.encode()}, "timeout": _SLOW_S}
         return self._ask(JobStatus, "POST", f"{_job_path(job)}/history", **options)
 
-    def metaschedule(self, job: str, top: int, weights: str | None, progress: Progress | None) -> dict[str, bytes]:
-        """By file name."""
-        model = self.status(job).model
-        with tempfile.TemporaryDirectory() as folder:
-            parts = [("weights", _weights_file(model, weights, Path(folder), progress))] if weights else []
-            options = {"params": {"top": top}, "files": self._uploads(parts), "timeout": _SLOW_S}
-        response = self._request("POST", f"{_job_path(job)}/metaschedule", **options)
-        try:
-            with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
-                return {Path(name).name: archive.read(name) for name in archive.namelist()}
-        except zipfile.BadZipFile as error:
-            raise self._not_a_daemon() from error
-
     def submit(
-        self, job: "JobFile", progress: Progress | None = None, history: "SharedHistory | None" = None, top: int = 1
-    ) -> JobStatus:
+        self, jobs: Sequence["JobFile"], shared: "SharedHistory | None" = None, progress: "Progress" = None
+    ) -> list[JobStatus]:
+        return [self._submit(job, shared, progress) for job in jobs]
+
+    def attend(
+        self, job: str, stop: threading.Event, on_progress: Callable[[], None], say: Callable[[str], None]
+    ) -> None:
+        away = False
+        while not stop.is_set():
+            try:
+                on_progress()
+                if self.status(job).state not in ACTIVE_STATES:
+                    return
+                away = False
+            except DaemonAway as error:
+                if not away:
+                    say(f"{error} The job stays with the daemon. Waiting for it to answer.")
+                away = True
+            stop.wait(_POLL_S)
+
+    def missing_daemon(self) -> None:
+        return None
+
+    def export(self, job: str, folder: Path, options: "ExportOptions", progress: "Progress" = None) -> list[str]:
+        from tunefarm.compiler.bundle import check_destination
+        from tunefarm.daemon.unpacking import unpack
+        from tunefarm.farm.jobs.options import BundleOptions
+
+        check_destination(folder)
+        query = options.model_dump(include=set(BundleOptions.model_fields))
+        form = {"ends": json.dumps(options.ends())}
+        files = self._weights_upload(job, options.weights, progress)
+        response = self._request(
+            "POST", f"{_job_path(job)}/bundle", params=query, data=form, files=files, timeout=_SLOW_S
+        )
+        warnings = self._decode(list[str], response.headers.get(WARNINGS_HEADER, ""))
+        unpack(response.content, folder)
+        return warnings
+
+    def metaschedule(self, job: str, folder: Path, top: int, weights: str | None, progress: "Progress" = None) -> None:
+        from tunefarm.farm.jobs.interchange import check_empty, new_folder
+
+        check_empty(folder)
+        options = {"params": {"top": top}, "files": self._weights_upload(job, weights, progress), "timeout": _SLOW_S}
+        files = self._unzip(self._request("POST", f"{_job_path(job)}/metaschedule", **options))
+        with new_folder(folder) as draft:
+            for name, content in files.items():
+                (draft / name).write_bytes(content)
+
+    def _submit(self, job: "JobFile", shared: "SharedHistory | None", progress: "Progress") -> JobStatus:
         """The model's files are gathered here, weights from a URL too, and uploaded."""
         from tunefarm.farm.jobs.precision import sample_files
         from tunefarm.models import keep_model
@@ -191,35 +231,26 @@ class RemoteFarm:
             files = self._uploads([*((part, path) for part, path in parts.items() if path.is_file()), *samples])
         fields = job.model_dump(mode="json", exclude_unset=True, exclude={"weights", "samples"})
         fields |= {**job.ends(), "model": kept.source}
-        files += [("history", ("history.json", history.encode()))] if history else []
-        options = {"data": {"job": json.dumps(fields)}, "files": files, "params": {"top": top}, "timeout": _SLOW_S}
+        files += [("history", ("history.json", shared.encode()))] if shared else []
+        query = {"top": _ALL} if shared else {}
+        options = {"data": {"job": json.dumps(fields)}, "files": files, "params": query, "timeout": _SLOW_S}
         return self._ask(JobStatus, "POST", "/jobs", **options)
 
-    def bundle(
-        self,
-        job: str,
-        weights: str | None,
-        random_weights: bool,
-        progress: Progress | None = None,
-        board: str | None = None,
-        ends: Mapping[str, Any] | None = None,
-        max_weights: str | None = None,
-    ) -> tuple[bytes, list[str]]:
-        """The bundle as a .tar.gz, and the export's warnings."""
-        path = f"{_job_path(job)}/bundle"
-        params = {"random_weights": random_weights, "board": board, "max_weights": max_weights}
-        if weights or ends:
-            model = self.status(job).model
-            form = {"ends": json.dumps(dict(ends or {}))}
-            with tempfile.TemporaryDirectory() as folder:
-                parts = [("weights", _weights_file(model, weights, Path(folder), progress))] if weights else []
-                files = self._uploads(parts)
-            response = self._request("POST", path, params=params, data=form, files=files, timeout=_SLOW_S)
-        else:
-            response = self._request("GET", path, params=params, timeout=_SLOW_S)
-        return response.content, self._decode(list[str], response.headers.get(WARNINGS_HEADER, ""))
+    def _weights_upload(self, job: str, weights: str | None, progress: "Progress") -> Uploads:
+        if not weights:
+            return []
+        with tempfile.TemporaryDirectory() as folder:
+            return self._uploads([("weights", _weights_file(self.status(job).model, weights, Path(folder), progress))])
 
-    def _uploads(self, paths: Sequence[tuple[str, Path]]) -> list[tuple[str, tuple[str, bytes]]]:
+    def _unzip(self, response: requests.Response) -> dict[str, bytes]:
+        """By file name."""
+        try:
+            with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
+                return {Path(name).name: archive.read(name) for name in archive.namelist()}
+        except zipfile.BadZipFile as error:
+            raise self._not_a_daemon() from error
+
+    def _uploads(self, paths: Sequence[tuple[str, Path]]) -> Uploads:
         # However long the files took to gather, the daemon has then only just proved itself.
         self._key = None
         limit_mb = self._ask(Health, "GET", "/health").max_upload_mb
@@ -249,8 +280,7 @@ class RemoteFarm:
             self._refuse_a_relay(greeting.uid)
             return handshake.session_key(token, greeting.session)
         raise InputError(
-            f"The token is missing or wrong for the daemon at {self._url}. Set TUNEFARM_TOKEN to the daemon's token. "
-            "If it is that already, the daemon is of an older release: update tunefarm there, and restart it."
+            f"The token is missing or wrong for the daemon at {self._url}. Set TUNEFARM_TOKEN to the daemon's token."
         )
 
     def _refuse_a_relay(self, daemon_uid: int) -> None:
@@ -282,13 +312,14 @@ class RemoteFarm:
     def _request(self, method: str, path: str, **options: Any) -> requests.Response:
         # The daemon acts on a key once, so a retry after a lost answer does nothing twice.
         headers = {"Idempotency-Key": secrets.token_hex(8)} if method != "GET" else {}
-        self.session_key()
-        response = self._send(method, path, headers=headers, **options)
-        if response.status_code == 401:
-            # The daemon has restarted.
-            self._key = None
+        with self._turn:
             self.session_key()
             response = self._send(method, path, headers=headers, **options)
+            if response.status_code == 401:
+                # The daemon has restarted.
+                self._key = None
+                self.session_key()
+                response = self._send(method, path, headers=headers, **options)
         return self._checked(response)
 
     def _send(self, method: str, path: str, **options: Any) -> requests.Response:
@@ -316,7 +347,7 @@ class RemoteFarm:
         )
 
 
-def _weights_file(model: str, weights: str, folder: Path, progress: Progress | None) -> Path:
+def _weights_file(model: str, weights: str, folder: Path, progress: "Progress") -> Path:
     from tunefarm.models import keep_model
     from tunefarm.models.darknet.catalog import BUILT_INS
     from tunefarm.models.options import is_download

@@ -1,9 +1,15 @@
 """A farm's jobs by name, alike whether its results folder is here or behind a daemon."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from tunefarm.core.address import Address
 from tunefarm.core.records import BoardStatus, Event, JobStatus, TrialKind
+from tunefarm.daemon.presence import daemon_runs
 from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.store.database import Database
 from tunefarm.store.devices import list_boards
@@ -14,11 +20,18 @@ from tunefarm.store.status import job_status
 from tunefarm.store.trials import all_trials
 
 if TYPE_CHECKING:
+    from tunefarm.farm.jobs.options import ExportOptions, JobFile
     from tunefarm.farm.jobs.shared_history import SharedHistory
     from tunefarm.store.tidying import Pruning, Removal
 
+Progress = Callable[[int, int | None], None] | None
+"""Is told how many bytes of a download of weights have come, and of how many."""
+
 
 class Farm(Protocol):
+    patience_s: ClassVar[float]
+    """How long Ctrl-C waits for a pause."""
+
     def statuses(self) -> list[JobStatus]: ...
 
     def status(self, job: str) -> JobStatus: ...
@@ -27,7 +40,8 @@ class Farm(Protocol):
 
     def events(self, job: str | None = None, after_id: int = 0, last: int | None = None) -> list[Event]: ...
 
-    def boards(self) -> list[BoardStatus]: ...
+    def boards(self, tracker: Address | None = None) -> list[BoardStatus]:
+        """With `tracker`, their states are the present ones even if no daemon watches them."""
 
     def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
         """By file name."""
@@ -39,7 +53,29 @@ class Farm(Protocol):
     def cancel(self, job: str) -> JobStatus: ...
 
     def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
-        """Queues the job for a daemon."""
+        """Queues the job."""
+
+    def submit(
+        self, jobs: Sequence["JobFile"], shared: "SharedHistory | None" = None, progress: Progress = None
+    ) -> list[JobStatus]:
+        """Queues new jobs, which measure the `shared` trials first."""
+
+    def import_history(self, job: str, shared: "SharedHistory") -> JobStatus:
+        """Queues the job to measure these trials, outside its budget."""
+
+    def attend(
+        self, job: str, stop: threading.Event, on_progress: Callable[[], None], say: Callable[[str], None]
+    ) -> None:
+        """Sees that a queued job runs, and returns when it has ended or `stop` is set."""
+
+    def missing_daemon(self) -> str | None:
+        """A note if nothing will start a queued job that is not attended."""
+
+    def export(self, job: str, folder: Path, options: "ExportOptions", progress: Progress = None) -> list[str]:
+        """Writes the job's bundle, and gives the warnings."""
+
+    def metaschedule(self, job: str, folder: Path, top: int, weights: str | None, progress: Progress = None) -> None:
+        """Writes each task's `top` best trials into a new folder, as MetaSchedule's database."""
 
     def remove(self, job: str) -> "Removal": ...
 
@@ -52,11 +88,21 @@ def trial_kinds(all_kinds: bool) -> tuple[TrialKind, ...]:
     return tuple(TrialKind) if all_kinds else (TrialKind.SEARCH,)
 
 
+@dataclass(frozen=True)
 class LocalFarm:
-    """`farm.control` and `report` are imported where they are used, so that `status` does not wait for them."""
+    """A results folder. Each method imports what only it needs, so that `status` does not wait for that."""
 
-    def __init__(self, database: Database) -> None:
-        self.database = database
+    patience_s: ClassVar[float] = 1.2
+    database: Database
+    attended: bool = False
+    """The caller will attend the jobs that it queues, so a daemon leaves them alone for a few seconds."""
+    receipt: Receipt | None = None
+    """Of the API request that this farm serves. It is stored with the change that the request makes."""
+
+    def __post_init__(self) -> None:
+        if self.attended:
+            # This import is slow, and would use up those seconds.
+            importlib.import_module("tunefarm.farm.jobs.driver")
 
     def statuses(self) -> list[JobStatus]:
         return [job_status(self.database, job) for job in list_jobs(self.database)]
@@ -71,8 +117,10 @@ class LocalFarm:
         job_id = None if job is None else find_job(self.database, job).id
         return list_events(self.database, job_id, after_id, last)
 
-    def boards(self) -> list[BoardStatus]:
-        return list_boards(self.database)
+    def boards(self, tracker: Address | None = None) -> list[BoardStatus]:
+        from tunefarm.daemon.board_states import true_states
+
+        return list_boards(self.database, true_states(self.database, [tracker]) if tracker else {})
 
     def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
         from tunefarm.report.data.results import Results
@@ -86,27 +134,74 @@ class LocalFarm:
 
         return report_page(Results(self.database.folder).job(job)).encode()
 
-    def pause(self, job: str, receipt: Receipt | None = None) -> JobStatus:
+    def pause(self, job: str) -> JobStatus:
         from tunefarm.farm.jobs import control
 
-        control.pause(self.database, find_job(self.database, job), receipt)
+        control.pause(self.database, find_job(self.database, job), self.receipt)
         return self.status(job)
 
-    def cancel(self, job: str, receipt: Receipt | None = None) -> JobStatus:
+    def cancel(self, job: str) -> JobStatus:
         from tunefarm.farm.jobs import control
 
-        control.cancel(self.database, find_job(self.database, job), receipt)
+        control.cancel(self.database, find_job(self.database, job), self.receipt)
         return self.status(job)
 
-    def resume(
-        self, job: str, changes: Mapping[str, Any], retarget: bool = False, receipt: Receipt | None = None
-    ) -> JobStatus:
+    def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
         from tunefarm.farm.jobs import control
         from tunefarm.farm.jobs.job_file import settle_changes
 
         found = find_job(self.database, job)
-        control.resume(self.database, found, settle_changes(found.settings, changes), retarget, receipt=receipt)
+        settled = settle_changes(found.settings, changes)
+        control.resume(self.database, found, settled, retarget, self.attended, receipt=self.receipt)
         return self.status(job)
+
+    def submit(
+        self, jobs: Sequence["JobFile"], shared: "SharedHistory | None" = None, progress: Progress = None
+    ) -> list[JobStatus]:
+        from tunefarm.farm.jobs.job_file import settle
+        from tunefarm.farm.jobs.submit import checked_name, create_job
+
+        settled = [(settle(job), job.spec, job) for job in jobs]
+        for name in filter(None, (job.name for job in jobs)):
+            checked_name(self.database, name, "")
+        made = [
+            create_job(
+                self.database, spec, settings, job.name, progress, self.attended, job.samples, shared, self.receipt
+            )
+            for settings, spec, job in settled
+        ]
+        return [job_status(self.database, job) for job in made]
+
+    def import_history(self, job: str, shared: "SharedHistory") -> JobStatus:
+        from tunefarm.farm.jobs import control
+        from tunefarm.farm.jobs.interchange import suggestions_for
+
+        found = find_job(self.database, job)
+        suggestions = suggestions_for(self.database, found, shared)
+        control.resume(self.database, found, {}, False, self.attended, suggestions, self.receipt)
+        return self.status(job)
+
+    def attend(
+        self, job: str, stop: threading.Event, on_progress: Callable[[], None], say: Callable[[str], None]
+    ) -> None:
+        from tunefarm.farm.jobs.driver import drive
+
+        drive(self.database, find_job(self.database, job), stop=stop, on_progress=on_progress)
+
+    def missing_daemon(self) -> str | None:
+        if daemon_runs(self.database.folder):
+            return None
+        return f"No daemon is running on {self.database.folder}. The job starts when `tunefarm daemon` does."
+
+    def export(self, job: str, folder: Path, options: "ExportOptions", progress: Progress = None) -> list[str]:
+        from tunefarm.farm.jobs.export import export_job
+
+        return export_job(self.database, find_job(self.database, job), folder, options, progress)
+
+    def metaschedule(self, job: str, folder: Path, top: int, weights: str | None, progress: Progress = None) -> None:
+        from tunefarm.farm.jobs.interchange import export_history
+
+        export_history(self.database, find_job(self.database, job), folder, top, weights, progress)
 
     def remove(self, job: str) -> "Removal":
         from tunefarm.store.tidying import remove_job

@@ -18,7 +18,12 @@ def _is_list(annotation: object) -> bool:
 
 
 def _repeatable(fields: Sequence[Any]) -> dict[str, bool]:
-    return {field.alias: _is_list(field.field_info.annotation) for field in fields}
+    """By name. A record stands for its own fields."""
+    found = {}
+    for field in fields:
+        members = getattr(field.field_info.annotation, "model_fields", {field.alias: field.field_info})
+        found |= {name: _is_list(member.annotation) for name, member in members.items()}
+    return found
 
 
 def _check(given: Iterable[tuple[str, object]], repeatable: Mapping[str, bool], place: str, takes: str) -> None:

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
+from tunefarm.core.records import JobStatus
+from tunefarm.daemon.farms import LocalFarm
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import find_job
 from tunefarm.store.receipts import Receipt, receipted_job
@@ -18,13 +20,14 @@ class Once:
         self._lock = threading.Lock()
         self._in_flight: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
-    def do(self, key: str | None, verb: str, action: Callable[[Receipt | None], int]) -> str:
-        """Gives the name of the job whose id `action` gives. The action stores the receipt with its own changes."""
+    def do(self, key: str | None, verb: str, action: Callable[[LocalFarm], JobStatus]) -> JobStatus:
+        """`action` gets a farm that stores the request's receipt with its changes."""
         if key is None:
-            return find_job(self._database, action(None)).name
+            return action(LocalFarm(self._database))
+        farm = LocalFarm(self._database, receipt=Receipt(verb, key))
         with self._turn(key):
-            job_id = receipted_job(self._database, verb, key) or action(Receipt(verb, key))
-            return find_job(self._database, job_id).name
+            job_id = receipted_job(self._database, verb, key)
+            return farm.status(str(job_id)) if job_id else action(farm)
 
     def remove(self, key: str | None, job: str) -> Removal:
         database = self._database

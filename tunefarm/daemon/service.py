@@ -16,7 +16,6 @@ from starlette.types import ASGIApp
 
 from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc.services import start_proxy, start_tracker
-from tunefarm.boards.tvm_rpc.tracker import is_loopback
 from tunefarm.core.address import Address
 from tunefarm.core.config import DaemonConfig, FarmConfig, stated_tracker, tracker_address
 from tunefarm.core.errors import InputError, TunefarmError
@@ -29,6 +28,7 @@ from tunefarm.daemon.presence import sole_daemon
 from tunefarm.daemon.supervisor import Supervisor
 from tunefarm.daemon.transfers import remove_stale
 from tunefarm.daemon.webhooks import Webhooks
+from tunefarm.device.agent.settings import is_loopback
 from tunefarm.farm.jobs.job_file import job_defaults
 from tunefarm.store.database import Database
 from tunefarm.store.disks import keep_reserve

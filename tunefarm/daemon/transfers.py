@@ -1,5 +1,7 @@
 """Models that come in through the API, and bundles that go out. Their heavy work runs in a process of its own."""
 
+from __future__ import annotations
+
 import errno
 import json
 import re
@@ -10,21 +12,24 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, StoreUnavailable, TunefarmError
 from tunefarm.core.folders import file_stem
-from tunefarm.core.records import Job
+from tunefarm.core.records import Job, JobStatus
 from tunefarm.core.settings import JobSettings
+from tunefarm.daemon.farms import LocalFarm
 from tunefarm.farm.builders.local import BuilderCrashed, BuilderStarved, BuildTimeout, LocalBuilders
-from tunefarm.farm.jobs.ends_options import EndsOptions
-from tunefarm.farm.jobs.job_file import JobFile, Submission, job_defaults, settle
+from tunefarm.farm.jobs.job_file import job_defaults
+from tunefarm.farm.jobs.options import BundleOptions, EndsOptions, ExportOptions, JobFile
 from tunefarm.farm.jobs.shared_history import SharedHistory
 from tunefarm.models.darknet.catalog import BUILT_INS
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import find_job
 from tunefarm.store.receipts import Receipt
+
+if TYPE_CHECKING:
+    from fastapi import UploadFile
 
 T = TypeVar("T")
 
@@ -33,11 +38,6 @@ _TIMEOUT_S = 900
 _STALE_S = 86400
 _MODEL_FILE = re.compile(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*\.(cfg|onnx)", re.IGNORECASE)
 _LONGEST_NAME_BYTES = 200
-
-
-class Upload(NamedTuple):
-    name: str
-    content: IO[bytes]
 
 
 def check_builders(builders: object) -> None:
@@ -56,21 +56,22 @@ def remove_stale(results: Path, age_s: float = _STALE_S) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _save(upload: Upload, path: Path) -> str:
+def _save(upload: UploadFile, path: Path) -> str:
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
-        shutil.copyfileobj(upload.content, file)
+        shutil.copyfileobj(upload.file, file)
     return str(path)
 
 
-def _save_weights(upload: Upload | None, folder: Path) -> str | None:
-    suffix = ".onnx" if upload and upload.name.lower().endswith(".onnx") else ".weights"
+def _save_weights(upload: UploadFile | None, folder: Path) -> str | None:
+    suffix = ".onnx" if upload and (upload.filename or "").lower().endswith(".onnx") else ".weights"
     return upload and _save(upload, folder / "weights" / f"uploaded{suffix}")
 
 
-def _save_samples(uploads: Sequence[Upload], folder: Path) -> str | None:
+def _save_samples(uploads: Sequence[UploadFile], folder: Path) -> str | None:
     for upload in uploads:
-        _save(upload, folder / "samples" / re.sub(r"[^\w.-]|^\.|^$", "_", upload.name[-100:], flags=re.ASCII))
+        name = re.sub(r"[^\w.-]|^\.|^$", "_", (upload.filename or "")[-100:], flags=re.ASCII)
+        _save(upload, folder / "samples" / name)
     return str(folder / "samples") if uploads else None
 
 
@@ -87,7 +88,7 @@ def _fields(part: str, text: str) -> dict[str, Any]:
 
 
 def _job_file(
-    text: str, model: Upload | None, weights: Upload | None, samples: Sequence[Upload], folder: Path
+    text: str, model: UploadFile | None, weights: UploadFile | None, samples: Sequence[UploadFile], folder: Path
 ) -> JobFile:
     values = _fields("job", text)
     if values.get("weights") is not None:
@@ -96,65 +97,27 @@ def _job_file(
         raise InputError("samples: the daemon takes no path. Upload each picture as a part named samples.")
     check_builders(values.get("builders"))
     if model:
-        if not _MODEL_FILE.fullmatch(model.name) or len(model.name.encode()) > _LONGEST_NAME_BYTES:
-            raise InputError(f"model: the upload's name, {model.name!r}, must be a plain NAME.cfg or NAME.onnx.")
-        values["model"] = _save(model, folder / "model" / model.name)
+        name = model.filename or ""
+        if not _MODEL_FILE.fullmatch(name) or len(name.encode()) > _LONGEST_NAME_BYTES:
+            raise InputError(f"model: the upload's name, {name!r}, must be a plain NAME.cfg or NAME.onnx.")
+        values["model"] = _save(model, folder / "model" / name)
     elif values.get("model") not in list(BUILT_INS):
         raise InputError(f"model: upload a .cfg or .onnx file, or name a built-in model: {', '.join(BUILT_INS)}.")
     saved = {"weights": _save_weights(weights, folder), "samples": _save_samples(samples, folder)}
     return check(JobFile, {**values, **saved}, "job")
 
 
-def _create(results: Path, submission: Submission, shared: SharedHistory | None, receipt: Receipt | None) -> int:
-    from tunefarm.farm.jobs.submit import create_job
-
+def _on_farm(results: Path, receipt: Receipt | None, work: Callable[..., T], *arguments: Any) -> T:
     with Database(results) as database:
-        return create_job(
-            database,
-            submission.spec,
-            submission.settings,
-            submission.name,
-            samples=submission.samples,
-            shared=shared,
-            receipt=receipt,
-        ).id
+        return work(LocalFarm(database, receipt=receipt), *arguments)
 
 
-def _export(
-    results: Path,
-    job_id: int,
-    path: Path,
-    weights: str | None,
-    random_weights: bool,
-    board: str | None,
-    ends: dict[str, Any],
-    max_weights: str | None,
-) -> list[str]:
+def _archive(farm: LocalFarm, job: str, path: Path, options: ExportOptions) -> list[str]:
     from tunefarm.compiler.bundle import archive
-    from tunefarm.farm.jobs.export import export_job
 
-    with Database(results) as database:
-        job, bundle = find_job(database, job_id), path.parent / "bundle"
-        warnings = export_job(
-            database,
-            job,
-            bundle,
-            weights=weights,
-            random_weights=random_weights,
-            board=board,
-            ends=ends,
-            max_weights=max_weights,
-        )
-    archive(bundle, path)
+    warnings = farm.export(job, path.parent / "bundle", options)
+    archive(path.parent / "bundle", path)
     return warnings
-
-
-def _metaschedule(results: Path, job_id: int, folder: Path, top: int, weights: str | None) -> Path:
-    from tunefarm.farm.jobs.interchange import export_history
-
-    with Database(results) as database:
-        export_history(database, find_job(database, job_id), folder, top, weights)
-    return Path(shutil.make_archive(str(folder), "zip", folder))
 
 
 class Transfers:
@@ -165,39 +128,32 @@ class Transfers:
     def submit(
         self,
         job: str,
-        model: Upload | None,
-        weights: Upload | None,
-        samples: Sequence[Upload] = (),
-        shared: SharedHistory | None = None,
-        receipt: Receipt | None = None,
-    ) -> int:
+        model: UploadFile | None,
+        weights: UploadFile | None,
+        samples: Sequence[UploadFile],
+        shared: SharedHistory | None,
+        receipt: Receipt | None,
+    ) -> JobStatus:
         with self._scratch() as folder:
             stated = _job_file(job, model, weights, samples, folder)
-            job_id = self._apart(_create, settle(stated, stated.tracker), shared, receipt)
+            (status,) = self._apart(LocalFarm.submit, [stated], shared, receipt=receipt)
         shutil.rmtree(folder)
-        return job_id
+        return status
 
-    def export(
-        self,
-        job: Job,
-        weights: Upload | None,
-        random_weights: bool,
-        board: str | None,
-        ends: str,
-        max_weights: str | None,
-    ) -> tuple[Path, list[str]]:
+    def export(self, job: Job, query: BundleOptions, weights: UploadFile | None, ends: str) -> tuple[Path, list[str]]:
         """The archive, whose folder is the caller's to remove, and the export's warnings."""
-        stated = check(EndsOptions, _fields("ends", ends), "ends").ends()
+        stated = check(EndsOptions, _fields("ends", ends), "ends")
         with self._scratch() as folder:
+            options = ExportOptions(**dict(query), **dict(stated), weights=_save_weights(weights, folder))
             path = folder / f"{file_stem(job.name)}.tar.gz"
-            return path, self._apart(
-                _export, job.id, path, _save_weights(weights, folder), random_weights, board, stated, max_weights
-            )
+            return path, self._apart(_archive, str(job.id), path, options)
 
-    def metaschedule(self, job: Job, weights: Upload | None, top: int) -> Path:
+    def metaschedule(self, job: Job, weights: UploadFile | None, top: int) -> Path:
         """The archive, whose folder is the caller's to remove."""
         with self._scratch() as folder:
-            return self._apart(_metaschedule, job.id, folder / "history", top, _save_weights(weights, folder))
+            history = folder / "history"
+            self._apart(LocalFarm.metaschedule, str(job.id), history, top, _save_weights(weights, folder))
+            return Path(shutil.make_archive(str(history), "zip", history))
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
@@ -217,9 +173,9 @@ class Transfers:
                 error.args = (re.sub(rf"{re.escape(str(folder))}/\w+/", "", str(error)),)
             raise
 
-    def _apart(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _apart(self, work: Callable[..., T], *arguments: Any, receipt: Receipt | None = None) -> T:
         with self._turns, LocalBuilders(1, _TIMEOUT_S, prepare=tuple) as process:
             try:
-                return process.submit(work, self._results, *arguments).result()
+                return process.submit(_on_farm, self._results, receipt, work, *arguments).result()
             except (BuilderCrashed, BuilderStarved, BuildTimeout) as error:
                 raise TunefarmError(f"The daemon could not work through this model. {error}") from error

@@ -6,7 +6,7 @@ import pytest
 
 from tunefarm.device.onboard.detect_options import DetectError
 from tunefarm.device.onboard.labels import read_labels
-from tunefarm.farm.jobs.ends_options import stated_ends
+from tunefarm.farm.jobs.options import EndsOptions
 
 NAMES = ["no", "stop sign", "007"]
 DATA_YAML = "path: ../datasets\ntrain: images/train  # 128\nnc: 3\nnames:\n  0: no\n  2: 007\n  1: stop sign\n"
@@ -36,7 +36,7 @@ READ = [
 def test_each_form_gives_the_names_as_they_are_written(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8-sig")
     assert read_labels(str(tmp_path / name), 3) == NAMES
-    assert stated_ends(names=str(tmp_path / name)) == {"names": tuple(NAMES)}
+    assert EndsOptions(names=str(tmp_path / name)).ends() == {"names": tuple(NAMES)}
 
 
 @pytest.mark.parametrize(

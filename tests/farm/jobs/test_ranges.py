@@ -14,6 +14,7 @@ from tunefarm.compiler.reference import model_outputs
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.settings import JobSettings
 from tunefarm.farm.jobs.export import export_job
+from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.farm.jobs.shared_history import decode_history, history_of
 from tunefarm.farm.jobs.submit import create_job
 from tunefarm.store import jobs
@@ -59,7 +60,7 @@ def assert_exports_rightly(database, job, model, values, **options):
     """Gives the warnings."""
     bundle = database.folder.parent / "bundle"
     jobs.set_device(database, job.id, HOST)
-    warnings = export_job(database, jobs.find_job(database, job.id), bundle, **options)
+    warnings = export_job(database, jobs.find_job(database, job.id), bundle, ExportOptions(**options))
     inputs = {"input0": np.broadcast_to(values, (1, 3, 8, 8)).astype(np.float32)}
     with Bundle(bundle) as loaded:
         (got,) = loaded.run(inputs).values()
@@ -72,7 +73,7 @@ def assert_exports_rightly(database, job, model, values, **options):
 def test_submit_checks_through_the_jobs_own_preprocessing(database):
     assert not kept(database, submit(database, amplifier()))
     job = submit(database, amplifier(), **BYTES)
-    assert "Kept" not in assert_exports_rightly(database, job, amplifier(), 255, ends=BYTES)
+    assert "Kept" not in assert_exports_rightly(database, job, amplifier(), 255, **BYTES)
 
 
 def test_flat_areas_add_up_where_noise_cancels(database):
@@ -81,7 +82,7 @@ def test_flat_areas_add_up_where_noise_cancels(database):
 
 def test_export_checks_again_with_another_preprocessing_or_other_weights(database, tmp_path):
     job = submit(database, amplifier())
-    assert "Kept in float32, conv2" in assert_exports_rightly(database, job, amplifier(), 255, ends=BYTES)
+    assert "Kept in float32, conv2" in assert_exports_rightly(database, job, amplifier(), 255, **BYTES)
     (tmp_path / "retrained.onnx").write_bytes(amplifier(100).onnx)
     weights = str(tmp_path / "retrained.onnx")
     assert "Kept in float32, conv2" in assert_exports_rightly(database, job, amplifier(100), 1, weights=weights)
@@ -100,10 +101,10 @@ def test_samples_go_through_a_preprocessing_that_is_given_at_export(database, ra
     pattern, photos = rare
     model = detector_of(pattern / 50)
     ends = {"std": (1 / 12,)}
-    assert "Kept" not in assert_exports_rightly(database, submit(database, model), model, pattern > 0, ends=ends)
+    assert "Kept" not in assert_exports_rightly(database, submit(database, model), model, pattern > 0, **ends)
     job = submit(database, model, samples=photos)
     assert not kept(database, job)
-    assert "Kept" in assert_exports_rightly(database, job, model, 12 * (pattern > 0), ends=ends)
+    assert "Kept" in assert_exports_rightly(database, job, model, 12 * (pattern > 0), **ends)
 
 
 def test_the_choice_travels_with_a_shared_history(lab, rare):

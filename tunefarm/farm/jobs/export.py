@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.compiler.bundle import check_destination
-from tunefarm.core.config import check
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, JobConflict
+from tunefarm.core.model import Model
 from tunefarm.core.records import Job
-from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
-from tunefarm.farm.jobs.ends_options import model_to_export
+from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.farm.jobs.submit import profile_device
 from tunefarm.farm.tuning.selection import Selection
+from tunefarm.models import load_model
 from tunefarm.models.download import Progress
+from tunefarm.models.ends import check_head
 from tunefarm.models.loading import with_local_weights
+from tunefarm.models.metadata import describe
 from tunefarm.models.options import is_download
 from tunefarm.store.database import Database
 from tunefarm.store.results import later_news, result_stands
@@ -38,6 +40,26 @@ def weights_file(job: Job, weights: str | None, progress: Progress | None) -> st
     return weights and str(Path(weights).absolute())
 
 
+def model_to_export(job: Job, weights: str | None, ends: Mapping[str, Any]) -> tuple[Model, list[str]]:
+    """The job's model with an export's own weights and ends, and warnings. It refuses those that spoil the head."""
+    spec = replace(job.model, weights=weights or job.model.weights, **ends)
+    model = load_model(spec, base=job.folder)
+    if ends.keys() & {"head", "names"}:
+        check_head(model, spec)
+    has_old_names = weights and model.metadata and job.model.names and "names" not in ends
+    if has_old_names or (model.ends.no_head and (weights or ends)):
+        own = load_model(job.model, base=job.folder)
+        if own.ends.head and model.ends.no_head:
+            raise InputError(f"Job {job.name} would lose its head. {model.ends.no_head}")
+        if has_old_names and describe(model.metadata).names not in (describe(own.metadata).names, job.model.names):
+            raise InputError(
+                f"{Path(str(weights)).name} names other classes than job {job.name} was given. "
+                "Say which are right with --names."
+            )
+    is_left_out = model.ends.no_head and (spec.head or describe(model.metadata).kinds)
+    return model, [f"The bundle has no head. {model.ends.no_head}"] if is_left_out else []
+
+
 def _merges_carry_over(measured: Device, target: Device) -> bool:
     return not measured.simulated and (measured.gpu and measured.gpu.arch) == (target.gpu and target.gpu.arch)
 
@@ -47,30 +69,19 @@ def _calls(tasks: Iterable[Task]) -> dict[str, int]:
 
 
 def export_job(
-    database: Database,
-    job: Job,
-    folder: Path,
-    *,
-    weights: str | None = None,
-    random_weights: bool = False,
-    board: str | None = None,
-    max_weights: int | str | None = None,
-    ends: Mapping[str, Any] | None = None,
-    progress: Progress | None = None,
+    database: Database, job: Job, folder: Path, options: ExportOptions | None = None, progress: Progress | None = None
 ) -> list[str]:
-    """Gives the warnings. With `board`, a profile's name, the kernels are compiled anew for that board.
-
-    `max_weights`, and `ends` from `stated_ends`, override what the job was submitted with.
-    """
+    """Writes the bundle, and gives the warnings."""
+    options = options or ExportOptions()
+    ends = options.ends()
     if job.wrong_output:
         raise JobConflict(f"Job {job.name} cannot be exported until it is resumed and passes. {job.wrong_output}")
     check_destination(folder)
-    target = profile_device(board) if board else None
-    most_bytes = check(JobSettings, {"max_weights": max_weights}, "The options cannot be used").max_weights
-    weights = weights_file(job, weights, progress)
-    model, notes = model_to_export(job, weights, ends or {})
-    job = replace(job, model=replace(job.model, **(ends or {})))
-    if not (model.has_weights or random_weights):
+    target = profile_device(options.board) if options.board else None
+    weights = weights_file(job, options.weights, progress)
+    model, notes = model_to_export(job, weights, ends)
+    job = replace(job, model=replace(job.model, **ends))
+    if not (model.has_weights or options.random_weights):
         published = "" if Path(job.model.source).suffix else "fetch the model's own with --weights published, "
         raise InputError(
             f"Job {job.name} was tuned without weights. Give them with --weights FILE, {published}"
@@ -80,7 +91,7 @@ def export_job(
         stands = result_stands(connection, job)
         news = None if target else later_news(connection, job)
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-        select = partial(Selection, database, job, builders.call_all, most_bytes, fit=not target)
+        select = partial(Selection, database, job, builders.call_all, options.max_weights, fit=not target)
         selection = select()
         if target and not _merges_carry_over(selection.model.device, target):
             selection = selection.unmerged

@@ -63,14 +63,13 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 def export_history(
     database: Database, job: Job, folder: Path, top: int, weights: str | None = None, progress: Progress | None = None
-) -> int:
-    """Writes each task's `top` best records into a new folder, and returns how many that made."""
+) -> None:
+    """Writes each task's `top` best records into a new folder."""
     check_empty(folder)
     source = job_model(database, job, weights_file(job, weights, progress))
     records = [one for task in job_tasks(database, job.id) for one in _records(database, job, source.device, task, top)]
     with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders, new_folder(folder) as draft:
         builders.submit(calls.write_history, source, records, draft).result()
-    return len(records)
 
 
 def suggestions_for(database: Database, job: Job, shared: SharedHistory) -> list[tuple[str, Schedule]]:

@@ -1,55 +1,16 @@
 """Job files, and what a submission comes to once flags, environment, job file and farm config have had their say."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Field
-
-from tunefarm.core.config import FORMAT, check, config_path, farm_config, path_beside, read_toml, tracker_address
+from tunefarm.core.config import check, config_path, farm_config, path_beside, read_toml, tracker_address
 from tunefarm.core.errors import InputError
-from tunefarm.core.model import ModelSpec
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm.jobs.ends_options import EndsOptions
-from tunefarm.models.options import is_download, parse_input_shapes, parse_output_names
+from tunefarm.farm.jobs.options import JobFile
+from tunefarm.models.options import is_download
 
 _PLACES = ("key", "server_address")
-
-
-def _texts(value: Any) -> Any:
-    if isinstance(value, list | tuple) and value and all(isinstance(size, int) for size in value):
-        return ["x".join(map(str, value))]
-    return [value] if isinstance(value, str) else value
-
-
-Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
-
-
-class JobFile(JobSettings, EndsOptions):
-    """A job as its user states it. What is left out comes from the farm config of the host that runs it."""
-
-    format: int = Field(default=FORMAT, ge=FORMAT, le=FORMAT)
-    model: str = Field(min_length=1)
-    name: str | None = None
-    weights: str | None = Field(default=None, min_length=1)
-    input_shape: Texts = ()
-    output_names: Texts = ()
-    classes: int | None = Field(default=None, gt=0)
-    samples: str | None = Field(default=None, min_length=1)
-
-    @property
-    def spec(self) -> ModelSpec:
-        shapes, outputs = parse_input_shapes(self.input_shape), parse_output_names(self.output_names)
-        return ModelSpec(self.model, self.weights, shapes, outputs, self.classes, **self.ends())
-
-
-@dataclass(frozen=True)
-class Submission:
-    spec: ModelSpec
-    settings: JobSettings
-    name: str | None
-    samples: str | None = None
 
 
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,12 +39,14 @@ def state_job(model: str, flags: Mapping[str, Any]) -> JobFile:
     if model.lower().endswith(".toml"):
         stated = read_job_file(Path(model)).model_dump(exclude_unset=True)
     given = {name: value for name, value in flags.items() if value is not None}
-    return check(JobFile, _over(stated, given), "The options cannot be used")
+    job = check(JobFile, _over(stated, given))
+    job._tracker_is_from_file = "tracker" not in given
+    return job
 
 
-def state_jobs(model: str, flags: Mapping[str, Any], keys: Sequence[str]) -> list[JobFile]:
-    """A job for each key. Where there are several, a stated name gets the key added."""
-    jobs = [state_job(model, {**flags, "key": key}) for key in dict.fromkeys(keys) or [None]]
+def state_jobs(model: str, flags: Mapping[str, Any]) -> list[JobFile]:
+    """A job for each of the keys that `flags` list. Where there are several, a stated name gets the key added."""
+    jobs = [state_job(model, {**flags, "key": key}) for key in dict.fromkeys(flags.get("key", [None]))]
     if len(jobs) == 1:
         return jobs
     return [job.model_copy(update={"name": f"{job.name}-{job.key}"}) if job.name else job for job in jobs]
@@ -93,12 +56,13 @@ def job_defaults() -> dict[str, Any]:
     return check(JobSettings, farm_config().job, f"{config_path()}, [job]").model_dump(exclude_unset=True)
 
 
-def settle(job: JobFile, tracker_flag: str | None = None) -> Submission:
-    """Fills in what the job leaves out. A tracker given as a flag comes before the environment's."""
+def settle(job: JobFile) -> JobSettings:
+    """The job's settings, with what it leaves out filled in."""
     stated = job.model_dump(include=set(JobSettings.model_fields), exclude_unset=True)
     values = _over(job_defaults(), stated)
     if values.get("key"):
-        values["tracker"] = str(tracker_address(tracker_flag, values.get("tracker")))
+        flag = None if job._tracker_is_from_file else job.tracker
+        values["tracker"] = str(tracker_address(flag, values.get("tracker")))
     elif job.tracker and not values.get("server_address") and values.get("trials") != 0:
         raise InputError(
             f"The tracker {job.tracker} is given, but no key. Add --key to say which of its boards to use, "
@@ -109,12 +73,12 @@ def settle(job: JobFile, tracker_flag: str | None = None) -> Submission:
     settings = check(JobSettings, values, "The job's settings")
     if job.samples and settings.precision != "float16":
         raise InputError("--samples finds the layers that float16 would harm. Add --precision float16.")
-    return Submission(job.spec, settings, job.name, job.samples)
+    return settings
 
 
 def settle_changes(settings: JobSettings, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Checks what `resume` is to change, and adds what follows from it. A job keeps its tracker unless told."""
-    merged = check(JobSettings, _over(settings.model_dump(), changes), "The options cannot be used")
+    merged = check(JobSettings, _over(settings.model_dump(), changes))
     settled = {name: getattr(merged, name) for name in changes}
     if any(place in changes for place in _PLACES):
         tracker = str(tracker_address(merged.tracker)) if merged.key else None

@@ -12,6 +12,7 @@ from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.core.errors import InputError
 from tunefarm.core.records import Job
 from tunefarm.core.tuning import Schedule, Task
+from tunefarm.farm.jobs.options import EndsOptions
 from tunefarm.store import standings
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import job_plan, job_tasks
@@ -21,7 +22,7 @@ FORMAT = 1
 _KIND = "tunefarm history"
 _ALL = 10**9
 _SETTINGS = ("key", "precision", "max_weights")
-_OF_THE_MODEL = ("output_names", "classes", "head", "mean", "std", "names")
+_OF_THE_MODEL = ("output_names", "classes", *EndsOptions.model_fields)
 _JOB_FIELDS = {*_SETTINGS, "input_shape", *_OF_THE_MODEL}
 
 
