@@ -19,7 +19,7 @@ def _is_list(annotation: object) -> bool:
 
 def _repeatable(fields: Sequence[Any]) -> dict[str, bool]:
     """By name. A record stands for its own fields."""
-    found = {}
+    found: dict[str, bool] = {}
     for field in fields:
         members = getattr(field.field_info.annotation, "model_fields", {field.alias: field.field_info})
         found |= {name: _is_list(member.annotation) for name, member in members.items()}

@@ -65,7 +65,7 @@ def _save(upload: UploadFile, path: Path) -> str:
 
 def _save_weights(upload: UploadFile | None, folder: Path) -> str | None:
     suffix = ".onnx" if upload and (upload.filename or "").lower().endswith(".onnx") else ".weights"
-    return upload and _save(upload, folder / "weights" / f"uploaded{suffix}")
+    return _save(upload, folder / "weights" / f"uploaded{suffix}") if upload else None
 
 
 def _save_samples(uploads: Sequence[UploadFile], folder: Path) -> str | None:

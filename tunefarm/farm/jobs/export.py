@@ -10,6 +10,7 @@ from tunefarm.compiler.bundle import check_destination
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.model import Model
+from tunefarm.core.precision import FORMATS
 from tunefarm.core.records import Job
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
@@ -97,7 +98,7 @@ def export_job(
             selection = selection.unmerged
         source = replace(selection.model, weights=weights, device=target or selection.model.device)
         timing = job.timing if stands and selection.as_stored and not target else None
-        may_differ = weights or job.settings.precision == "float16"
+        may_differ = weights or FORMATS[job.settings.precision].is_narrow
         if may_differ and (new := builders.submit(calls.replan, source, selection.tasks).result()):
             source = replace(source, plan=new.plan)
             if _calls(new.tasks) != _calls(selection.tasks):

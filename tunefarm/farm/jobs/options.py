@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from tunefarm.core.byte_sizes import ByteSize
 from tunefarm.core.config import FORMAT, Strict
@@ -107,6 +107,7 @@ class JobFile(JobSettings, EndsOptions, ModelOptions):
 class BundleOptions(Strict):
     """The options of `export` that the HTTP API takes in its query."""
 
+    model_config = ConfigDict(defer_build=False)  # FastAPI warns of a deferred query.
     random_weights: Annotated[bool, Flag(None, "For a job without weights: a bundle that is good for timing only.")] = (
         False
     )
