@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from tests.ptx.opcodes import TYPES, Opcodes
+from tests.ptx.opcodes import CARRY, TYPES, Opcodes
 
 OPCODES = Opcodes()
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
@@ -100,6 +100,18 @@ def _high_product(a, b):
     return (_wide(a) * _wide(b) >> 8 * a.itemsize).astype(a.dtype)
 
 
+def _multiply_with_carry(launch, instruction):
+    """`madc` adds the carry, and `.cc` sets it."""
+    target, *sources = instruction.operands
+    a, b, c, carry = (_wide(launch.read(each, TYPES["u32"])) for each in (*sources, CARRY))
+    total = (a * b >> 32 if "hi" in instruction.parts else a * b & 0xFFFFFFFF) + c
+    if "madc" in instruction.parts:
+        total += carry
+    launch.write(target, total.astype(np.uint32))
+    if "cc" in instruction.parts:
+        launch.write(CARRY, (total >> 32).astype(np.uint32))
+
+
 def _shift(function):
     """NumPy, like PTX, shifts everything out when the count is the width or more."""
     return lambda a, count: function(a, np.minimum(count, 64).astype(a.dtype))
@@ -148,6 +160,7 @@ OPCODES.define("cvt{,.rn,.rz,.rm,.rp,.rni,.rzi,.rmi,.rpi}{,.ftz}{,.sat}.f{16,32,
 OPCODES.define("cvt.{rn,rz,rm,rp}.f{16,32,64}.{s,u}{8,16,32,64}", _convert)
 OPCODES.define("cvt.{rni,rzi,rmi,rpi}{,.ftz}.{s,u}{8,16,32,64}.f{16,32,64}", _convert)
 OPCODES.define("cvt.{s,u}{8,16,32,64}.{s,u}{8,16,32,64}", _convert)
+OPCODES.define("{mad.lo.cc,mad.hi.cc,madc.lo,madc.hi,madc.lo.cc,madc.hi.cc}.u32", _multiply_with_carry)
 OPCODES.define("{dp4a,dp2a.lo,dp2a.hi}.{s,u}32.{s,u}32", _dot)
 
 exact("mov.{pred,s16,s32,s64,u16,u32,u64,f32,f64}", lambda a: a)

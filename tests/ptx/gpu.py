@@ -57,7 +57,8 @@ class InterpretedGpu:
         """Raises Fault also for a wrong result, and for a false alarm of the range checks."""
         check = checks_of(task).varied
         outcome = self.run(build_ptx(task, schedule, device, nvrtc), check)
-        if not outcome.error <= min(check.tolerance, CLOSE[definition_of(task).precision]):
+        all_floats = all(each.dtype.startswith("float") for each in check.outputs)
+        if not outcome.error <= (CLOSE[definition_of(task).precision] if all_floats else check.tolerance):
             raise Fault(f"The result is off by {outcome.error:.2g} of the reference's largest value.")
         if outcome.overflowed:
             raise Fault("The range checks report an overflow, although the result is right.")

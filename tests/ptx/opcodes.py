@@ -13,6 +13,8 @@ TYPES = {
     "pred": np.dtype(bool),
 }
 WARP_LANES = 32
+CARRY = "%carry"
+"""The flag that PTX leaves unnamed, as a register."""
 
 
 class Fault(Exception):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.ptx.opcodes import TYPES, Fault
+from tests.ptx.opcodes import CARRY, TYPES, Fault
 
 _STATEMENT = re.compile(
     r"""\s*(?:
@@ -59,7 +59,7 @@ class Kernel:
     name: str
     parameters: dict
     """The type of each, by name and in order. So are the registers."""
-    registers: dict = field(default_factory=dict)
+    registers: dict = field(default_factory=lambda: {CARRY: TYPES["u32"]})
     most_threads: int = 1024
     variables: list = field(default_factory=list)
     labels: dict = field(default_factory=dict)

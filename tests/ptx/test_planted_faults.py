@@ -83,3 +83,10 @@ def test_a_planted_fault_is_named(interpreted, name):
 def test_a_slip_in_the_inline_ptx_spoils_the_result(interpreted, instruction, pattern, replacement):
     build, check, _ = kernel_with(instruction)
     assert interpreted.run(planted(build, pattern, replacement), check).error > 0.1
+
+
+@pytest.mark.parametrize("instruction", [Instruction.HALF2, Instruction.MMA_M8N8K4, Instruction.MMA_M16N8K16])
+def test_the_range_checks_report_an_overflow(interpreted, instruction):
+    build, check, _ = kernel_with(instruction)
+    large = {name: replace(each, offset=200.0, scale=1.0) for name, each in check.inputs.items()}
+    assert interpreted.run(build, replace(check, inputs=large)).overflowed
