@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 TOOLS = Path(os.environ.get("TUNEFARM_TEST_TOOLS", "/opt/tunefarm-test"))
+MODELS = Path(os.environ.get("TUNEFARM_TEST_MODELS", ROOT.parent / "shared" / "models"))
 _FOLDERS_FIRST = ("compiler", "device", "whole", "released", "report", "daemon", "farm", "boards", "cli")
 
 
@@ -46,10 +47,9 @@ def _own_settings(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_models():
     """The folder of real models with their right answers, which the repository does not hold."""
-    folder = Path(os.environ.get("TUNEFARM_TEST_MODELS", ROOT.parent / "shared" / "models"))
-    if not folder.is_dir():
+    if not MODELS.is_dir():
         pytest.skip("needs the real models; set TUNEFARM_TEST_MODELS")
-    return folder
+    return MODELS
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +67,28 @@ def darknet_case(real_models, tmp_path_factory):
         return cfg, weights, seeded["image"](cfg), real_models / f"{name}.reference.npz"
 
     return case
+
+
+@pytest.fixture(scope="session")
+def yolov3_tiny(request, tmp_path_factory):
+    """The built-in model, with the weights that Darknet's outputs are for if those are here, and else seeded ones."""
+    from tests.rig.models import Case, seeded_case
+
+    if not MODELS.is_dir():
+        return seeded_case("yolov3-tiny", tmp_path_factory.mktemp("yolov3-tiny"))
+    _, weights, image, outputs = request.getfixturevalue("darknet_case")("yolov3-tiny")
+    return Case("yolov3-tiny", weights, image, outputs)
+
+
+@pytest.fixture(scope="session")
+def small_detector(request, tmp_path_factory):
+    """A model with one output: a real one if the real models are here, and else ours, with seeded weights."""
+    from tests.rig.models import SMALL_CFG, Case, seeded_case
+
+    if not MODELS.is_dir():
+        return seeded_case(str(SMALL_CFG), tmp_path_factory.mktemp("small"))
+    cfg, weights, image, outputs = request.getfixturevalue("darknet_case")("yoloface-50k")
+    return Case(str(cfg), weights, image, outputs)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ import pytest
 
 from tests.farm.conftest import network
 from tests.rig.farm import Rig
-from tunefarm.core.arrays import TOLERANCES, relative_error
 from tunefarm.store import jobs, trials
 from tunefarm.store.database import Database
 from tunefarm.store.status import job_status
@@ -20,34 +19,26 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory, darknet_case, cli):
+def tuned(tmp_path_factory, yolov3_tiny, cli):
     """yolov3-tiny, tuned and exported. Gives the folder, and a command line that uses its tracker and results."""
     folder = tmp_path_factory.mktemp("main-job")
-    _, weights, image, _ = darknet_case("yolov3-tiny")
-    np.savez(folder / "in.npz", input=image)
+    np.savez(folder / "in.npz", input=yolov3_tiny.image)
     with Rig(folder / "rig") as rig, pytest.MonkeyPatch.context() as patch:
         tracker = rig.tracker(official=True)
         rig.stock_server("cpu", tracker, official=True)
         patch.setenv("TVM_TRACKER_PORT", str(tracker.address.port))
         patch.chdir(folder)
         cli("submit", "yolov3-tiny", "--key", "cpu", "--trials", 12, "--name", "y3")
-        cli("export", "y3", "-o", "bundle", "--weights", weights)
+        cli("export", "y3", "-o", "bundle", "--weights", yolov3_tiny.weights)
         yield folder
 
 
-def assert_matches(outputs, reference_path):
-    reference = np.load(reference_path)
-    assert len(outputs) == len(reference.files) == 2
-    for output, name in zip(outputs, sorted(reference.files), strict=True):
-        assert relative_error(output, reference[name]) <= TOLERANCES["float32"]
-
-
-def test_the_bundle_gives_darknets_outputs_on_the_board(tuned, cli, darknet_case):
+def test_the_bundle_gives_the_models_outputs_on_the_board(tuned, cli, yolov3_tiny):
     board = ("--key", "cpu", "--trust-stock-servers")
     ran = cli("run", "bundle", *board, "--inputs", "in.npz", "--outputs", "out.npz", "--json")
     assert json.loads(ran.stdout)["median_ms"] > 0
     outputs = np.load(tuned / "out.npz")
-    assert_matches([outputs["output0"], outputs["output1"]], darknet_case("yolov3-tiny")[3])
+    yolov3_tiny.check([outputs["output0"], outputs["output1"]])
 
 
 def test_the_job_kept_its_budget_and_made_nothing_slower(tuned, cli):
@@ -61,14 +52,14 @@ def test_the_job_kept_its_budget_and_made_nothing_slower(tuned, cli):
     assert [one["outcome"] for one in json.loads(cli("trials", "y3", "--format", "json").stdout)] == ["ok"] * 12
 
 
-def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, darknet_case):
-    cli("history", "export", "y3", "-o", "history", "--top", 2, "--weights", darknet_case("yolov3-tiny")[1])
+def test_stock_tvm_applies_the_history_by_the_documented_script(tuned, cli, yolov3_tiny):
+    cli("history", "export", "y3", "-o", "history", "--top", 2, "--weights", yolov3_tiny.weights)
     (script,) = re.findall(r"```python\n(.*?)```", (DOCS / "history.md").read_text(), re.DOTALL)
     guard = "import sys; sys.modules['tunefarm'] = None\n"
     # Not all: TVM marks only what a record changed, and a record's trace may be empty.
     applied = "assert any('tirx.is_scheduled' in kernel.attrs for kernel in module.functions.values() if kernel.attrs)"
     subprocess.run([sys.executable, "-c", guard + script + applied], check=True)
-    assert_matches(list(np.load(tuned / "out.npz").values()), darknet_case("yolov3-tiny")[3])
+    yolov3_tiny.check(list(np.load(tuned / "out.npz").values()))
 
     small = tuned / "small.cfg"
     small.write_text(network())

@@ -8,30 +8,29 @@ import pytest
 
 from tests.device.runtime.test_deploying import build_example
 from tests.rig.farm import Rig
-from tunefarm.core.arrays import TOLERANCES, relative_error
 
 
 @pytest.mark.parametrize("proxied", [False, True], ids=["direct", "proxy"])
-def test_a_job_gives_a_bundle_that_matches_darknet(
-    tmp_path, cli, darknet_case, python36, monkeypatch, proxied, qemu_aarch64
+def test_a_jobs_bundle_gives_the_models_outputs(
+    tmp_path, cli, small_detector, python36, monkeypatch, proxied, qemu_aarch64
 ):
-    cfg, _, image, reference = darknet_case("yoloface-50k")
+    model = (small_detector.source, "--weights", small_detector.weights)
     if proxied:
         monkeypatch.setenv("TUNEFARM_CUDA_PATH", "")
     monkeypatch.chdir(tmp_path)
-    np.savez("in.npz", input=image)
+    np.savez("in.npz", input=small_detector.image)
     with Rig(tmp_path / "rig") as rig:
         tracker = rig.tracker()
         monkeypatch.setenv("TVM_TRACKER_PORT", str(tracker.address.port))
         way = ["--proxy", rig.proxy(tracker).address] if proxied else ["--tracker", tracker.address]
         board = ["--board", "jetson-nano", "--key", "jetbot"]
         rig.process("sim", [sys.executable, "-m", "tunefarm", "sim", *board, "--python", python36, *way])
-        status = json.loads(cli("submit", cfg, *board, "--trials", 6, "--json", few_turns=True).stdout)
+        status = json.loads(cli("submit", *model, *board, "--trials", 6, "--json", few_turns=True).stdout)
         assert (status["state"], status["trials_done"], status["simulated"]) == ("done", 6, True)
         assert "simulated" in cli("export", status["name"], "-o", "bundle").stdout
         cli("run", "bundle", "--key", "jetbot", "--inputs", "in.npz", "--outputs", "out.npz")
     assert json.loads((tmp_path / "bundle" / "graph.json").read_text())["target"]["gpu"]["arch"] == "sm_53"
-    assert relative_error(np.load("out.npz")["output0"], np.load(reference)["output0"]) <= TOLERANCES["float32"]
+    small_detector.check([np.load("out.npz")["output0"]])
     if proxied:
         return
     rehearsal = cli("sim", "--", python36, "bundle/run.py", "--selftest", "--json")
@@ -40,9 +39,7 @@ def test_a_job_gives_a_bundle_that_matches_darknet(
     assert (exported["simulated"], exported["verified"], exported["timing"]) == (False, False, None)
     assert "unverified" in exported["warnings"][0]
     (tmp_path / "c").mkdir()
-    image.tofile("input.bin")
+    small_detector.image.tofile("input.bin")
     example = build_example(tmp_path / "real", tmp_path / "c", "aarch64-linux-gnu-g++")
     cli("sim", "--", example, "../real", "../input.bin", "../outputs.bin", cwd=tmp_path / "c")
-    assert (
-        relative_error(np.fromfile("outputs.bin", np.float32), np.load(reference)["output0"]) <= TOLERANCES["float32"]
-    )
+    small_detector.check([np.fromfile("outputs.bin", np.float32)])

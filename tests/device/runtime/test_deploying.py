@@ -18,7 +18,7 @@ from tunefarm import Bundle
 from tunefarm.boards.catalog.profiles import profile, profile_names
 from tunefarm.compiler.binary.library import read_library
 from tunefarm.compiler.cuda.toolchains import routes_for
-from tunefarm.core.arrays import TOLERANCES, relative_error
+from tunefarm.core.arrays import relative_error
 from tunefarm.core.errors import InputError
 
 CONFIG = """
@@ -57,24 +57,20 @@ def check_needs_only_jetpack_4(library):
 
 
 @pytest.fixture(scope="module")
-def arm_bundle(cli, darknet_case, tmp_path_factory):
+def arm_bundle(cli, small_detector, tmp_path_factory):
     folder = tmp_path_factory.mktemp("arm")
     (folder / "tunefarm.toml").write_text(CONFIG)
-    cli("submit", darknet_case("yoloface-50k")[0], "--trials", 0, "--board", "a57", "--name", "face", cwd=folder)
-    cli("export", "face", "-o", "bundle", cwd=folder)
+    model = (small_detector.source, "--weights", small_detector.weights)
+    cli("submit", *model, "--trials", 0, "--board", "a57", "--name", "small", cwd=folder)
+    cli("export", "small", "-o", "bundle", cwd=folder)
     return folder / "bundle"
 
 
-def test_an_aarch64_bundle_matches_darknet_under_qemu(arm_bundle, qemu_aarch64, darknet_case, tmp_path):
-    _, _, image, reference = darknet_case("yoloface-50k")
-    image.tofile(tmp_path / "input.bin")
+def test_an_aarch64_bundle_gives_the_models_outputs_under_qemu(arm_bundle, qemu_aarch64, small_detector, tmp_path):
+    small_detector.image.tofile(tmp_path / "input.bin")
     example = build_example(arm_bundle, tmp_path, "aarch64-linux-gnu-g++")
     call(*qemu_aarch64, example, "bundle", "input.bin", "outputs.bin", cwd=tmp_path, env={"TUNEFARM_THREADS": "4"})
-    with np.load(reference) as darknet:
-        assert (
-            relative_error(np.fromfile(tmp_path / "outputs.bin", np.float32), darknet["output0"])
-            < TOLERANCES["float32"]
-        )
+    small_detector.check([np.fromfile(tmp_path / "outputs.bin", np.float32)])
     assert graph_of(arm_bundle)["verified"] is False
     check_needs_only_jetpack_4(arm_bundle / "lib.so")
 
