@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Literal
 
@@ -21,11 +22,13 @@ class Cpu:
     cores: int
     glibc: str
     mattr: tuple[str, ...] = ()
-    """LLVM features such as `+avx2`. The vector extensions are always listed, even where `mcpu` implies them."""
+    """The LLVM features that code is built for, such as `+avx2`. Vector extensions are listed, even if implied."""
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 512 * 1024
     cross_compiler: tuple[str, ...] = ()
     """The user's own compiler command; empty means zig."""
+    optional_features: tuple[str, ...] = field(default=(), compare=False)
+    """Further features of the board that was described. They are in no code and no key but by `Device.using`."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,15 @@ class Device:
     """The host's TVM, which compiles the kernels."""
     memory_bytes: int | None = field(default=None, compare=False)
     """Of the board that was described. It changes no timing, so boards of one class may differ in it."""
+
+    def using(self, features: Collection[str]) -> "Device":
+        """The class whose code also uses these optional CPU features, as far as the board has them.
+
+        It has a key of its own, so kept code never comes to a board that lacks its instructions.
+        """
+        cpu = self.cpu
+        added = [feature for feature in cpu.optional_features if feature in features and feature not in cpu.mattr]
+        return replace(self, cpu=replace(cpu, mattr=(*cpu.mattr, *added)))
 
     def traits(self) -> dict[str, str]:
         """All that must agree for one device's results to count as another's, by the names that messages use."""

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -62,6 +63,8 @@ def test_tvms_llvm_knows_every_name():
     cases += [(ARM, arm(part)) for part in cpus._ARM_CORES if part[1] >> 8 != 0xC]  # Parts 0xC.. are 32-bit only.
     names = {(triple, *cpus.llvm_names(triple, cpus.processors(text, [0]))) for triple, text in cases}
     names |= {(ARM, profile(name).cpu.mcpu, profile(name).cpu.mattr) for name in profile_names()}
+    names |= {(X86, "x86-64-v4", cpus.optional_features([{"flags": "avx512_vnni avx_vnni"}]))}
+    names |= {(ARM, "generic", cpus.optional_features([{"Features": "asimddp"}]))}
     script = f"""
 from tvm.target import Target, codegen
 for triple, mcpu, mattr in {sorted(names)!r}:
@@ -108,6 +111,33 @@ def test_a_nano_describes_itself_as_its_profile_does(tmp_path):
         "arch is sm_53, not sm_62",
         "model is Jetson Nano, not Jetson TX2",
     ]
+
+
+def test_a_newly_detected_feature_keeps_the_key_until_code_uses_it(tmp_path, monkeypatch):
+    def device(features):
+        cpuinfo = arm((0x41, 0xD42), features=features)
+        return described(tmp_path, ORIN, Probed(threads=6, gpu=None), cpuinfo=cpuinfo).device
+
+    stored = device("asimd i8mm")
+    monkeypatch.setitem(cpus._OPTIONAL, "i8mm", "+i8mm")
+    having = device("asimd i8mm")
+    lacking = device("asimd")
+    assert having.cpu.optional_features == ("+i8mm",)
+    assert having.key == stored.key == lacking.key and having.cpu.mattr == ("+neon",)
+
+    user = having.using(["+i8mm"])
+    assert user.cpu.mattr == ("+neon", "+i8mm") and user.key != stored.key
+    assert having.using(user.cpu.mattr).differences(user) == having.using(stored.cpu.mattr).differences(stored) == []
+    assert lacking.using(user.cpu.mattr).differences(user) == [
+        "CPU is cortex-a78ae +neon, not cortex-a78ae +i8mm +neon"
+    ]
+
+
+@pytest.mark.parametrize(("triple", "cpuinfo", "mcpu", "mattr"), CPUS, ids=[case[2] for case in CPUS])
+def test_no_further_feature_gets_into_a_key(triple, cpuinfo, mcpu, mattr):
+    further = "avx512_vnni avx_vnni avx512_bf16 avx512_fp16 amx_int8 asimddp asimdhp i8mm bf16 sme"
+    cores = cpus.processors(re.sub(r"((flags|Features)\t+:)", rf"\1 {further}", cpuinfo), [0, 1])
+    assert cpus.optional_features(cores) and cpus.llvm_names(triple, cores) == (mcpu, mattr)
 
 
 def test_a_gpu_that_does_not_open_is_noted_only_where_one_is_expected(tmp_path):

@@ -15,6 +15,7 @@ from elftools.elf.elffile import ELFFile
 from tests.conftest import ROOT, require
 from tests.device.runtime.bundles import HOST, bundle_of_model, call, graph_of, rewrite_graph, run_py
 from tunefarm import Bundle
+from tunefarm.boards.catalog.cpus import optional_features
 from tunefarm.boards.catalog.profiles import profile, profile_names
 from tunefarm.compiler.binary.library import read_library
 from tunefarm.compiler.cuda.toolchains import routes_for
@@ -90,6 +91,19 @@ def test_a_missing_instruction_set_is_named(arm_bundle, qemu_aarch64, tmp_path):
     example = build_example(newer, tmp_path, "aarch64-linux-gnu-g++")
     done = call(*qemu_aarch64, "-cpu", "cortex-a57", example, newer, "in.bin", "out.bin", status=1, cwd=tmp_path)
     assert "it needs sve, which this machine's CPU lacks" in done.stderr
+
+
+@not_on_arm
+@pytest.mark.parametrize("flag", ["avx512_vnni", "avx_vnni"])
+def test_an_optional_feature_is_refused_just_where_the_cpu_lacks_it(cpu_bundle, tmp_path, flag):
+    (feature,) = optional_features([{"flags": flag}])
+    newer = Path(shutil.copytree(cpu_bundle, tmp_path / "newer"))
+    graph = graph_of(newer)
+    graph["target"]["cpu"]["mattr"].append(feature)
+    rewrite_graph(newer, graph)
+    is_lacking = flag not in Path("/proc/cpuinfo").read_text().split()
+    said = run_py(newer, "--selftest", status=2 if is_lacking else 0).stderr
+    assert (f"it needs {feature[1:]}," in said) == is_lacking
 
 
 def test_the_example_matches_here(cpu_bundle, image, expected, tmp_path):

@@ -11,6 +11,8 @@ _X86_LEVELS = (("x86-64-v4", _X86_V4), ("x86-64-v3", _X86_V3), ("x86-64-v2", _X8
 _X86_VECTORS = {"sse2": "sse2", "sse4_2": "sse4.2"} | {
     name: name for name in ("avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 }
+_OPTIONAL = {"avx512_vnni": "+avx512vnni", "avx_vnni": "+avxvnni", "asimddp": "+dotprod"}
+"""Every newly detected feature goes here. In `mattr` it would change a board's key, and so orphan its history."""
 
 # By implementer and part number, the weaker first: where cores differ, code is scheduled for the strongest.
 _ARM_CORES = {
@@ -67,10 +69,20 @@ def triple(machine: str, pointer_bits: int) -> str | None:
     return None
 
 
+def _common_features(cores: Sequence[Processor]) -> set[str]:
+    each = [set((core.get("flags") or core.get("Features", "")).split()) for core in cores]
+    return set.intersection(*each) if each else set()
+
+
+def optional_features(cores: Sequence[Processor]) -> tuple[str, ...]:
+    """LLVM's names for those that all the cores have."""
+    features = _common_features(cores)
+    return tuple(name for flag, name in _OPTIONAL.items() if flag in features)
+
+
 def llvm_names(target_triple: str, cores: Sequence[Processor]) -> tuple[str, tuple[str, ...]]:
     """`mcpu` and `mattr`, from the features that all the cores have."""
-    each = [set((core.get("flags") or core.get("Features", "")).split()) for core in cores]
-    features = set.intersection(*each) if each else set()
+    features = _common_features(cores)
     if target_triple.startswith("x86_64"):
         level = next((name for name, needed in _X86_LEVELS if needed <= features), "x86-64")
         return level, tuple(f"+{name}" for flag, name in _X86_VECTORS.items() if flag in features)

@@ -81,8 +81,9 @@ def describe_cpu(facts: Facts, address: str) -> Cpu:
             f"{OLDEST_GLIBC} or later. Install JetPack 4, Ubuntu 18.04, Debian 10 or something newer.",
             address,
         )
-    mcpu, mattr = cpus.llvm_names(triple, cpus.processors(facts.cpuinfo, facts.cores))
-    cpu = Cpu(triple, mcpu, len(facts.cores), facts.glibc, mattr)
+    cores = cpus.processors(facts.cpuinfo, facts.cores)
+    mcpu, mattr = cpus.llvm_names(triple, cores)
+    cpu = Cpu(triple, mcpu, len(facts.cores), facts.glibc, mattr, optional_features=cpus.optional_features(cores))
     l1_kib, l2_kib = CACHE_KIB.get(mcpu, (cpu.l1_bytes >> 10, cpu.l2_bytes >> 10))
     return replace(
         cpu,

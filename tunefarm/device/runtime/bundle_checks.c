@@ -78,9 +78,10 @@ static tunefarm_status check_sums(const char *folder, tf_bytes graph, const tf_b
 /* Of the LLVM features that change a kernel's instructions, whether this one is missing here. */
 static bool lacks_feature(const json *feature) {
 #if defined(__x86_64__)
-    unsigned a = 0, b = 0, basic = 0, d = 0, extended = 0, c = 0;
+    unsigned a = 0, b = 0, basic = 0, d = 0, extended = 0, c = 0, more = 0, newer = 0;
     __get_cpuid(1, &a, &b, &basic, &d);
-    __get_cpuid_count(7, 0, &a, &extended, &c, &d);
+    __get_cpuid_count(7, 0, &a, &extended, &more, &d);
+    if (a >= 1) __get_cpuid_count(7, 1, &newer, &b, &c, &d);
 #else
     unsigned long capabilities = getauxval(AT_HWCAP);
 #endif
@@ -93,6 +94,7 @@ static bool lacks_feature(const json *feature) {
         {"+fma", basic & bit_FMA},              {"+avx2", extended & bit_AVX2},
         {"+avx512f", extended & bit_AVX512F},   {"+avx512vl", extended & bit_AVX512VL},
         {"+avx512dq", extended & bit_AVX512DQ}, {"+avx512bw", extended & bit_AVX512BW},
+        {"+avx512vnni", more & 1 << 11},        {"+avxvnni", newer & 1 << 4},
 #elif defined(__aarch64__)
         {"+fullfp16", capabilities & HWCAP_ASIMDHP},
         {"+dotprod", capabilities & HWCAP_ASIMDDP},
