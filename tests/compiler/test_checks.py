@@ -13,7 +13,7 @@ from tunefarm.compiler import build
 from tunefarm.compiler.graph.check_inputs import model_inputs
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.graph.partition import find_tasks, partition
+from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.loops import generic
 from tunefarm.compiler.reference import checks_of, model_outputs, selftest_of
 from tunefarm.compiler.variants.cpu.plain import loops
@@ -21,6 +21,7 @@ from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
 from tunefarm.core.errors import InputError
 from tunefarm.device.agent.native import Runtime
+from tunefarm.farm.plans.migration import first_partition
 from tunefarm.target.runtime import runtime_library
 
 
@@ -93,7 +94,7 @@ LONG_SUMS = {
 
 @pytest.mark.parametrize("name", LONG_SUMS)
 def test_the_flat_input_catches_a_drifting_sum_and_ours_do_not_drift(monkeypatch, name):
-    (task,), _ = partition(Network(model_of(LONG_SUMS[name], opset=21).onnx), first_rules=True)
+    (task,), _ = first_partition(Network(model_of(LONG_SUMS[name], opset=21).onnx))
     build.check_generic(task)
     monkeypatch.setattr(generic, "LOWERINGS", {})
     monkeypatch.setattr(generic, "_lowered", generic._lowered.__wrapped__)

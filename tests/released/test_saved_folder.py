@@ -8,18 +8,21 @@ import subprocess
 import sys
 from contextlib import closing
 
+import onnx
 import pytest
 
 from tests.farm.conftest import Lab, tracker_address  # noqa: F401
 from tests.farm.synthetic import SyntheticBoard, SyntheticFarm
 from tests.released.conftest import REPORTED, SAVED, SAVED_0_2, assert_same_params
-from tests.released.save import reported
+from tests.released.save import network, reported
 from tests.released.surface import surface
+from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.registry import VARIANTS
-from tunefarm.core.errors import JobConflict, TunefarmError
+from tunefarm.core.errors import InputError, JobConflict, TunefarmError
 from tunefarm.core.tuning import Schedule
 from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.export import export_job
+from tunefarm.farm.plans import job_plan
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
 from tunefarm.store.receipts import receipted_job
@@ -60,6 +63,37 @@ def test_each_job_reports_the_same_trials_and_figures_and_exports_the_same_winne
     assert all(kernel.pop("flops") > 0 and kernel.pop("peak_multiple") == 1 for kernel in now["kernels"])
     assert {**now, "status": {name: now["status"][name] for name in then["status"]}} == then
     assert_same_params(SAVED, job, tmp_path / "bundle")
+
+
+def test_a_job_is_given_its_plan_once_and_only_from_its_own_model(saved):
+    with Database(saved, "read") as database:
+        job, other, _ = jobs.list_jobs(database)
+        model = job.folder / job.model.source
+        own = model.read_bytes()
+        model.unlink()
+        with pytest.raises(InputError, match="which is gone"):
+            job_plan(database, job)
+        assert read_plan(job_plan(database, other)).calls
+        onnx.save(network(40), model)
+        with pytest.raises(InputError, match="does not have the layers"):
+            job_plan(database, job)
+        model.write_bytes(own)
+        plan = job_plan(database, job)
+        assert read_plan(plan).called(jobs.job_tasks(database, job.id)) == jobs.job_tasks(database, job.id)
+        model.unlink()
+        assert job_plan(database, job) == plan
+
+
+def test_retrained_weights_export_with_the_code_that_was_measured(saved, tmp_path):
+    with Database(saved, "read") as database:
+        job = jobs.find_job(database, "cpu")
+        retrained = onnx.load(job.folder / job.model.source)
+        first = retrained.graph.initializer[0]
+        first.CopyFrom(onnx.numpy_helper.from_array(2 * onnx.numpy_helper.to_array(first), first.name))
+        onnx.save(retrained, tmp_path / "retrained.onnx")
+        export_job(database, job, tmp_path / "bundle", weights=str(tmp_path / "retrained.onnx"))
+    kernels = json.loads((tmp_path / "bundle/graph.json").read_text())["kernels"]
+    assert {one["trial_id"] for one in kernels} == {one["trial_id"] for one in REPORTED["cpu"]["kernels"]}
 
 
 def test_all_that_the_releases_offered_is_still_there(saved_0_2, tmp_path, monkeypatch):

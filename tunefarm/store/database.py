@@ -67,10 +67,10 @@ class Database:
                 raise InputError(f"The results folder {folder} cannot be made: {error.strerror}.") from error
         finish_write_back(self.path)
         self.exists = mode == "create" or (self.path.exists() and self.path.stat().st_size > 0)
-        self._read_only = mode == "read" and self.exists
+        self.read_only = mode == "read" and self.exists
         self._file = self.path
         # With mode=ro, the last reader could not delete the log and its index as it leaves.
-        self._access = "mode=rw" if self._read_only else "mode=rwc"
+        self._access = "mode=rw" if self.read_only else "mode=rwc"
         self._temporary = ExitStack()
         self._in_thread = threading.local()
         # A database in memory lives in its one connection.
@@ -163,7 +163,7 @@ class Database:
         if self._is_copy:
             # The disk that SQLite would choose for VACUUM's draft may be the full one.
             connection.execute("PRAGMA temp_store = MEMORY")
-        connection.execute(f"PRAGMA query_only = {self._read_only}")
+        connection.execute(f"PRAGMA query_only = {self.read_only}")
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA synchronous = FULL")
         return connection
@@ -187,7 +187,7 @@ class Database:
     def _open(self) -> None:
         if self._stored_revision() == REVISION:
             return
-        if not self._read_only:
+        if not self.read_only:
             self._upgrade()
             return
         if self._on_network or not self._upgrade_in_place():
@@ -210,7 +210,7 @@ class Database:
                 with self.reading() as connection:
                     return self._revision(connection)
             except StoreUnavailable as error:
-                if not self._read_only or _is_locked(error):
+                if not self.read_only or _is_locked(error):
                     raise
         # Readers share an index file with writers. A disk that cannot hold it has no writer to take turns with.
         log = self.path.with_name(f"{FILE}-wal")

@@ -16,6 +16,7 @@ from tunefarm.compiler.graph.partition import find_tasks, partition
 from tunefarm.compiler.graph.strides import dense
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import ModelSpec
+from tunefarm.farm.plans.migration import first_partition
 from tunefarm.models import load_model
 
 
@@ -81,9 +82,9 @@ def test_only_tensors_between_our_own_kernels_are_channels_last():
     assert layouts == [(False, True), (True, False), (False, False), (False, False)]
 
 
-def calls(nodes, **options):
+def calls(nodes, cut=partition):
     g = Graph()
-    tasks, plan = partition(Network(g.model(*nodes(g)).onnx), **options)
+    tasks, plan = cut(Network(g.model(*nodes(g)).onnx))
     return [definition_of(next(task for task in tasks if task.workload == call.workload)) for call in plan.calls]
 
 
@@ -108,9 +109,9 @@ def test_attention_is_one_task_that_reads_its_operands_where_they_lie():
 
 
 def test_the_first_rules_cut_as_the_first_release_did():
-    assert [each.nodes[-1].op for each in calls(nested_concats, first_rules=True)].count("Concat") == 3
+    assert [each.nodes[-1].op for each in calls(nested_concats, first_partition)].count("Concat") == 3
     for name in ("attention", "gelu", "layer norm"):
-        assert calls(lambda g, name=name: [LAYERS[name](g)], first_rules=True)[-1].operator is None
+        assert calls(lambda g, name=name: [LAYERS[name](g)], first_partition)[-1].operator is None
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -7,7 +7,6 @@ from tunefarm.compiler.graph.definition import Conv, Join, Node, Norm, Operator,
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import (
     ELEMENTWISE,
-    NORMS,
     RESHAPES,
     TO_FIRST,
     TO_LAST,
@@ -20,7 +19,6 @@ from tunefarm.compiler.graph.operators import (
 from tunefarm.compiler.graph.products import find_products
 
 _CHEAP = ELEMENTWISE | {"Concat", "Pow", "Slice", "Sqrt", "Transpose"}
-_GENERIC_AT_FIRST = NORMS | {"Erf", "Gelu"}
 _LONGEST_GROUP = 16
 
 
@@ -43,27 +41,30 @@ class Group:
         return isinstance(self.operator, Pool | Join) or (isinstance(self.operator, Conv) and not self.operator.matrix)
 
 
-def fuse(network: Network, first_rules: bool = False) -> list[Group]:
-    """In an order in which they can run. A node that only moves values may be in several; any other is in one."""
-    return _Fuser(network, first_rules).groups()
+class Fuser:
+    """Puts a network's nodes into groups. A node that only moves values may be in several; any other is in one."""
 
-
-class _Fuser:
-    def __init__(self, network: Network, first_rules: bool) -> None:
-        self.network, self.first_rules = network, first_rules
-        self.unknown = _GENERIC_AT_FIRST if first_rules else frozenset()
-        self.operators = [None if node.op in self.unknown else recognise(node, network) for node in network.nodes]
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.operators = [self._recognise(node) for node in network.nodes]
         self.taken: set[int] = set()
         self.stored = set(network.outputs)
         """The values that no group may keep to itself."""
 
     def groups(self) -> list[Group]:
-        found = [] if self.first_rules else self._products()
+        """In an order in which they can run."""
+        found = self._products()
         for index in range(len(self.network.nodes)):
             if index not in self.taken and not self._feeds_concat(index):
                 found.append(self._native(index) if self.operators[index] else self._generic(index))
                 self.taken.update(found[-1].members)
         return sorted(found, key=lambda group: group.members[-1])
+
+    def _recognise(self, node: Node) -> Operator | None:
+        return recognise(node, self.network)
+
+    def _is_step(self, node: Node, shape: tuple[int, ...], matrix: bool) -> bool:
+        return is_step(node, self.network, shape, matrix=matrix)
 
     def _products(self) -> list[Group]:
         """A node that they read through runs by itself as well if anything else needs it."""
@@ -105,12 +106,7 @@ class _Fuser:
         if isinstance(operator, Norm):
             return Group((first,), operator)
         shape, matrix = network.shape(head.outputs[0]), isinstance(operator, Conv) and operator.matrix
-
-        def follows(index: int) -> bool:
-            node = network.nodes[index]
-            return node.op not in self.unknown and is_step(node, network, shape, matrix=matrix)
-
-        members = self._grow(first, follows)
+        members = self._grow(first, lambda index: self._is_step(network.nodes[index], shape, matrix))
         steps = tuple(network.nodes[index] for index in members[1:])
         if isinstance(operator, Join) and head.op in ELEMENTWISE:
             return Group(tuple(members), operator, operator.pieces[0].source, (head, *steps))
@@ -143,5 +139,4 @@ class _Fuser:
         return node.op in RESHAPES or any(turns_image(node, self.network, order) for order in (TO_LAST, TO_FIRST))
 
     def _is_cheap(self, index: int) -> bool:
-        cheap = _CHEAP - {"Gelu"} if self.first_rules else _CHEAP
-        return self.network.nodes[index].op in cheap and not self.operators[index] and not self._may_be_free(index)
+        return self.network.nodes[index].op in _CHEAP and not self.operators[index] and not self._may_be_free(index)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import is_dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunefarm.compiler.graph.definition import (
     Argument,
@@ -19,7 +19,7 @@ from tunefarm.compiler.graph.definition import (
     Pool,
 )
 from tunefarm.compiler.graph.describe import named_tasks
-from tunefarm.compiler.graph.fusion import Group, fuse
+from tunefarm.compiler.graph.fusion import Fuser, Group
 from tunefarm.compiler.graph.halves import choose_halves
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, turns_image
@@ -37,26 +37,34 @@ _TENSORS = ("source", "weights", "bias")
 """The fields in which an operator names them."""
 
 
+class Layouts(NamedTuple):
+    channels_last: set[str]
+    aliases: dict[str, str]
+    """The results of reshapes and transposes that move nothing, each with the value whose bytes it is."""
+
+
 def partition(
     network: Network,
     precision: Precision = "float32",
     kept: Collection[str] = (),
-    first_rules: bool = False,
     scalars: Collection[Use] | None = None,
 ) -> tuple[list[Task], Plan]:
     """Each distinct fused operator once, in the order in which the model first runs it. The same for every device.
 
-    `first_rules` are those of release 0.1, whose jobs stored no plan and are cut again. `scalars` are those that
-    kernels take as arguments: by default, all that may have been trained.
+    `scalars` are those that kernels take as arguments: by default, all that may have been trained.
     """
-    if scalars is None:
-        scalars = () if first_rules else trained_scalars(network)
-    network = with_arguments(network, scalars)
-    groups = fuse(network, first_rules)
-    channels_last, aliases = _choose_layouts(network, groups)
-    views = Views(groups) if first_rules else find_views(network, groups, channels_last, aliases)
-    groups = [group for group in views.groups if network.nodes[group.members[-1]].outputs[0] not in aliases]
-    aliases |= {name: place.host for name, place in views.places.items()}
+    network = with_arguments(network, trained_scalars(network) if scalars is None else scalars)
+    groups = Fuser(network).groups()
+    layouts = choose_layouts(network, groups)
+    return define_calls(network, find_views(network, groups, *layouts), layouts, precision, kept)
+
+
+def define_calls(
+    network: Network, views: Views, layouts: Layouts, precision: Precision, kept: Collection[str]
+) -> tuple[list[Task], Plan]:
+    """The tasks and the plan, with a call for each group that needs a kernel."""
+    groups = [group for group in views.groups if network.nodes[group.members[-1]].outputs[0] not in layouts.aliases]
+    aliases = layouts.aliases | {name: place.host for name, place in views.places.items()}
     plan = Plan((), aliases, network.widened, tuple(sorted(kept)))
     halves = set(map(plan.tensor, network.half_ports))
     if precision == "float16":
@@ -65,7 +73,7 @@ def partition(
     calls: list[PlannedCall] = []
     definitions: dict[str, Definition] = {}
     for group in groups:
-        definition, call = _define(network, group, channels_last, views, halves, precision)
+        definition, call = _define(network, group, layouts.channels_last, views, halves, precision)
         if call.workload not in definitions:
             origin = None if group.operator else network.origin(network.nodes[group.members[0]])
             definitions[call.workload] = replace(definition, origin=origin)
@@ -78,7 +86,7 @@ def find_tasks(model: Model, precision: Precision = "float32") -> list[Task]:
     return partition(Network(model.onnx), precision)[0]
 
 
-def _choose_layouts(network: Network, groups: list[Group]) -> tuple[set[str], dict[str, str]]:
+def choose_layouts(network: Network, groups: list[Group]) -> Layouts:
     """An image is channels-last when its writer and all its readers can have it so; otherwise it is as ONNX has it.
 
     Our kernels take either layout, so no kernel only converts, and a transpose between the two layouts is free.
@@ -106,7 +114,7 @@ def _choose_layouts(network: Network, groups: list[Group]) -> tuple[set[str], di
             channels_last.add(name)
         elif readers_agree and group.on_images:
             channels_last.add(name)
-    return channels_last, aliases
+    return Layouts(channels_last, aliases)
 
 
 def _stays_inside(network: Network, name: str, nodes: list[Node]) -> bool:

@@ -62,7 +62,7 @@ class JobModel:
     job: str
     spec: ModelSpec
     folder: Path
-    plan: str | None
+    plan: str
     device: Device
     weights: str | None = None
     """In place of the job's own."""

@@ -22,17 +22,17 @@ class PlannedModel:
 
     def __init__(self, source: JobModel, tasks: Sequence[Task]) -> None:
         self._source = source
-        self._stored = read_plan(source.plan) if source.plan else None
+        self._stored = read_plan(source.plan)
         self._workloads = {task.workload for task in tasks}
         spec = replace(source.spec, weights=source.weights or source.spec.weights)
         self.model = load_model(spec, base=source.folder)
-        self.network = Network(self.model.onnx, widen=bool(self._stored and self._stored.widened))
+        self.network = Network(self.model.onnx, widen=self._stored.widened)
         self.precision = precision_of(tasks)
-        self.kept = self._stored.kept if self._stored else ()
+        self.kept = self._stored.kept
 
     def plan(self) -> Plan:
-        """With a call for each run of a task. A job of database format 1 stored none, and is cut again."""
-        return (self._stored or self._layers(self.network, self.kept)[1]).taking(self._workloads)
+        """With a call for each run of a task."""
+        return self._stored.taking(self._workloads)
 
     def replanned(self) -> Replanned | None:
         """None if the job's own plan serves.
@@ -53,13 +53,12 @@ class PlannedModel:
     def _like_own(self, kept: Collection[str], notes: Sequence[str]) -> Replanned | None:
         """Cut as the job's own model was, with the same merges. A scalar that has changed becomes an argument."""
         own = Network(load_model(self._source.spec, base=self._source.folder).onnx, self.network.widened)
-        own_plan = self._stored or self._layers(own, self.kept)[1]
-        own_scalars = scalars_of(own_plan, own)
+        own_scalars = scalars_of(self._stored, own)
         layers, plan = self._layers(self.network, kept, own_scalars | changed_scalars(own, self.network))
-        if self._stored and plan == self._layers(own, self.kept, own_scalars)[1]:
+        if plan == self._layers(own, self.kept, own_scalars)[1]:
             # At most the rules for cutting have changed since the job was made.
             return None
-        pairs = counterparts(with_merges(layers, plan, bool)[1], self.network, own_plan, own)
+        pairs = counterparts(with_merges(layers, plan, bool)[1], self.network, self._stored, own)
         inherited = {new: old for new, old in pairs if old in self._workloads and new not in self._workloads}
         tasks, plan = with_merges(layers, plan, lambda task: self._has(task) or task.workload in inherited)
         return Replanned(tasks, plan.to_json(), notes, inherited)
@@ -78,4 +77,4 @@ class PlannedModel:
     def _layers(
         self, network: Network, kept: Collection[str], scalars: Collection[Use] | None = None
     ) -> tuple[list[Task], Plan]:
-        return partition(network, self.precision, kept, first_rules=not self._stored, scalars=scalars)
+        return partition(network, self.precision, kept, scalars)

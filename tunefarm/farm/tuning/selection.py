@@ -20,6 +20,7 @@ from tunefarm.core.program import ChosenKernel, SelfTest
 from tunefarm.core.records import Job, Standing, TaskResult
 from tunefarm.core.tuning import KernelCode, Schedule, Task
 from tunefarm.farm.builders import calls
+from tunefarm.farm.plans import job_plan
 from tunefarm.farm.tuning import lineups
 from tunefarm.farm.tuning.fitting import Fitting
 from tunefarm.farm.tuning.weights import Option, WeightBound, estimated_options, schedule_bytes, weight_bytes
@@ -41,7 +42,7 @@ class CallAll(Protocol):
 def job_model(database: Database, job: Job, weights: str | None = None) -> calls.JobModel:
     if job.device is None:
         raise InputError(f"Job {job.name} has not met a board yet, so its target is unknown. See `tunefarm status`.")
-    return calls.JobModel(job.name, job.model, job.folder, jobs.job_plan(database, job.id), job.device, weights)
+    return calls.JobModel(job.name, job.model, job.folder, job_plan(database, job), job.device, weights)
 
 
 def unmerged_tasks(database: Database, job: Job) -> list[Task]:
@@ -272,8 +273,5 @@ class Selection:
         return {task: self._given_checks.get(code.hash, code) for task, code in kept.items()}
 
     def _built(self, schedules: Mapping[Task, Schedule], device: Device) -> dict[Task, KernelCode]:
-        # A job of format 1 was not checked when it was submitted.
-        if self.model.plan is None:
-            self._call_all([partial(calls.check_generic, task) for task in schedules if definition_of(task).origin])
         builds = self._call_all([partial(calls.build_candidate, *pair, device) for pair in schedules.items()])
         return {task: build.code for task, build in zip(schedules, builds, strict=True)}
