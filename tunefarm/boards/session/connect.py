@@ -21,6 +21,7 @@ from tunefarm.core.address import DEFAULT_TRACKER, Address
 from tunefarm.core.config import tracker_address, trusts_stock_servers
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError, NoBoard, Untrusted
 from tunefarm.core.runner import Runner, Transport
+from tunefarm.device.agent.settings import is_loopback
 from tunefarm.device.agent.wire import PROTOCOL
 
 ANSWER_S = 5.0
@@ -100,8 +101,8 @@ def why_no_board(key: str, address: Address, queues: Mapping[str, tracker.Queue]
     others = ", ".join(name for name, other in queues.items() if other.servers or other.free)
     # A board cannot reach this host's loopback address, and `tunefarm agent` finds the right one by itself.
     flags = f"--key {shlex.quote(key)}"
-    agent_flags = flags if tracker.is_loopback(address.host) else f"{flags} --tracker {address}"
-    moved = tracker.is_loopback(address.host) and address.port != DEFAULT_TRACKER.port
+    agent_flags = flags if is_loopback(address.host) else f"{flags} --tracker {address}"
+    moved = is_loopback(address.host) and address.port != DEFAULT_TRACKER.port
     agent = f"{f'TVM_TRACKER_PORT={address.port} ' * moved}tunefarm agent {agent_flags} -o agent.py"
     return (
         f"No board of key {key} is registered at {address} ({f'its keys are: {others}' if others else 'it has none'}). "
@@ -122,7 +123,7 @@ def _greeted(sock: socket.socket, address: Address, place: Place, key: str, leas
 
 def _dial_granted(granted: Address, tracker_host: str) -> tuple[socket.socket, Address]:
     """A server beside a remote tracker registers as loopback, which from here means the tracker's host."""
-    beside = tracker.is_loopback(granted.host) and not tracker.is_loopback(tracker_host)
+    beside = is_loopback(granted.host) and not is_loopback(tracker_host)
     failure = ""
     for address in [Address(tracker_host, granted.port), granted] if beside else [granted]:
         try:

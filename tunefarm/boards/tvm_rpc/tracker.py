@@ -14,6 +14,7 @@ from typing import Any
 from tunefarm.boards.tvm_rpc.handshake import WrongPeer, dial, reason, receive_int, receive_sized, send, sized
 from tunefarm.core.address import Address
 from tunefarm.core.errors import NoBoard
+from tunefarm.device.agent.settings import is_loopback
 
 ANSWER_S = 5.0
 _MAGIC = 0x2F271
@@ -51,10 +52,6 @@ class Queue:
 class Grant:
     address: Address
     match_key: str
-
-
-def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def start_command(address: Address) -> str:
