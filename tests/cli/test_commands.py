@@ -151,14 +151,18 @@ def test_compare_does_not_take_a_local_job_for_the_daemons(run, monkeypatch):
     assert "daemon" not in run("compare", "other", "--results", "results", status=2).err
 
 
+def imported_by(*words):
+    command = [sys.executable, "-X", "importtime", "-m", "tunefarm", *words]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_list_of_commands_loads_no_option_record():
+    assert imported_by("--help") & {"typer", "pydantic"} == {"typer"}
+
+
 def test_status_loads_no_heavy_library(here):
     fill(here / "results", 8, tasks=1)
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "tunefarm", "status", "1"],
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    loaded = imported_by("status", "1")
     assert "sqlalchemy" in loaded
     assert not loaded & {"numpy", "onnx", "fastapi", "requests", "tvm", "pandas", "alembic", "xgboost"}

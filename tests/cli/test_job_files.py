@@ -5,7 +5,7 @@ import pytest
 from tunefarm.core.config import farm_config, results_folder
 from tunefarm.core.errors import InputError
 from tunefarm.core.settings import JobSettings
-from tunefarm.farm.jobs.job_file import job_defaults, settle, settle_changes, state_job
+from tunefarm.farm.jobs.job_file import changed_settings, job_defaults, settle, state_job
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,9 +87,9 @@ def test_a_wrong_file_is_refused_by_field(here, file, text, message):
 def test_a_resumed_job_keeps_its_tracker_unless_told(here, monkeypatch):
     monkeypatch.setenv("TVM_TRACKER_HOST", "elsewhere")
     settings = JobSettings(key="a", tracker="lab:1")
-    assert settle_changes(settings, {"time_limit": "2m"}) == {"time_limit": 120}
-    assert settle_changes(settings, {"key": "b"})["tracker"] == "lab:1"
-    assert settle_changes(JobSettings(), {"key": "b"})["tracker"] == "elsewhere:9190"
+    assert changed_settings(settings, {"time_limit": "2m"}) == JobSettings(key="a", tracker="lab:1", time_limit=120)
+    assert changed_settings(settings, {"key": "b"}).tracker == "lab:1"
+    assert changed_settings(JobSettings(), {"key": "b"}).tracker == "elsewhere:9190"
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.toml")), ids=lambda path: path.name)

@@ -39,10 +39,9 @@ def open_farm(
     from tunefarm.core.config import results_folder
     from tunefarm.daemon.farms import LocalFarm
     from tunefarm.store.database import Database
+    from tunefarm.store.tidying import opened_to_tidy
 
     folder = results_folder(results)
-    if mode == "tidy":
-        from tunefarm.store.tidying import opened_to_tidy
     with opened_to_tidy(folder) if mode == "tidy" else Database(folder, mode) as database:
         yield LocalFarm(database, attended)
 

@@ -28,7 +28,9 @@ _FOLDER_TOP = 4
 _WEIGHTS = Flag("FILE|URL", "The model's weights.")
 _NEW_JOB = flags_of(
     "tunefarm.farm.jobs.options:JobFile",
-    *("tracker", "server_address", "trust_stock_servers"),
+    "tracker",
+    "server_address",
+    "trust_stock_servers",
     weights=_WEIGHTS,
     samples=Flag("FOLDER", "As for submit, in float16."),
     name=Flag(None, "The new job's name."),
@@ -64,10 +66,12 @@ def export(
             write_file(output, shared.encode(), "Choose another -o.")
             count = sum(map(len, shared.trials.values()))
         else:
+            # Absolute, since an export into the working directory replaces that directory.
+            folder = output.absolute()
             with download_progress() as progress:
                 farm.metaschedule(job, output, top or _FOLDER_TOP, weights, progress)
-            count = len((output / METASCHEDULE_RECORDS).read_bytes().splitlines())
-            if not (output / PARAMS).exists():
+            count = len((folder / METASCHEDULE_RECORDS).read_bytes().splitlines())
+            if not (folder / PARAMS).exists():
                 say(f"warning: The job has no weights, so there is no {PARAMS}. Give them with --weights.")
     if status.simulated:
         say("warning: These timings are simulated, and mean nothing for a real board.")

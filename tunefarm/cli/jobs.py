@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _LIMITS = ("trials_per_task", "early_stopping", "time_limit", "hours", "builders", "max_weights")
+_BOARDS = ("server_address", "trust_stock_servers")
+_TERMS = ("trials", "until_converged", "priority", "build_timeout", "run_timeout")
 _CHANGES = flags_of(
     "tunefarm.core.settings:JobSettings",
-    *("server_address", "trust_stock_servers", "trials", "until_converged", "priority", "build_timeout", "run_timeout"),
+    *_BOARDS,
+    *_TERMS,
     *_LIMITS,
     key=Flag(None, "Another key for the same kind of board."),
     tracker=Flag("HOST:PORT", "The tracker, if it has moved."),

@@ -176,7 +176,19 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
 def _bundles(database: Database, transfers: Transfers) -> APIRouter:
     routes = APIRouter()
 
-    def send(job: str, query: BundleOptions, weights: UploadFile | None = None, ends: str = "{}") -> FileResponse:
+    @routes.get("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
+    def bundle(job: str, query: BundleQuery) -> FileResponse:
+        """Exports the job as it stands, or for the profile `board`. The Tunefarm-Warnings header is a JSON list."""
+        return bundle_with_weights(job, query)
+
+    @routes.post("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
+    def bundle_with_weights(
+        job: str,
+        query: BundleQuery,
+        weights: UploadFile | None = None,
+        ends: Annotated[str, Form(description="A job file's head, mean, std and names, as a JSON object.")] = "{}",
+    ) -> FileResponse:
+        """The same with other weights or ends, which the job does not keep."""
         if weights and query.random_weights:
             raise InputError("random_weights: the part named weights says otherwise. Give one of them.")
         path, warnings = transfers.export(find_job(database, job), query, weights, ends)
@@ -189,21 +201,6 @@ def _bundles(database: Database, transfers: Transfers) -> APIRouter:
             headers={WARNINGS_HEADER: json.dumps(warnings), "Cache-Control": "no-store"},
             background=BackgroundTask(shutil.rmtree, path.parent, ignore_errors=True),
         )
-
-    @routes.get("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
-    def bundle(job: str, query: BundleQuery) -> FileResponse:
-        """Exports the job as it stands, or for the profile `board`. The Tunefarm-Warnings header is a JSON list."""
-        return send(job, query)
-
-    @routes.post("/jobs/{job}/bundle", response_class=FileResponse, responses=_ARCHIVE)
-    def bundle_with_weights(
-        job: str,
-        query: BundleQuery,
-        weights: UploadFile | None = None,
-        ends: Annotated[str, Form(description="A job file's head, mean, std and names, as a JSON object.")] = "{}",
-    ) -> FileResponse:
-        """The same with other weights or ends, which the job does not keep."""
-        return send(job, query, weights, ends)
 
     @routes.post("/jobs/{job}/metaschedule", response_class=FileResponse)
     def metaschedule(job: str, weights: UploadFile | None = None, top: Top = 4) -> FileResponse:

@@ -39,6 +39,7 @@ T = TypeVar("T")
 Uploads = list[tuple[str, tuple[str, bytes]]]
 
 _ALL = 10**9
+"""As `top`: a shared history is sent with only the trials that are wanted."""
 _POLL_S = 1.0
 _QUICK_S = (5, 30)
 _SLOW_S = (60, 930)
@@ -200,9 +201,8 @@ class RemoteFarm:
         query = options.model_dump(include=set(BundleOptions.model_fields))
         form = {"ends": json.dumps(options.ends())}
         files = self._weights_upload(job, options.weights, progress)
-        response = self._request(
-            "POST", f"{_job_path(job)}/bundle", params=query, data=form, files=files, timeout=_SLOW_S
-        )
+        path = f"{_job_path(job)}/bundle"
+        response = self._request("POST", path, params=query, data=form, files=files, timeout=_SLOW_S)
         warnings = self._decode(list[str], response.headers.get(WARNINGS_HEADER, ""))
         unpack(response.content, folder)
         return warnings

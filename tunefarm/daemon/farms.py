@@ -17,12 +17,12 @@ from tunefarm.store.events import list_events
 from tunefarm.store.jobs import find_job, list_jobs
 from tunefarm.store.receipts import Receipt
 from tunefarm.store.status import job_status
+from tunefarm.store.tidying import Pruning, Removal, prune, remove_job
 from tunefarm.store.trials import all_trials
 
 if TYPE_CHECKING:
     from tunefarm.farm.jobs.options import ExportOptions, JobFile
     from tunefarm.farm.jobs.shared_history import SharedHistory
-    from tunefarm.store.tidying import Pruning, Removal
 
 Progress = Callable[[int, int | None], None] | None
 """Is told how many bytes of a download of weights have come, and of how many."""
@@ -77,9 +77,9 @@ class Farm(Protocol):
     def metaschedule(self, job: str, folder: Path, top: int, weights: str | None, progress: Progress = None) -> None:
         """Writes each task's `top` best trials into a new folder, as MetaSchedule's database."""
 
-    def remove(self, job: str) -> "Removal": ...
+    def remove(self, job: str) -> Removal: ...
 
-    def prune(self, dry_run: bool = False) -> "Pruning": ...
+    def prune(self, dry_run: bool = False) -> Pruning: ...
 
     def history(self, job: str, top: int | None = None) -> "SharedHistory": ...
 
@@ -148,11 +148,8 @@ class LocalFarm:
 
     def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
         from tunefarm.farm.jobs import control
-        from tunefarm.farm.jobs.job_file import settle_changes
 
-        found = find_job(self.database, job)
-        settled = settle_changes(found.settings, changes)
-        control.resume(self.database, found, settled, retarget, self.attended, receipt=self.receipt)
+        control.resume(self.database, find_job(self.database, job), changes, retarget, self.attended, (), self.receipt)
         return self.status(job)
 
     def submit(
@@ -203,14 +200,10 @@ class LocalFarm:
 
         export_history(self.database, find_job(self.database, job), folder, top, weights, progress)
 
-    def remove(self, job: str) -> "Removal":
-        from tunefarm.store.tidying import remove_job
-
+    def remove(self, job: str) -> Removal:
         return remove_job(self.database, find_job(self.database, job))
 
-    def prune(self, dry_run: bool = False) -> "Pruning":
-        from tunefarm.store.tidying import prune
-
+    def prune(self, dry_run: bool = False) -> Pruning:
         return prune(self.database, dry_run)
 
     def history(self, job: str, top: int | None = None) -> "SharedHistory":

@@ -18,17 +18,17 @@ from tunefarm.core.tuning import Schedule, Task
 from tunefarm.store.database import Database
 from tunefarm.store.devices import add_device, decode_device
 from tunefarm.store.events import append_event
-from tunefarm.store.receipts import Receipt, append_receipt
-from tunefarm.store.schema import REMOVED, events, jobs, measurements, plans, results, suggestions, tasks
+from tunefarm.store.schema import REMOVED, events, jobs, plans, results, tasks
 from tunefarm.store.standings import trials_by_task
 
 
+def _with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+
+
 def _job(database: Database, row: Row[Any]) -> Job:
-    model = {
-        **row.model,
-        "input_shapes": {name: tuple(shape) for name, shape in row.model["input_shapes"].items()},
-        **{name: tuple(row.model.get(name, ())) for name in ("output_names", "mean", "std", "names")},
-    }
+    model = _with_tuples(row.model)
+    model["input_shapes"] = _with_tuples(model["input_shapes"])
     return Job(
         id=row.id,
         name=row.name,
@@ -43,17 +43,11 @@ def _job(database: Database, row: Row[Any]) -> Job:
         heartbeat_at=row.heartbeat_at,
         elapsed_s=row.elapsed_s,
         revisions=row.revisions,
-        timing=_timing(row),
+        timing=ModelTiming(row.model_ms, **_with_tuples(row.timing or {})) if row.model_ms else None,
         wrong_output=row.wrong_output,
         rank_correlation=row.rank_correlation,
         crashes=row.crashes,
     )
-
-
-def _timing(row: Row[Any]) -> ModelTiming | None:
-    stored: dict[str, Any] = row.timing or {}
-    details: dict[str, Any] = {name: tuple(one) if isinstance(one, list) else one for name, one in stored.items()}
-    return ModelTiming(row.model_ms, **details) if row.model_ms else None
 
 
 def name_taken(name: str) -> JobConflict:
@@ -77,14 +71,7 @@ def add_job(
     job_tasks: Sequence[Task],
     state: JobState = JobState.QUEUED,
     device: Device | None = None,
-    heartbeat_at: float | None = None,
-    *,
-    plan: str | None = None,
     revisions: Mapping[str, int] | None = None,
-    notes: Sequence[str] = (),
-    suggested: Sequence[tuple[str, Schedule]] = (),
-    shared_winners: Mapping[str, Any] | None = None,
-    receipt: Receipt | None = None,
 ) -> Job:
     with database.writing() as connection:
         if connection.execute(select(jobs.c.id).where(jobs.c.name == name)).first():
@@ -101,25 +88,12 @@ def add_job(
             "device": device and device.key,
             "target": device and asdict(device),
             "created_at": time.time(),
-            "heartbeat_at": heartbeat_at,
             "revisions": dict(revisions or {}),
         }
         job_id = connection.execute(insert(jobs).values(values)).lastrowid
         row = connection.execute(select(jobs).where(jobs.c.id == job_id)).one()
         _put_tasks(connection, row.id, job_tasks)
-        for workload, schedule in suggested:
-            values = {"workload": workload, "variant": schedule.variant, "knobs": dict(schedule.knobs)}
-            connection.execute(insert(suggestions).values(job_id=row.id, **values))
-        if shared_winners:
-            connection.execute(
-                insert(measurements), {"job_id": row.id, "kind": "shared_winners", "figures": shared_winners}
-            )
-        if plan:
-            connection.execute(insert(plans).values(job_id=row.id, plan=plan))
         append_event(connection, row.id, state, "Submitted.")
-        for note in notes:
-            append_event(connection, row.id, "note", note)
-        append_receipt(connection, receipt, row.id)
         return _job(database, row)
 
 
@@ -185,6 +159,11 @@ def job_plan(database: Database, job_id: int) -> str | None:
     """Only the compiler reads it. A job of format 1 has none."""
     with database.reading() as connection:
         return connection.execute(select(plans.c.plan).where(plans.c.job_id == job_id)).scalar()
+
+
+def add_plan(database: Database, job_id: int, plan: str) -> None:
+    with database.writing() as connection:
+        connection.execute(insert(plans).values(job_id=job_id, plan=plan))
 
 
 def set_plan(database: Database, job_id: int, plan: str) -> None:

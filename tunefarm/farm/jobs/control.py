@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunefarm.core.config import check
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState, JobStatus
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule
+from tunefarm.farm.jobs.job_file import changed_settings
 from tunefarm.farm.jobs.limits import binding_limit
 from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.store import history, jobs, standings
@@ -40,17 +40,12 @@ def cancel(database: Database, job: Job, receipt: Receipt | None = None) -> None
         append_receipt(connection, receipt, job.id)
 
 
-def _changed_settings(job: Job, changes: Mapping[str, Any]) -> JobSettings:
-    if changes.get("precision", job.settings.precision) != job.settings.precision:
+def _check_settings(job: Job, settings: JobSettings, budget: int, done: int) -> None:
+    if settings.precision != job.settings.precision:
         raise InputError(
             f"Job {job.name} is in {job.settings.precision}, and its trials hold for no other precision. "
-            f"Submit a new job with --precision {changes['precision']}."
+            f"Submit a new job with --precision {settings.precision}."
         )
-    moved = {"key": None, "server_address": None} if changes.keys() & {"key", "server_address"} else {}
-    return check(JobSettings, {**job.settings.model_dump(), **moved, **changes}, f"Job {job.name}")
-
-
-def _check_settings(job: Job, settings: JobSettings, budget: int, done: int) -> None:
     if budget < done:
         trials = f"{done} trial{'s' * (done != 1)}"
         raise InputError(f"Job {job.name} already has {trials}, and --trials is the total. Give {done} or more.")
@@ -94,7 +89,7 @@ def _queue(
 def resume(
     database: Database,
     job: Job,
-    changes: dict[str, Any],
+    changes: Mapping[str, Any],
     retarget: bool = False,
     foreground: bool = False,
     suggestions: Suggestions = (),
@@ -108,7 +103,7 @@ def resume(
         raise InputError(lost)
     with owning(job):
         job = jobs.find_job(database, job.id)
-        settings = _changed_settings(job, changes)
+        settings = changed_settings(job.settings, changes)
         changed = {name for name, value in settings if value != getattr(job.settings, name)}
         status = job_status(database, job)
         with database.reading() as connection:
@@ -119,7 +114,7 @@ def resume(
         if "max_weights" in changes:
             check_bound(jobs.job_tasks(database, job.id), None if retarget else job.device, settings.max_weights)
         only_adds = bool(changed) and changed <= _BUDGET_SETTINGS and not has_work
-        adds = changes.get("trials") or changes.get("trials_per_task")
+        adds = any(getattr(settings, name) for name in changes.keys() & {"trials", "trials_per_task"})
         note = _check_limits(job, status, settings, budget, only_adds) if adds else None
         with database.atomically() as connection:
             if has_work or changed:

@@ -77,11 +77,9 @@ def settle(job: JobFile) -> JobSettings:
     return settings
 
 
-def settle_changes(settings: JobSettings, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks what `resume` is to change, and adds what follows from it. A job keeps its tracker unless told."""
-    merged = check(JobSettings, _over(settings.model_dump(), changes))
-    settled = {name: getattr(merged, name) for name in changes}
+def changed_settings(settings: JobSettings, changes: Mapping[str, Any]) -> JobSettings:
+    """The settings of a resumed job. It keeps its tracker unless told."""
+    changed = check(JobSettings, _over(settings.model_dump(), changes))
     if any(place in changes for place in _PLACES):
-        tracker = str(tracker_address(merged.tracker)) if merged.key else None
-        settled |= {"key": merged.key, "server_address": merged.server_address, "tracker": tracker}
-    return settled
+        return changed.model_copy(update={"tracker": str(tracker_address(changed.tracker)) if changed.key else None})
+    return changed

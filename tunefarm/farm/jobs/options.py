@@ -21,6 +21,7 @@ from tunefarm.device.onboard.detect_options import DetectError
 from tunefarm.device.onboard.labels import read_labels
 from tunefarm.models.options import parse_channel_values, parse_input_shapes, parse_output_names
 
+_HEADS = "yolov5 (also 6), yolov8 (also 11 and 26), end2end, yolox or classifier."
 _SAME_HEAD = {"yolo11": "yolov8", "yolov11": "yolov8", "yolo26": "yolov8", "yolov6": "yolov5"}
 
 
@@ -42,6 +43,8 @@ def _texts(value: Any) -> Any:
 
 Head = Annotated[HeadKind | None, BeforeValidator(_kind)]
 Numbers = Annotated[str | None, BeforeValidator(_numbers)]
+Names = Annotated[str | list[str] | None, Field(min_length=1)]
+"""A file, `coco`, or the names themselves."""
 Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
 Source = Annotated[str | None, Field(min_length=1)]
 
@@ -52,15 +55,10 @@ _end = partial(Flag, panel="Pictures and answers")
 class EndsOptions(Strict):
     """How a picture becomes the input, and what the outputs mean. Each field is also one of ModelSpec."""
 
-    head: Annotated[Head, _end("KIND", "yolov5 (also 6), yolov8 (also 11 and 26), end2end, yolox or classifier.")] = (
-        None
-    )
+    head: Annotated[Head, _end("KIND", _HEADS)] = None
     mean: Annotated[Numbers, _end("R,G,B", "Subtracted from a picture's values of 0 to 1.")] = None
     std: Annotated[Numbers, _end("R,G,B", "Divides the values, after --mean.")] = None
-    names: Annotated[str | list[str] | None, _end("FILE", "A class name a line, or `coco`."), Field(min_length=1)] = (
-        None
-    )
-    """A file, `coco`, or the names themselves."""
+    names: Annotated[Names, _end("FILE", "A class name a line, or `coco`.")] = None
 
     def ends(self) -> dict[str, Any]:
         """Those that are given, as fields of a ModelSpec. They name no file, so a daemon can take them."""
@@ -98,7 +96,8 @@ class JobFile(JobSettings, EndsOptions, ModelOptions):
 
     @property
     def spec(self) -> ModelSpec:
-        given = self.model_dump(include={field.name for field in fields(ModelSpec)}, exclude_none=True)
+        unparsed = {field.name for field in fields(ModelSpec)} - EndsOptions.model_fields.keys()
+        given = self.model_dump(include=unparsed)
         given["input_shapes"] = parse_input_shapes(self.input_shape)
         given["output_names"] = parse_output_names(self.output_names)
         return ModelSpec(self.model, **given | self.ends())
@@ -108,9 +107,10 @@ class BundleOptions(Strict):
     """The options of `export` that the HTTP API takes in its query."""
 
     model_config = ConfigDict(defer_build=False)  # FastAPI warns of a deferred query.
-    random_weights: Annotated[bool, Flag(None, "For a job without weights: a bundle that is good for timing only.")] = (
-        False
-    )
+    random_weights: Annotated[
+        bool,
+        Flag(None, "For a job without weights: a bundle that is good for timing only."),
+    ] = False
     board: Annotated[
         str | None, Flag("NAME", "Cross-compile for this profile instead. The bundle is marked unverified.")
     ] = None
@@ -123,6 +123,7 @@ class BundleOptions(Strict):
 class ExportOptions(EndsOptions, BundleOptions):
     """What one export takes in place of the job's own. The job does not keep it."""
 
-    weights: Annotated[str | None, Flag("FILE|URL", "In place of the job's own. Retraining needs no new tuning.")] = (
-        None
-    )
+    weights: Annotated[
+        str | None,
+        Flag("FILE|URL", "In place of the job's own. Retraining needs no new tuning."),
+    ] = None

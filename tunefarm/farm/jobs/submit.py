@@ -1,7 +1,6 @@
 """Making a job. Everything is checked first, so that bad input leaves nothing behind."""
 
 import itertools
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,12 +31,14 @@ from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress
 from tunefarm.models.ends import check_head
 from tunefarm.models.loading import with_local_weights
-from tunefarm.store import jobs
+from tunefarm.store import history, jobs
 from tunefarm.store.database import Database
+from tunefarm.store.events import append_event
 from tunefarm.store.job_folders import new_job_folder
+from tunefarm.store.measurements import keep_measurement
 from tunefarm.store.model_files import share_model
 from tunefarm.store.ownership import is_owned
-from tunefarm.store.receipts import Receipt
+from tunefarm.store.receipts import Receipt, append_receipt
 
 _LONGEST_NAME = 100
 
@@ -134,37 +135,29 @@ def create_job(
     if shared:
         shared = shared.renamed(former_workloads(network, settings.precision, choice.kept))
     tasks, plan = with_merges(layers, plan, lambda task: task.workload in shared.trials) if shared else (layers, plan)
-    called = {task.workload for task in tasks}
     check_bound(tasks, device, settings.max_weights)
     suggested = shared.suggestions(tasks) if shared else ()
     _check_generic_tasks(tasks)
+    called = {task.workload for task in tasks}
+    spare = [replace(task, calls=0) for task in layers if task.workload not in called]
+    notes = [_unfinished_twin(database, settings, layers), shared.gap_note(tasks) if shared else None]
+    notes += [*model.notes, *choice.notes, quantisation_note(network), settings.precision_advice(device)]
+    state = JobState.DONE if device else JobState.QUEUED
     with new_job_folder(database, name, spec.source) as folder:
         kept = keep_model(spec, folder)
         share_model(database, folder, kept)
         keep_samples(folder, choice.samples)
         SelfTestSource(model, network, settings.precision, choice.kept).keep(folder)
-        state = JobState.DONE if device else JobState.QUEUED
-        heartbeat_at = time.time() if foreground else None
-        return jobs.add_job(
-            database,
-            name,
-            str(folder.relative_to(database.folder)),
-            kept,
-            settings,
-            [*tasks, *(replace(task, calls=0) for task in layers if task.workload not in called)],
-            state,
-            device,
-            heartbeat_at,
-            plan=plan.to_json(),
-            revisions=revisions(),
-            suggested=suggested,
-            shared_winners=shared.winners(tasks) if shared else None,
-            receipt=receipt,
-            notes=[
-                *filter(None, [_unfinished_twin(database, settings, layers)]),
-                *filter(None, [shared.gap_note(tasks) if shared else None]),
-                *model.notes,
-                *choice.notes,
-                *filter(None, [quantisation_note(network), settings.precision_advice(device)]),
-            ],
-        )
+        place = str(folder.relative_to(database.folder))
+        with database.atomically() as connection:
+            job = jobs.add_job(database, name, place, kept, settings, [*tasks, *spare], state, device, revisions())
+            jobs.add_plan(database, job.id, plan.to_json())
+            history.suggest(database, job.id, suggested)
+            if shared and (winners := shared.winners(tasks)):
+                keep_measurement(database, job.id, "shared_winners", winners)
+            for note in filter(None, notes):
+                append_event(connection, job.id, "note", note)
+            append_receipt(connection, receipt, job.id)
+            if foreground:
+                jobs.heartbeat(database, job.id, job.elapsed_s, None)
+            return jobs.find_job(database, job.id)
