@@ -9,6 +9,7 @@ from tunefarm.core.settings import JobSettings
 from tunefarm.farm.builders.local import Builders
 from tunefarm.farm.jobs import control, export
 from tunefarm.farm.jobs.driver import drive
+from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.farm.jobs.submit import create_job
 from tunefarm.farm.tuning.loop import Parts
 
@@ -40,5 +41,5 @@ class RealLab(Lab):
     def export(self, job, **options):
         """The bundle's folder, its graph, and the warnings."""
         folder = self.database.folder / "bundle"
-        warnings = export.export_job(self.database, self.job(job), folder, **options)
+        warnings = export.export_job(self.database, self.job(job), folder, ExportOptions(**options))
         return folder, json.loads((folder / "graph.json").read_text()), warnings
