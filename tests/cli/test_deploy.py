@@ -18,7 +18,7 @@ from tests.device.runtime.bundles import ARM, graph_of, passing_bundle, rewrite,
 from tests.rig.farm import Rig, queue_of
 from tests.rig.processes import eventually
 from tunefarm.boards.session.connect import Place, connect
-from tunefarm.boards.session.deploying import Parcel, Recipient
+from tunefarm.boards.session.deploying import CheckedBundle, Recipient
 from tunefarm.device.agent.deployment import Deployment, DeployRefused, bundle_id
 from tunefarm.device.agent.shelves import CHUNK_BYTES
 
@@ -164,14 +164,14 @@ def test_a_full_disk_or_a_cut_link_leaves_the_old_bundle_and_a_cut_file_is_finis
                 agent.link.cut()
             return ask(recipient, step, *blobs, **fields)
 
-        ask, incoming = Recipient._ask, old.with_name(Parcel(two).id)
+        ask, incoming = Recipient._ask, old.with_name(CheckedBundle(two).id)
         with monkeypatch.context() as patch:
             patch.setattr(Recipient, "_ask", ask_or_cut)
             assert "Run this again" in deploy("two", status=1) and stable.resolve() == old
         (part,) = incoming.glob("*~")
         assert part.stat().st_size == CHUNK_BYTES
         arrived = sum(path.stat().st_size for path in incoming.rglob("*") if path.is_file())
-        lacking = sum(len(content) for content in Parcel(two).files.values()) - arrived
+        lacking = sum(len(content) for content in CheckedBundle(two).files.values()) - arrived
         sent = int(re.search(r"Sent ([\d,]+) bytes", deploy("two"))[1].replace(",", ""))
         assert 0 < sent <= lacking and stable.resolve() == incoming
 

@@ -44,7 +44,7 @@ def deploy(
     results: options.Results = None,
 ) -> None:
     """Put a bundle on every board of a key that it fits. It is checked there, and only then switched in."""
-    from tunefarm.boards.session.deploying import Parcel
+    from tunefarm.boards.session.deploying import CheckedBundle
     from tunefarm.core.config import results_folder
     from tunefarm.device.onboard.executor import cautions
     from tunefarm.farm.jobs.deploy import Rollout, forget, open_roster
@@ -56,22 +56,22 @@ def deploy(
         raise InputError("--forget needs the --key that the board had.")
     if not (folder or rollback or retired):
         raise InputError("Name the bundle to deploy, a folder from `tunefarm export`.")
-    parcel = Parcel(folder) if folder else None
+    bundle = CheckedBundle(folder) if folder else None
     with open_roster(results_folder(results), say) as database:
         rollout = Rollout(database, place, name, wait_s, say)
         if retired and key:
             forget(database, key, retired)
             say(f"Forgot {', '.join(retired)}.")
-        if not (rollback or parcel):
+        if not (rollback or bundle):
             if as_json:
                 print_json([])
             return
-        if rollback or parcel is None:
-            outcomes = rollout.roll_back(parcel)
+        if rollback or bundle is None:
+            outcomes = rollout.roll_back(bundle)
         else:
-            for caution in cautions({**parcel.graph, "verified": True}):
+            for caution in cautions({**bundle.graph, "verified": True}):
                 say(f"note: {caution}")
-            outcomes = rollout.deploy(parcel, force)
+            outcomes = rollout.deploy(bundle, force)
     if as_json:
         print_json(list(map(_as_json, outcomes)))
     else:

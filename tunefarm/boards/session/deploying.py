@@ -24,7 +24,7 @@ _TRANSFERS_AT_ONCE = 4
 """More would only share the same link, and each would near its deadline for silence."""
 
 
-class Parcel:
+class CheckedBundle:
     """A bundle, read once and checked, so that an export meanwhile cannot mix two."""
 
     def __init__(self, folder: Path) -> None:
@@ -69,20 +69,20 @@ class Recipient:
         self._runner, self._name, self.board = runner, name, runner.board
         self._state: dict[str, Any] = {}
 
-    def deploy(self, parcel: Parcel, force: bool = False) -> Outcome:
+    def deploy(self, bundle: CheckedBundle, force: bool = False) -> Outcome:
         """With `force`, an inconclusive self-test will do."""
         try:
-            if cause := misfit(parcel.target, self.board.device):
+            if cause := misfit(bundle.target, self.board.device):
                 self._ask("look")
                 return self._outcome("other kind", other_kind(self.board.device, cause))
-            sizes = {name: len(content) for name, content in parcel.files.items()}
-            lacking = self._ask("offer", files=parcel.digests, sizes=sizes)["lacking"]
-            if self._id("current") == parcel.id and not lacking:
+            sizes = {name: len(content) for name, content in bundle.files.items()}
+            lacking = self._ask("offer", files=bundle.digests, sizes=sizes)["lacking"]
+            if self._id("current") == bundle.id and not lacking:
                 self._ask("look")
                 return self._outcome("unchanged")
-            with parcel.turns:
-                sent = sum(self._send(name, parcel.files[name], *arrived) for name, arrived in lacking.items())
-            verdict = self._ask("switch", label=parcel.label, at=parcel.at, force=force)["selftest"]
+            with bundle.turns:
+                sent = sum(self._send(name, bundle.files[name], *arrived) for name, arrived in lacking.items())
+            verdict = self._ask("switch", label=bundle.label, at=bundle.at, force=force)["selftest"]
             ended = "passed" if verdict == "passed" else f"was {verdict}"
             return self._outcome("deployed", f"Sent {sent:,} bytes, and the self-test {ended}.")
         except (_Refused, BoardLost, BoardRefused) as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunefarm.boards.catalog.fit import misfit
 from tunefarm.boards.session.connect import Place, why_no_board
-from tunefarm.boards.session.deploying import Outcome, Parcel, Recipient, other_kind
+from tunefarm.boards.session.deploying import CheckedBundle, Outcome, Recipient, other_kind
 from tunefarm.boards.session.rounds import visit_each
 from tunefarm.boards.tvm_rpc.tracker import summary
 from tunefarm.core.address import DEFAULT_TRACKER
@@ -20,8 +20,8 @@ _NOT_NOTED = "The boards are not noted for next time."
 _RETIRED = "If it is retired, name it to --forget."
 
 
-def _absent(board: KnownBoard, parcel: Parcel | None, cause: str | None) -> Outcome:
-    if parcel and (difference := misfit(parcel.target, board.device)):
+def _absent(board: KnownBoard, bundle: CheckedBundle | None, cause: str | None) -> Outcome:
+    if bundle and (difference := misfit(bundle.target, board.device)):
         return Outcome(board.name, "other kind", other_kind(board.device, difference))
     seen = time.strftime("%Y-%m-%d %H:%M", time.localtime(board.last_seen_at))
     return Outcome(board.name, "away", cause or f"It was last seen at {board.address} on {seen}. {_RETIRED}")
@@ -59,19 +59,19 @@ class Rollout:
         if not PLAIN_NAME.fullmatch(self.name):
             raise InputError(f"{self.name!r} cannot be a --name. Use a folder's name, of letters, digits, _, - and .")
 
-    def deploy(self, parcel: Parcel, force: bool = False) -> list[Outcome]:
+    def deploy(self, bundle: CheckedBundle, force: bool = False) -> list[Outcome]:
         """`force` allows random weights, and an inconclusive self-test."""
-        if parcel.graph.get("random_weights") and not force:
+        if bundle.graph.get("random_weights") and not force:
             raise InputError(
                 "The bundle's weights are random, so its outputs mean nothing, and it would replace the boards' model. "
                 "Export it with --weights, or deploy it all the same with --force."
             )
-        return self._everywhere(lambda recipient: recipient.deploy(parcel, force), parcel)
+        return self._everywhere(lambda recipient: recipient.deploy(bundle, force), bundle)
 
-    def roll_back(self, parcel: Parcel | None) -> list[Outcome]:
+    def roll_back(self, bundle: CheckedBundle | None) -> list[Outcome]:
         """Takes back that bundle, or else the latest to be deployed. A board that never got it is left alone."""
-        undone_id = parcel.id if parcel else self._latest_id()
-        return self._everywhere(lambda recipient: recipient.roll_back(undone_id), parcel)
+        undone_id = bundle.id if bundle else self._latest_id()
+        return self._everywhere(lambda recipient: recipient.roll_back(undone_id), bundle)
 
     def _latest_id(self) -> str:
         survey = visit_each(self.place, lambda runner: Recipient(runner, self.name).latest(), self.wait_s, self.say)
@@ -81,7 +81,7 @@ class Rollout:
             raise BoardRefused(" ".join(survey.untrusted.values()))
         raise NoBoard(f"No board that answers ({self.place}) has a bundle deployed as {self.name!r}. Check --name.")
 
-    def _everywhere(self, act: Callable[[Recipient], Outcome], parcel: Parcel | None) -> list[Outcome]:
+    def _everywhere(self, act: Callable[[Recipient], Outcome], bundle: CheckedBundle | None) -> list[Outcome]:
         place = self.place
         met = visit_each(place, lambda runner: (runner.board, act(Recipient(runner, self.name))), self.wait_s, self.say)
         outcomes = [outcome for _, outcome in met.results.values()]
@@ -91,7 +91,7 @@ class Rollout:
                 if board.identity in met.results or (board.kind == "stock" and not place.trust_stock_servers):
                     continue
                 cause = met.unreached.pop(board.address, None) or met.untrusted.pop(board.address, None)
-                outcomes.append(_absent(board, parcel, cause))
+                outcomes.append(_absent(board, bundle, cause))
             try:
                 note_seen(self.database, place.key, [board for board, _ in met.results.values()])
             except StoreUnavailable as error:
