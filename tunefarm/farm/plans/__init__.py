@@ -9,7 +9,7 @@ def job_plan(database: Database, job: Job) -> str:
     """The job's plan as JSON. A job of database format 1 is given one here, the first time that it is needed."""
     if stored := jobs.job_plan(database, job.id):
         return stored
-    # Deferred, because onnx and Alembic are slow to import.
+    # Deferred, because onnx is slow to import.
     from tunefarm.farm.plans.migration import migrate
 
     return migrate(database, job)

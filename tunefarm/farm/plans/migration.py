@@ -19,9 +19,8 @@ from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.models import load_model
+from tunefarm.store import jobs
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import job_tasks
-from tunefarm.store.migrations import add_plan
 
 _GENERIC = NORMS | {"Erf", "Gelu"}
 
@@ -53,7 +52,7 @@ def migrate(database: Database, job: Job) -> str:
     if lost := job.lost_file():
         raise InputError(lost)
     tasks, plan = first_partition(Network(load_model(job.model, base=job.folder).onnx, widen=False))
-    if _calls(tasks) != _calls(job_tasks(database, job.id)):
+    if _calls(tasks) != _calls(jobs.job_tasks(database, job.id)):
         raise InputError(
             f"The model in {job.folder} does not have the layers that job {job.name} tuned. Put the job's own back, "
             "or submit the model again: the new job takes over the trials of the layers that they share."
@@ -61,11 +60,18 @@ def migrate(database: Database, job: Job) -> str:
     if not job.timing:
         _check_generic(tasks)
     if not database.read_only:
-        add_plan(database, job.id, plan.to_json())
+        _store(database, job, plan)
     else:
         with suppress(InputError, StoreUnavailable), Database(database.folder) as writable:
-            add_plan(writable, job.id, plan.to_json())
+            _store(writable, job, plan)
     return plan.to_json()
+
+
+def _store(database: Database, job: Job, plan: Plan) -> None:
+    with database.atomically():
+        # Another process may have been first.
+        if not jobs.job_plan(database, job.id):
+            jobs.add_plan(database, job.id, plan.to_json())
 
 
 def _calls(tasks: list[Task]) -> dict[str, int]:
