@@ -10,12 +10,11 @@ from onnx import numpy_helper
 from tests.device.runtime.bundles import HOST, graph_of, rewrite, rewrite_graph, run_py
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.graph.examples import Graph
-from tunefarm.compiler.graph.halves import stored_in_half
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.reference import selftest_of
 from tunefarm.compiler.rounding.emulation import Emulation, SumNoise
-from tunefarm.compiler.rounding.survey import SurveyInputs, survey
+from tunefarm.compiler.rounding.policies import POLICIES, SurveyInputs
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make, mean_error
 from tunefarm.core.model import ModelSpec
@@ -26,6 +25,7 @@ from tunefarm.farm.tuning.whole_model import wrong_output
 from tunefarm.models import load_model
 from tunefarm.models.for_peers import as_float16
 
+POLICY = POLICIES["float16"]
 PICTURE = [{"input0": np.random.default_rng(0).random((1, 3, 8, 8), np.float32)}]
 
 
@@ -54,15 +54,14 @@ def chain(*gains, shift=0.0):
 def test_what_leaves_the_range_is_named_and_kept(gains, said):
     model = chain(*gains)
     network = Network(model.onnx)
-    found = survey(model, network, SurveyInputs(PICTURE, []))
+    found = POLICY.survey(model, network, lambda: SurveyInputs(PICTURE, []))
     assert any(said in note for note in found.kept_notes) if said else not found.kept
-    halves = stored_in_half(*partition(network, "float16", found.kept))
-    assert halves and selftest_of(model, network, halves).caution is None
+    assert POLICY.formats(network, found.kept) and selftest_of(model, network, "float16", found.kept).caution is None
 
 
 def test_samples_find_the_layer_that_loses_its_digits():
     model = chain(1, 1, 1, 1, shift=500.0)
-    found = survey(model, Network(model.onnx), SurveyInputs([], [], PICTURE))
+    found = POLICY.survey(model, Network(model.onnx), lambda: SurveyInputs([], [], PICTURE))
     assert "conv0.0" in found.kept and "conv2.0" not in found.kept
     assert any("conv0: rounding its results" in note for note in found.kept_notes) and "much" not in found.verdict
 
@@ -72,13 +71,13 @@ def test_samples_find_the_layer_that_loses_its_digits():
 )
 def test_a_selftest_that_can_tell_nothing_says_so(model, cause):
     network = Network(model.onnx)
-    assert cause in selftest_of(model, network, stored_in_half(*partition(network, "float16"))).caution
+    assert cause in selftest_of(model, network, "float16").caution
 
 
 def test_a_selftest_takes_smaller_inputs_where_the_usual_ones_overflow():
     model = chain(1e3, 1e3, 1)
     network = Network(model.onnx)
-    test = selftest_of(model, network, stored_in_half(*partition(network, "float16")))
+    test = selftest_of(model, network, "float16")
     assert test.caution is None and make(test.inputs["input0"]).max() < 2**-4
 
 
@@ -86,8 +85,8 @@ def test_a_selftest_takes_smaller_inputs_where_the_usual_ones_overflow():
 def test_a_real_model_passes_with_half_sums_and_fails_with_a_wrong_layer(real_models, name):
     model = load_model(ModelSpec(str(real_models / name)))
     network = Network(model.onnx)
-    halves, emulation = stored_in_half(*partition(network, "float16")), Emulation(network)
-    test = selftest_of(model, network, halves)
+    halves, emulation = POLICY.formats(network), Emulation(network)
+    test = selftest_of(model, network, "float16")
     inputs = {name: make(operand) for name, operand in test.inputs.items()}
     assert not test.caution and not wrong_output(test, emulation.run(inputs, halves, SumNoise(99, 1)))
     layer = list(emulation.convolutions.values())[40].weights

@@ -7,17 +7,17 @@ from functools import partial
 import numpy as np
 import onnx
 
-from tunefarm.compiler.graph.check_inputs import model_inputs, task_inputs
+from tunefarm.compiler.graph.check_inputs import task_inputs
 from tunefarm.compiler.graph.definition import Definition, definition_of
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape, to_onnx
 from tunefarm.compiler.graph.operators import rounds_to_whole
-from tunefarm.compiler.rounding.emulation import Emulation
-from tunefarm.compiler.rounding.selftest import allowing_for_last_bits, half_selftest
+from tunefarm.compiler.rounding.policies import POLICIES
 from tunefarm.core.arrays import Array, make, tolerance_of
 from tunefarm.core.model import Model
 from tunefarm.core.onnx_runtime import plain_session
 from tunefarm.core.operands import TensorType
+from tunefarm.core.precision import Precision
 from tunefarm.core.program import SelfTest
 from tunefarm.core.runner import Check, Checks, Expected
 from tunefarm.core.tuning import Task
@@ -111,12 +111,7 @@ def model_outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]
     return _run(model.onnx, inputs)
 
 
-def selftest_of(model: Model, network: Network, halves: Collection[str] = ()) -> SelfTest:
-    """`halves` are what a float16 job stores in half."""
-    if halves:
-        return half_selftest(Emulation(network), halves, partial(model_outputs, model))
-    inputs = model_inputs(network)
-    outputs = model_outputs(model, {name: make(operand) for name, operand in inputs.items()})
-    kinds = (*network.types.values(), *map(network.port, network.outputs))
-    test = SelfTest(inputs, outputs, tolerance_of(kind.dtype for kind in kinds))
-    return allowing_for_last_bits(test, network, partial(model_outputs, model))
+def selftest_of(
+    model: Model, network: Network, precision: Precision = "float32", kept: Collection[str] = ()
+) -> SelfTest:
+    return POLICIES[precision].selftest(network, kept, partial(model_outputs, model))

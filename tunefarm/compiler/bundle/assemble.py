@@ -5,15 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from tunefarm.compiler.graph.definition import Argument, definition_of
-from tunefarm.compiler.graph.halves import precision_of
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape
 from tunefarm.compiler.graph.plan import Plan, PlannedCall
+from tunefarm.compiler.graph.storage import precision_of
 from tunefarm.core.arrays import Array, pack
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model
 from tunefarm.core.operands import Packing, TensorType
-from tunefarm.core.precision import FLOAT16
+from tunefarm.core.precision import FLOAT32, FORMATS
 from tunefarm.core.program import Call, Program, Span, View
 from tunefarm.core.tuning import Task
 
@@ -41,11 +41,12 @@ class _Parameters:
         return View(label, (self.arrays[label].size,) if packing else kind.shape, kind.dtype)
 
     def _stored(self, name: str, weight: Array, dtype: str) -> Array:
-        if dtype == FLOAT16.dtype != weight.dtype and (largest := np.abs(weight).max(initial=0)) > FLOAT16.largest:
+        stored = FORMATS.get(dtype, FLOAT32)
+        if stored.is_narrow and dtype != weight.dtype and (largest := np.abs(weight).max(initial=0)) > stored.largest:
             network = self._network
             layers = ", ".join(network.origin(network.nodes[index]).node for index in network.consumers[name])
             raise InputError(
-                f"The weights of {layers} reach {largest:.3g}, and float16 ends at {FLOAT16.largest:.0f}. "
+                f"The weights of {layers} reach {largest:.3g}, and {dtype} ends at {stored.largest:.0f}. "
                 "Submit the model with these weights, which keeps that layer in float32."
             )
         return np.array(weight, dtype, order="C")

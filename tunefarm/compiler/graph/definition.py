@@ -36,8 +36,8 @@ class Argument:
     dtype: str = "float32"
     channels_last: bool = False
     weight: bool = False
-    half: bool = False
-    """A float32 value that is stored in float16."""
+    format: Format = FLOAT32
+    """How a float32 value is stored. Any other type is stored as it is, and an estimate takes it for float32."""
     before: int = 0
     after: int = 0
     """For a part of a wider channels-last image, the channels on each side of it. The kernel is given them all."""
@@ -55,9 +55,8 @@ class Argument:
         return math.prod(self.shape)
 
     @property
-    def format(self) -> Format:
-        """For a float. An estimate takes any other type for float32."""
-        return FLOAT16 if self.half else FLOAT32
+    def half(self) -> bool:
+        return self.format.is_narrow
 
     @property
     def storage(self) -> Format:
@@ -369,20 +368,34 @@ _ALWAYS_STATED = {
     "Definition": "operator result steps origin version",
 }
 """The first release hashed these defaults too, and its hashes are compiled into stored kernels. Never add to it."""
+_IN_FLOAT16 = "half"
+"""The flag by which a stored argument says that its format is float16. It is hashed, so it stays."""
 
 
 def _canonical(value: Any) -> Any:
     """Leaves out a field that is at its default, so that adding one changes no layer that does not use it."""
     if isinstance(value, tuple):
         return list(map(_canonical, value))
+    if isinstance(value, Format):
+        return value.dtype
     if not is_dataclass(value):
         return value
     always = _ALWAYS_STATED.get(type(value).__name__, "").split()
-    return {
+    stated = {
         each.name: _canonical(getattr(value, each.name))
         for each in fields(value)
         if each.name in always or getattr(value, each.name) != _default(each)
     }
+    if stated.get("format") == FLOAT16.dtype:
+        del stated["format"]
+        stated[_IN_FLOAT16] = True
+    return stated
+
+
+def _with_format(stated: dict[str, Any]) -> dict[str, Any]:
+    if stated.pop(_IN_FLOAT16, False):
+        stated["format"] = FLOAT16
+    return stated
 
 
 def _default(each: Field[Any]) -> Any:
@@ -394,7 +407,7 @@ _READER = TypeAdapter(Definition)
 
 @lru_cache(maxsize=1024)
 def read_definition(stored: str) -> Definition:
-    values = json.loads(stored)
+    values = json.loads(stored, object_hook=_with_format)
     if values.get("version") != FORMAT_VERSION:
         raise InputError(
             f"A task of this job is stored in format {values.get('version')}, and this tunefarm reads format "

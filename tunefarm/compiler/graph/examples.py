@@ -11,7 +11,7 @@ from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.core.model import Model
-from tunefarm.core.precision import Precision
+from tunefarm.core.precision import FORMATS, Precision
 from tunefarm.core.tuning import Task
 
 
@@ -217,7 +217,7 @@ def layer(name: str) -> Model:
 def layer_task(name: str, precision: Precision = "float32") -> Task:
     """With its scalars compiled in. In float16, its inputs and outputs are in half too, as in the middle of a model."""
     network = Network(layer(name).onnx)
-    if precision == "float16":
+    if FORMATS[precision].is_narrow:
         network.half_ports = frozenset((*network.inputs, *network.outputs))
     (task,), _ = with_merges(*partition(network, precision, scalars=()), wanted=lambda _: True)
     return task

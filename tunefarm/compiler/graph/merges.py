@@ -79,8 +79,8 @@ def _is_small(part: Definition) -> bool:
     return plain and count_flops(part) <= _SMALL_FLOPS
 
 
-def _share_weights(parts: Sequence[Definition]) -> bool:
-    return len({part.weights for part in parts if part.convolutions}) <= 1
+def _share_a_format(parts: Sequence[Definition]) -> bool:
+    return len({part.weight_format for part in parts if part.convolutions}) <= 1
 
 
 class _Finder:
@@ -114,7 +114,7 @@ class _Finder:
             projects = _is_pointwise(parts[after]) and self._passes_on(place, after)
             projects = projects and parts[after].outputs[0].shape[1] <= _MOST_FILTERS
             chain = Chain(parts[before] if expands else None, parts[place], parts[after] if projects else None)
-            if len(chain.parts) > 1 and _share_weights(chain.parts):
+            if len(chain.parts) > 1 and _share_a_format(chain.parts):
                 places = (before,) * expands + (place,) + (after,) * projects
                 self._taken.update(places)
                 yield places, chain
@@ -132,7 +132,7 @@ class _Finder:
                 if reads & written or len(places) == _MOST_TOGETHER:
                     break
                 free = place not in self._taken and _is_small(parts[place]) and not writes & written
-                if free and _share_weights([parts[at] for at in (*places, place)]):
+                if free and _share_a_format([parts[at] for at in (*places, place)]):
                     places.append(place)
                     written |= writes
                 elif not places:

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tunefarm.compiler.graph.definition import Argument, Definition, Node
+from tunefarm.core.precision import FLOAT32
 
 
 def to_onnx(definition: Definition) -> onnx.ModelProto:
@@ -15,9 +16,14 @@ def to_onnx(definition: Definition) -> onnx.ModelProto:
         numpy_helper.from_array(np.array(constant.values, constant.dtype).reshape(constant.shape), constant.name)
         for constant in definition.constants
     ]
-    inputs, outputs = ([_value(argument) for argument in side] for side in (definition.inputs, definition.outputs))
+    inputs = [value_info(each.name, each.dtype, each.shape) for each in definition.inputs]
+    outputs = [value_info(each.name, each.dtype, each.shape) for each in definition.outputs]
     graph = helper.make_graph([node_proto(node) for node in definition.nodes], "task", inputs, outputs, constants)
-    opsets = [helper.make_opsetid("", definition.opset)]
+    return model_proto(graph, definition.opset)
+
+
+def model_proto(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
+    opsets = [helper.make_opsetid("", opset)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
 
 
@@ -36,19 +42,15 @@ def as_stored(definition: Definition) -> Definition:
 def _stored(argument: Argument) -> Argument:
     if not argument.format.is_narrow:
         return argument
-    return replace(argument, name=f"{argument.name}_half", dtype=argument.stored_as, half=False)
+    return replace(argument, name=f"{argument.name}_half", dtype=argument.stored_as, format=FLOAT32)
 
 
 def _cast(source: Argument, result: Argument) -> Node:
-    return Node("Cast", (source.name,), (result.name,), {"to": _element_type(result)})
+    return Node("Cast", (source.name,), (result.name,), {"to": helper.np_dtype_to_tensor_dtype(np.dtype(result.dtype))})
 
 
-def _element_type(argument: Argument) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(argument.dtype))
-
-
-def _value(argument: Argument) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(argument.name, _element_type(argument), argument.shape)
+def value_info(name: str, dtype: str, shape: tuple[int, ...] | None = None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
 def node_proto(node: Node) -> onnx.NodeProto:

@@ -20,14 +20,14 @@ from tunefarm.compiler.graph.definition import (
 )
 from tunefarm.compiler.graph.describe import named_tasks
 from tunefarm.compiler.graph.fusion import Fuser, Group
-from tunefarm.compiler.graph.halves import choose_halves
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, turns_image
 from tunefarm.compiler.graph.plan import Plan, PlannedCall
 from tunefarm.compiler.graph.scalars import Use, trained_scalars, with_arguments
+from tunefarm.compiler.graph.storage import Formats, choose_formats
 from tunefarm.compiler.graph.views import Views, find_views
 from tunefarm.core.model import Model
-from tunefarm.core.precision import Precision
+from tunefarm.core.precision import FLOAT32, Precision
 from tunefarm.core.tuning import Task
 
 _NATIVE_OPSET = 20
@@ -66,14 +66,11 @@ def define_calls(
     groups = [group for group in views.groups if network.nodes[group.members[-1]].outputs[0] not in layouts.aliases]
     aliases = layouts.aliases | {name: place.host for name, place in views.places.items()}
     plan = Plan((), aliases, network.widened, tuple(sorted(kept)))
-    halves = set(map(plan.tensor, network.half_ports))
-    if precision == "float16":
-        halves |= choose_halves(network, groups, plan, kept)
-    halves |= {name for name in aliases if plan.tensor(name) in halves}
+    formats = choose_formats(network, groups, plan, precision)
     calls: list[PlannedCall] = []
     definitions: dict[str, Definition] = {}
     for group in groups:
-        definition, call = _define(network, group, layouts.channels_last, views, halves, precision)
+        definition, call = _define(network, group, layouts.channels_last, views, formats, precision)
         if call.workload not in definitions:
             origin = None if group.operator else network.origin(network.nodes[group.members[0]])
             definitions[call.workload] = replace(definition, origin=origin)
@@ -128,7 +125,7 @@ def _stays_inside(network: Network, name: str, nodes: list[Node]) -> bool:
 
 
 def _define(
-    network: Network, group: Group, channels_last: set[str], views: Views, halves: set[str], precision: Precision
+    network: Network, group: Group, channels_last: set[str], views: Views, formats: Formats, precision: Precision
 ) -> tuple[Definition, PlannedCall]:
     nodes = [network.nodes[index] for index in group.members]
     made = [name for node in nodes for name in node.outputs if name]
@@ -147,7 +144,8 @@ def _define(
     def argument(name: str) -> Argument:
         kind = network.types[name]
         moved = name in channels_last and kind.shape[1] > 1 and math.prod(kind.shape[2:]) > 1
-        plain = Argument(names[name], kind.shape, kind.dtype, moved, name in network.constants, name in halves)
+        stored = formats.get(name, FLOAT32)
+        plain = Argument(names[name], kind.shape, kind.dtype, moved, name in network.constants, stored)
         if name not in views.places:
             return plain
         host, before = views.outermost(name)

@@ -1,1 +1,1 @@
-"""What float16 does to a whole model, found by emulating it in ONNX Runtime."""
+"""What rounding does to a whole model, found by emulating it in ONNX Runtime. Callers ask `policies`."""

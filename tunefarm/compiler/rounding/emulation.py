@@ -1,7 +1,8 @@
-"""A model run node by node in ONNX Runtime, in float32, with float16's rounding applied in between."""
+"""A model run node by node in ONNX Runtime, in float32, with a narrow format's rounding applied in between."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from onnx import helper
 
 from tunefarm.compiler.graph.definition import Conv, Node
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.graph.onnx_form import node_proto
+from tunefarm.compiler.graph.onnx_form import model_proto, node_proto, value_info
 from tunefarm.compiler.graph.operators import recognise
+from tunefarm.compiler.graph.storage import Formats
 from tunefarm.core.arrays import Array
 from tunefarm.core.onnx_runtime import plain_session
+from tunefarm.core.precision import Format
 
 _LONGEST_HALF_SUM = 128
 _ERROR_OF_AN_ADDITION = 1.1e-4
@@ -21,9 +24,9 @@ _NOISE_VALUES = 65521
 """A prime, so that the noise repeats in step with no axis."""
 
 
-def rounded(values: Array) -> Array:
+def _rounded(values: Array, stored: Format) -> Array:
     with np.errstate(over="ignore"):
-        return values.astype(np.float16).astype(np.float32)
+        return np.asarray(stored.widen(stored.narrow(values)))
 
 
 class SumNoise:
@@ -54,7 +57,7 @@ class Emulation:
     def run(
         self,
         inputs: Mapping[str, Array],
-        halves: Collection[str] = (),
+        formats: Formats = MappingProxyType({}),
         noise: SumNoise | None = None,
         wanted: Collection[str] = (),
         observe: Callable[[str, Array], None] = lambda name, values: None,
@@ -67,23 +70,26 @@ class Emulation:
             observe(name, value)
         for index, node in enumerate(network.nodes):
             read = [values.get(name, network.constants.get(name)) for name in node.inputs]
-            for name, result in zip(filter(None, node.outputs), self._results(index, read, halves, noise), strict=True):
+            results = self._results(index, read, formats, noise)
+            for name, result in zip(filter(None, node.outputs), results, strict=True):
                 observe(name, result)
-                values[name] = rounded(result) if name in halves else disturb(node, result)
+                values[name] = _rounded(result, formats[name]) if name in formats else disturb(node, result)
             for name in node.inputs:
                 if network.consumers[name][-1] == index and name not in wanted:
                     values.pop(name, None)
         return {name: values[name] for name in wanted}
 
-    def _results(self, index: int, read: list[Any], halves: Collection[str], noise: SumNoise | None) -> list[Array]:
+    def _results(self, index: int, read: list[Any], formats: Formats, noise: SumNoise | None) -> list[Array]:
         def compute() -> list[Array]:
             feeds = {f"x{at}": np.asarray(value) for at, value in enumerate(read) if value is not None}
             return list(self._steps[index].run(None, feeds))
 
         conv = self.convolutions.get(index)
-        if conv is None or conv.weights not in halves:
+        if conv is None or conv.weights not in formats:
             return compute()
-        read[0], read[1] = read[0] if conv.source in halves else rounded(read[0]), rounded(read[1])
+        if conv.source not in formats:
+            read[0] = _rounded(read[0], formats[conv.weights])
+        read[1] = _rounded(read[1], formats[conv.weights])
         if noise is None:
             return compute()
         # Noise in the weights is the error of terms that cancel, and noise in the result that of terms that add up.
@@ -92,24 +98,13 @@ class Emulation:
 
     def _session(self, node: Node) -> Any:
         """With no shapes and no weights in it, so that most nodes share one."""
-        inputs, outputs = (
-            tuple(name and f"{prefix}{at}" for at, name in enumerate(side))
-            for prefix, side in (("x", node.inputs), ("y", node.outputs))
-        )
-        kinds = {
-            own: np.dtype(self.network.types[name].dtype) for own, name in zip(inputs, node.inputs, strict=True) if own
-        }
-        graph = helper.make_graph(
-            [node_proto(Node(node.op, inputs, outputs, node.attributes))],
-            "node",
-            [
-                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(kind), None)
-                for name, kind in kinds.items()
-            ],
-            [helper.make_empty_tensor_value_info(name) for name in outputs if name],
-        )
-        opsets = [helper.make_opsetid("", self.network.opset)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
+        inputs = tuple(name and f"x{at}" for at, name in enumerate(node.inputs))
+        outputs = tuple(name and f"y{at}" for at, name in enumerate(node.outputs))
+        types = self.network.types
+        typed = [value_info(own, types[name].dtype) for own, name in zip(inputs, node.inputs, strict=True) if own]
+        untyped = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
+        graph = helper.make_graph([node_proto(Node(node.op, inputs, outputs, node.attributes))], "node", typed, untyped)
+        model = model_proto(graph, self.network.opset)
         if (serialised := model.SerializeToString()) not in self._sessions:
             self._sessions[serialised] = plain_session(serialised, keep_memory=False)
         return self._sessions[serialised]

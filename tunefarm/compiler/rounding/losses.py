@@ -1,9 +1,10 @@
 """The few weights and tensors whose rounding does most of the harm to a model's results on real pictures."""
 
 import heapq
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.storage import Formats
 from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.compiler.rounding.ranges import Finding
 from tunefarm.core.arrays import Array, mean_error, typical_magnitude
@@ -28,27 +29,31 @@ def _judged(network: Network) -> list[str]:
 
 
 class Loss:
-    """On one input."""
+    """How far rounding moves a model's results on one input."""
 
     def __init__(self, emulation: Emulation, inputs: Mapping[str, Array]) -> None:
         self._emulation, self._inputs, self._judged = emulation, inputs, _judged(emulation.network)
         self._exact = emulation.run(inputs, wanted=self._judged)
         self._typical = {name: typical_magnitude(values) for name, values in self._exact.items()}
 
-    def of(self, halves: Collection[str]) -> float:
-        results = self._emulation.run(self._inputs, frozenset(halves), wanted=self._judged)
+    def of(self, formats: Formats) -> float:
+        results = self._emulation.run(self._inputs, formats, wanted=self._judged)
         return max(mean_error(results[name], exact, self._typical[name]) for name, exact in self._exact.items())
 
-    def culprits(self, halves: Collection[str]) -> list[Finding]:
+    def culprits(self, formats: Formats) -> list[Finding]:
         """Those that each lose too much alone, found by halving the worst run of layers."""
         network = self._emulation.network
         layers = {
             name: network.labels[node.outputs[0]]
             for node in network.nodes
             for name in (*node.inputs, *node.outputs)
-            if name in halves and (name in network.constants or name in node.outputs)
+            if name in formats and (name in network.constants or name in node.outputs)
         }
-        suspects: list[tuple[float, Sequence[str]]] = [(-self.of(layers), list(layers))]
+
+        def loss_of(names: Sequence[str]) -> float:
+            return self.of({name: formats[name] for name in names})
+
+        suspects = [(-loss_of(list(layers)), list(layers))]
         found, runs = [], 0
         while suspects:
             loss, names = heapq.heappop(suspects)
@@ -59,6 +64,6 @@ class Loss:
             elif runs < _MOST_RUNS:
                 runs += 2
                 for part in (names[: len(names) // 2], names[len(names) // 2 :]):
-                    if (moved := self.of(part)) > MOST_LOSS:
+                    if (moved := loss_of(part)) > MOST_LOSS:
                         heapq.heappush(suspects, (-moved, part))
         return found

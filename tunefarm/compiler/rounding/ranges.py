@@ -1,21 +1,20 @@
-"""Weights and tensors that are too large or too small for float16."""
+"""Weights and tensors that are too large or too small for their narrow format."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from tunefarm.compiler.graph.storage import Formats
 from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.core.arrays import Array
-from tunefarm.core.precision import FLOAT16
+from tunefarm.core.precision import Format
 
 LEAST_HEADROOM = 4
 """Winograd's transforms make values up to this much larger."""
 HEADROOM = 4 * LEAST_HEADROOM
 """For tensors, which other pictures may make larger."""
-_SMALLEST_NORMAL = 2.0**-14
-"""Below it, float16 has fewer and fewer digits."""
 
 
 @dataclass(frozen=True)
@@ -33,16 +32,17 @@ def _peak(values: Array) -> float:
 
 
 class Ranges:
-    """The largest magnitude of everything that kernels hold in float16, over the runs that it observes."""
+    """The largest magnitude of everything that kernels hold in a narrow format, over the runs that it observes."""
 
-    def __init__(self, emulation: Emulation, halves: Collection[str]) -> None:
+    def __init__(self, emulation: Emulation, formats: Formats) -> None:
         network = emulation.network
+        self._formats = formats
         self._peaks: defaultdict[str, float] = defaultdict(float)
         self._watched: defaultdict[str, list[Finding]] = defaultdict(list)
-        for name in (name for name in network.producer if name in halves):
+        for name in (name for name in network.producer if name in formats):
             self._watched[name].append(Finding(name, network.labels[name], "its results"))
         for index, conv in emulation.convolutions.items():
-            if conv.weights in halves:
+            if conv.weights in formats:
                 sums = network.nodes[index].outputs[0]
                 self._peaks[conv.weights] = _peak(network.constants[conv.weights])
                 for name, what in ((conv.weights, "its weights"), (conv.source, "its inputs"), (sums, "its sums")):
@@ -54,16 +54,18 @@ class Ranges:
             self._peaks[name] = max(self._peaks[name], _peak(values))
 
     def too_large(self, headroom: float) -> list[Finding]:
-        def most(name: str) -> float:
-            return FLOAT16.largest / (LEAST_HEADROOM if name in self._weights else headroom)
+        def exceeds(name: str, peak: float, stored: Format) -> bool:
+            return peak > stored.largest / (LEAST_HEADROOM if name in self._weights else headroom)
 
-        names = (name for name, peak in self._peaks.items() if peak > most(name))
-        return [finding for name in names for finding in self._findings(name, "reach")]
+        return self._findings("reach", exceeds)
 
     def too_small(self) -> list[Finding]:
-        names = (name for name, peak in self._peaks.items() if 0 < peak < _SMALLEST_NORMAL)
-        return [finding for name in names for finding in self._findings(name, "vanish, being at most")]
+        return self._findings("vanish, being at most", lambda _, peak, stored: 0 < peak < stored.smallest_normal)
 
-    def _findings(self, name: str, verb: str) -> Iterator[Finding]:
-        size = f"{self._peaks[name]:.3g}"
-        return (Finding(one.name, one.layer, f"{one.reason} {verb} {size}") for one in self._watched[name])
+    def _findings(self, verb: str, is_outside: Callable[[str, float, Format], bool]) -> list[Finding]:
+        return [
+            Finding(one.name, one.layer, f"{one.reason} {verb} {peak:.3g}")
+            for name, peak in self._peaks.items()
+            for one in self._watched[name]
+            if is_outside(name, peak, self._formats[one.name])
+        ]

@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tunefarm.compiler.graph.counterparts import counterparts
-from tunefarm.compiler.graph.halves import precision_of
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.graph.plan import Plan, read_plan
-from tunefarm.compiler.graph.scalars import Use, changed_scalars, scalars_of
-from tunefarm.compiler.rounding.survey import Survey, stays_in_range, survey
+from tunefarm.compiler.graph.scalars import changed_scalars, scalars_of
+from tunefarm.compiler.graph.storage import precision_of
+from tunefarm.compiler.rounding.policies import POLICIES, SurveyInputs
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders.calls import JobModel, Replanned
 from tunefarm.farm.builders.samples import kept_samples, survey_inputs
@@ -40,12 +40,12 @@ class PlannedModel:
         A retrained file may name its values differently, or differ in a constant that is compiled in. Other weights
         or another preprocessing may take more layers out of float16's range.
         """
-        found = self._new_survey()
+        found = POLICIES[self.precision].resurvey(self.model, self.network, self._survey_inputs, self.kept)
         if not (found or self._source.weights):
             return None
         kept = found.kept if found else self.kept
         notes = found.kept_notes if found else ()
-        tasks, plan = with_merges(*self._layers(self.network, kept), self._has)
+        tasks, plan = with_merges(*partition(self.network, self.precision, kept), self._has)
         if all(map(self._has, tasks)):
             return Replanned(tasks, plan.to_json(), notes)
         return self._like_own(kept, notes)
@@ -54,8 +54,8 @@ class PlannedModel:
         """Cut as the job's own model was, with the same merges. A scalar that has changed becomes an argument."""
         own = Network(load_model(self._source.spec, base=self._source.folder).onnx, self.network.widened)
         own_scalars = scalars_of(self._stored, own)
-        layers, plan = self._layers(self.network, kept, own_scalars | changed_scalars(own, self.network))
-        if plan == self._layers(own, self.kept, own_scalars)[1]:
+        layers, plan = partition(self.network, self.precision, kept, own_scalars | changed_scalars(own, self.network))
+        if plan == partition(own, self.precision, self.kept, own_scalars)[1]:
             # At most the rules for cutting have changed since the job was made.
             return None
         pairs = counterparts(with_merges(layers, plan, bool)[1], self.network, self._stored, own)
@@ -63,18 +63,8 @@ class PlannedModel:
         tasks, plan = with_merges(layers, plan, lambda task: self._has(task) or task.workload in inherited)
         return Replanned(tasks, plan.to_json(), notes, inherited)
 
-    def _new_survey(self) -> Survey | None:
-        if self.precision != "float16" or not self.model.has_weights:
-            return None
-        inputs = survey_inputs(self.model, self.network, kept_samples(self._source.folder))
-        if stays_in_range(self.network, inputs, self.kept):
-            return None
-        return survey(self.model, self.network, inputs, self.kept)
+    def _survey_inputs(self) -> SurveyInputs:
+        return survey_inputs(self.model, self.network, kept_samples(self._source.folder))
 
     def _has(self, task: Task) -> bool:
         return task.workload in self._workloads
-
-    def _layers(
-        self, network: Network, kept: Collection[str], scalars: Collection[Use] | None = None
-    ) -> tuple[list[Task], Plan]:
-        return partition(network, self.precision, kept, scalars)

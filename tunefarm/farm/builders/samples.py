@@ -7,7 +7,7 @@ import numpy as np
 
 from tunefarm.compiler.graph.check_inputs import model_inputs
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.rounding.survey import SurveyInputs
+from tunefarm.compiler.rounding.policies import SurveyInputs
 from tunefarm.core.arrays import Array, make
 from tunefarm.core.model import Model
 from tunefarm.device.onboard import Port

@@ -16,7 +16,6 @@ from safetensors import safe_open
 
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.reference import selftest_of
-from tunefarm.compiler.rounding.survey import halves_of
 from tunefarm.core.model import Model
 from tunefarm.core.operands import Operand
 from tunefarm.core.precision import Precision
@@ -51,8 +50,7 @@ class SelfTestSource:
         return digest.hexdigest()
 
     def _worked_out(self) -> SelfTest:
-        halves = halves_of(self.network, self.kept) if self.precision == "float16" else frozenset()
-        return selftest_of(self.model, self.network, halves)
+        return selftest_of(self.model, self.network, self.precision, self.kept)
 
     def keep(self, folder: Path) -> None:
         test = self._worked_out()

@@ -1,7 +1,8 @@
-"""A new job's precision: its sample pictures, what float16 must leave alone, and what the user is told."""
+"""A new job's precision: its sample pictures, what it must keep in float32, and what the user is told."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from tunefarm.core.ends import Preprocessing
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.model import Model
+from tunefarm.core.precision import Precision
 from tunefarm.device.onboard import Port
 from tunefarm.device.onboard.ends import input_size, takes_no_picture
 
@@ -21,10 +23,10 @@ MOST_SAMPLES = 16
 
 
 @dataclass(frozen=True)
-class HalfChoice:
-    kept: frozenset[str] = frozenset()
-    notes: tuple[str, ...] = ()
-    samples: tuple["Array", ...] = ()
+class PrecisionChoice:
+    kept: frozenset[str]
+    notes: tuple[str, ...]
+    samples: tuple["Array", ...]
 
 
 def _pictures() -> ModuleType:
@@ -55,16 +57,16 @@ def _read(samples: str, model: Model, network: "Network") -> tuple[list["Array"]
     return pictures, [f"A sample is left out: {reason}" for reason in folder.skipped[:MOST_SAMPLES]]
 
 
-def choose_kept(model: Model, network: "Network", samples: str | None, shared: Collection[str] = ()) -> HalfChoice:
+def choose_kept(
+    model: Model, network: "Network", precision: Precision, samples: str | None, shared: Collection[str]
+) -> PrecisionChoice:
     """`shared` is what the job behind a shared history kept in float32."""
-    from tunefarm.compiler.rounding.survey import survey
+    from tunefarm.compiler.rounding.policies import POLICIES
     from tunefarm.farm.builders.samples import survey_inputs
 
-    pictures, notes = _read(samples, model, network) if samples else ([], [])
-    if shared:
+    policy = POLICIES[precision]
+    pictures, notes = _read(samples, model, network) if samples and policy.format.is_narrow else ([], [])
+    found = policy.survey(model, network, partial(survey_inputs, model, network, pictures), shared)
+    if found.kept.intersection(shared):
         notes.append("What the history's own job kept in float32 is kept here too.")
-    if not model.has_weights:
-        notes.append("With no weights, float16's range is checked only when they are exported.")
-        return HalfChoice(frozenset(shared), tuple(notes))
-    found = survey(model, network, survey_inputs(model, network, pictures), shared)
-    return HalfChoice(found.kept, (*notes, *found.kept_notes, found.verdict), tuple(pictures))
+    return PrecisionChoice(found.kept, (*notes, *found.kept_notes, *filter(None, [found.verdict])), tuple(pictures))

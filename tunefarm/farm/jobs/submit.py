@@ -23,7 +23,7 @@ from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
 from tunefarm.farm.builders.samples import keep_samples
 from tunefarm.farm.builders.selftests import SelfTestSource
-from tunefarm.farm.jobs.precision import HalfChoice, choose_kept
+from tunefarm.farm.jobs.precision import choose_kept
 from tunefarm.farm.jobs.shared_history import SharedHistory
 from tunefarm.farm.tuning.selection import unmerged_tasks
 from tunefarm.farm.tuning.weights import check_bound
@@ -128,9 +128,7 @@ def create_job(
         check_head(model, spec)
     name = checked_name(database, name, model.name)
     network = Network(model.onnx)
-    choice = HalfChoice()
-    if settings.precision == "float16":
-        choice = choose_kept(model, network, samples, shared.kept if shared else ())
+    choice = choose_kept(model, network, settings.precision, samples, shared.kept if shared else ())
     layers, plan = partition(network, settings.precision, choice.kept)
     if shared:
         shared = shared.renamed(former_workloads(network, settings.precision, choice.kept))

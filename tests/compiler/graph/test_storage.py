@@ -5,13 +5,14 @@ import onnx
 import pytest
 
 from tunefarm.compiler.graph.examples import Graph
-from tunefarm.compiler.graph.halves import stored_in_half
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
+from tunefarm.compiler.graph.storage import narrow_formats
+from tunefarm.core.precision import FLOAT16
 
 
 def halves(g, *outputs, kept=()):
-    return stored_in_half(*partition(Network(g.model(*outputs).onnx), "float16", kept))
+    return set(narrow_formats(*partition(Network(g.model(*outputs).onnx), "float16", kept)))
 
 
 def weights(g, result):
@@ -58,4 +59,4 @@ def test_a_half_output_shares_no_bytes_with_a_float32_one():
     g = Graph()
     y = g.conv(g.input(1, 3, 8, 8), 3, 8)
     flat, half = g.op("Flatten", y), g.op("Cast", y, to=onnx.TensorProto.FLOAT16)
-    assert stored_in_half(*partition(Network(g.model(flat, half).onnx))) == {half}
+    assert narrow_formats(*partition(Network(g.model(flat, half).onnx))) == {half: FLOAT16}

@@ -1,0 +1,95 @@
+"""The format in which each of a model's tensors is stored. docs/float16.md gives the rules and their reasons."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from tunefarm.compiler.graph.definition import Conv, definition_of
+from tunefarm.compiler.graph.fusion import Group
+from tunefarm.compiler.graph.network import PRODUCTS, Network
+from tunefarm.compiler.graph.operators import RESHAPES
+from tunefarm.compiler.graph.plan import Plan
+from tunefarm.core.precision import FLOAT16, FLOAT32, FORMATS, Format, Precision
+from tunefarm.core.tuning import Task
+
+Formats = Mapping[str, Format]
+"""The narrow format of weights and tensors, by name. Any other is stored in its own type."""
+
+_TOWARDS_A_ROOT = RESHAPES | {"Add", "Clip", "GlobalAveragePool", "Max", "ReduceMean", "ReduceSum"}
+
+
+def _from_softmax(network: Network, name: str) -> bool:
+    while (index := network.producer.get(name)) is not None:
+        node = network.nodes[index]
+        if node.op not in RESHAPES and node.op != "Transpose":
+            return node.op == "Softmax"
+        name = node.inputs[0]
+    return False
+
+
+def _before_a_layer(network: Network) -> set[str]:
+    """The rest decode the last layers' results. Weights on a softmax are decoding too: they take a box's mean."""
+    found: set[str] = set()
+    for node in reversed(network.nodes):
+        is_layer = node.op in PRODUCTS and not (
+            node.inputs[1] in network.constants and _from_softmax(network, node.inputs[0])
+        )
+        if is_layer or found.intersection(node.outputs):
+            found.update(node.inputs)
+    return found
+
+
+def _delicate(network: Network) -> set[str]:
+    """What a softmax reads; and in a norm that is spelt out, everything from the squares to the root of their sum."""
+    found = {node.inputs[0] for node in network.nodes if node.op in ("Softmax", "LogSoftmax")}
+    sums: set[str] = set()
+    for node in reversed(network.nodes):
+        if node.op == "Sqrt":
+            sums.add(node.inputs[0])
+        elif node.op in _TOWARDS_A_ROOT and node.outputs[0] in sums:
+            sums.update(node.inputs)
+    return found | sums
+
+
+def _may_be_narrow(network: Network, groups: Sequence[Group], plan: Plan) -> set[str]:
+    """Weights, and tensors by the names that own their bytes. A kept tensor keeps its readers' weights too."""
+    upstream = _before_a_layer(network)
+    kept = set(map(plan.tensor, plan.kept))
+    found: set[str] = set()
+    guarded: set[str] = set()
+    for group in (group for group in groups if group.operator):
+        for name in (*group.reads(network), *network.nodes[group.members[-1]].outputs):
+            is_tensor = name in upstream and name not in network.constants
+            if is_tensor and network.types[name].dtype == FLOAT32.dtype and not _from_softmax(network, name):
+                found.add(plan.tensor(name))
+        if isinstance(conv := group.operator, Conv) and conv.weights in upstream:
+            found.add(conv.weights)
+            # A kernel with narrow weights may narrow its input as well.
+            if plan.tensor(conv.source) in kept or _from_softmax(network, conv.source):
+                guarded.add(conv.weights)
+    wide = set(map(plan.tensor, (*network.inputs, *network.outputs, *_delicate(network))))
+    return found - wide - kept - guarded
+
+
+def choose_formats(network: Network, groups: Sequence[Group], plan: Plan, precision: Precision) -> Formats:
+    """For a plan that has its aliases and what is kept in float32, but no calls yet."""
+    owners = dict.fromkeys(map(plan.tensor, network.half_ports), FLOAT16)
+    if FORMATS[precision].is_narrow:
+        owners |= dict.fromkeys(_may_be_narrow(network, groups, plan), FORMATS[precision])
+    return owners | {name: owners[plan.tensor(name)] for name in plan.aliases if plan.tensor(name) in owners}
+
+
+def precision_of(tasks: Iterable[Task]) -> Precision:
+    return next((definition_of(task).precision for task in tasks), "float32")
+
+
+def narrow_formats(tasks: Iterable[Task], plan: Plan) -> Formats:
+    """What a job's kernels take or give in a narrow format: the owners of bytes, and their parts."""
+    definitions = {task.workload: definition_of(task) for task in tasks}
+    found = {}
+    for call in plan.calls:
+        definition = definitions[call.workload]
+        arguments = zip(call.inputs + call.outputs, definition.inputs + definition.outputs, strict=True)
+        for name, argument in (pair for pair in arguments if pair[1].format.is_narrow):
+            found[plan.tensor(name)] = argument.format
+            if argument != argument.whole:
+                found[name] = argument.format
+    return found
