@@ -152,4 +152,4 @@ def run(libraries, build, check):
     try:
         return Outcome(board.error_of(runtime, build, check), bool(flag.any()))
     except NativeError as error:
-        raise driver.failure or error from None
+        raise driver.failure or Fault(f"The runtime failed: {error}") from None

@@ -12,6 +12,7 @@ from tests.compiler.variants.draws import as_parts, chain_task
 from tests.ptx.cases import CUDA_VARIANTS, PRECISIONS, TARGETS, Case, draw, examples_for, offers
 from tests.ptx.gpu import InterpretedGpu
 from tests.ptx.opcodes import Fault
+from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.core.errors import Rejected
@@ -31,7 +32,8 @@ def cases(names, rng):
             if tasks and rng.random() < 0.5:
                 tasks = [task for task in random_tasks(precision, rng) if offers(name, task, device)] or tasks
             if rng.random() < 0.2:
-                tasks = [task for task in map(as_parts, tasks) if offers(name, task, device)]
+                unmerged = (task for task in tasks if not definition_of(task).parts)
+                tasks = [task for task in map(as_parts, unmerged) if offers(name, task, device)] or tasks
             if drawn := draw(name, tasks, device, rng):
                 yield Case(*drawn, device, nvrtc)
                 break
