@@ -31,7 +31,7 @@ def test_hashes_stay_and_loops_change_only_with_a_new_revision(name):
 
 
 def test_the_pins_notice_a_change_in_a_shared_helper(monkeypatch):
-    pin = current_pins("gpu_gemm")[0]
+    pin = current_pins("gpu_staged")[0]
     finish = kernel_body.KernelBody.finish
     monkeypatch.setattr(kernel_body.KernelBody, "finish", lambda body, value, *at: finish(body, value * value, *at))
     assert hashes(*pin[:5])[2] != pin[7]

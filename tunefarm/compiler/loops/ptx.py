@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from tunefarm.compiler.loops.nest import Buffer, Expr
+from tunefarm.target.instructions import Instruction
 
 Place = tuple[Buffer, Expr]
 """A buffer and an element's index in it."""
@@ -90,7 +91,7 @@ load_matrices = _Function(
 
 _MMA = "A *sums, int s, const B *left, int l, const C *right, int r"
 
-mma_m16n8k16 = _Function(
+_mma_m16n8k16 = _Function(
     "tf_mma_m16n8k16",
     _MMA,
     """\
@@ -101,7 +102,7 @@ mma_m16n8k16 = _Function(
 """,
 )
 
-mma_m8n8k4 = _Function(
+_mma_m8n8k4 = _Function(
     "tf_mma_m8n8k4",
     _MMA,
     """\
@@ -112,6 +113,11 @@ mma_m8n8k4 = _Function(
                : "r"(left[l]), "r"(left[l + 1]), "r"(right[r]), "r"(right[r + 1]));
 """,
 )
+
+MMA: dict[Instruction | None, _Function] = {
+    Instruction.MMA_M8N8K4: _mma_m8n8k4,
+    Instruction.MMA_M16N8K16: _mma_m16n8k16,
+}
 
 fma_pair = _Function(
     "tf_fma_pair",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tunefarm.compiler.graph.examples import layer_task
 from tunefarm.compiler.graph.known_answer import known_answer_task
-from tunefarm.compiler.variants.cuda.staged.tiling import Prefetch
+from tunefarm.compiler.variants.cuda.product.tiling import Prefetch
 from tunefarm.compiler.variants.registry import variant_that_multiplies_by
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device

@@ -1,6 +1,7 @@
 """Every variant, and the only place that names one. docs/kernels.md says how to add or change one."""
 
 import pkgutil
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,15 +29,15 @@ from tunefarm.compiler.variants.cpu.together.space import Sharing
 from tunefarm.compiler.variants.cpu.winograd.space import Winograd
 from tunefarm.compiler.variants.cuda.batched.space import GpuBatched
 from tunefarm.compiler.variants.cuda.chain.space import GpuChained
+from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
-from tunefarm.compiler.variants.cuda.gemm.space import GpuGemm
 from tunefarm.compiler.variants.cuda.norm.space import GpuNorm
 from tunefarm.compiler.variants.cuda.plain.space import GpuCopy, GpuPlain
+from tunefarm.compiler.variants.cuda.product.atoms import FLOATS, HALF2, M8N8K4, M16N8K16, Atom
+from tunefarm.compiler.variants.cuda.product.tiling import Prefetch
 from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
-from tunefarm.compiler.variants.cuda.staged.space import FusedWinograd, Staged, StagedWinograd
-from tunefarm.compiler.variants.cuda.staged.tiling import FLOATS, HALF2, M8N8K4, M16N8K16, Atom, Prefetch
 from tunefarm.compiler.variants.cuda.together.space import GpuSharing
-from tunefarm.compiler.variants.cuda.winograd.space import GpuWinograd
+from tunefarm.compiler.variants.cuda.winograd.space import FusedWinograd, GpuWinograd
 from tunefarm.compiler.variants.variant import Knob, Traits, Variant
 from tunefarm.core.device import Device
 from tunefarm.core.errors import TunefarmError
@@ -98,8 +99,9 @@ def _single(definition: Definition, _: Device) -> bool:
 
 
 def _offers(atom: Atom, definition: Definition, device: Device) -> bool:
+    """Half weights get the fastest instruction that works for them, and float32's multiply-add if none does."""
     assert device.gpu is not None
-    return atom.storage == definition.weights and atom.instruction in (None, half_multiplier(device.gpu))
+    return atom.instruction == (None if definition.weights == SINGLE else half_multiplier(device.gpu))
 
 
 _SIZE, _SWITCH = Knob(), Knob(0, 1)
@@ -114,27 +116,29 @@ _GENERIC = {**_SHARED, "sum_outside": Knob(0, 1, neutral=0)}
 _THREADS = {"threads": Knob(most=MAX_THREADS)}
 _LANES = {**_THREADS, "lanes": Knob(1, FLOAT4, neutral=1)}
 _RUNS = {"run": _SIZE, **_LANES}
-_PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SIZE, "prefetch": _SWITCH}
 _GPU_DIRECT = {**_TILE, **_THREADS, "unrolled": Knob(0, 1, neutral=0)}
-_GPU_WINOGRAD = {**_PRODUCT, "copy_sums": Knob(0, 1, neutral=0)}
-_STAGES = {**_PRODUCT, "prefetch": Knob(0, max(Prefetch)), "stages": Knob(1, 4)}
+_PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SIZE}
+_PRODUCT |= {"prefetch": Knob(0, max(Prefetch)), "stages": Knob(1, 4)}
 _CHAIN = {**_TILE, "expand_rows": _SIZE, "run": _SIZE}
 _CPU_CHAIN = {**_CHAIN, "expand_columns": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, "strips": _SIZE}
 _CPU_CHAIN |= {"by_panel": _SWITCH}
 _GPU_CHAIN = {**_CHAIN, "height": _SIZE, "width": _SIZE, "step": _SIZE, **_THREADS}
 _METHODS = {
-    Staged: (_conv, {**_STAGES, "split": Knob(1, 16)}, "loops:kernel"),
-    StagedWinograd: (_conv3x3, _STAGES, "winograd:kernel"),
-    FusedWinograd: (_conv3x3, _STAGES, "winograd:fused_kernel"),
+    GpuConv: (_conv, {**_PRODUCT, "split": Knob(1, 16)}, "cuda.conv.loops:kernel"),
+    GpuWinograd: (_conv3x3, _PRODUCT, "cuda.winograd.loops:kernel"),
+    FusedWinograd: (_conv3x3, _PRODUCT, "cuda.winograd.loops:fused_kernel"),
 }
 _ATOMS: dict[str, Atom] = {}
 
 
-def _staged(name: str, revision: int, method: type[Staged], atom: Atom, **fixed: Any) -> Variant:
-    (accepts, knobs, loops), _ATOMS[name] = _METHODS[method], atom
-    knobs = {**knobs, "interleave": _SWITCH} if atom == HALF2 else knobs
-    choices = partial(method, atom=atom, **fixed)
-    return Variant(name, revision, accepts, knobs, choices, f"cuda.staged.{loops}", partial(_offers, atom))
+def _product(name: str, revision: int, method: type[GpuConv], atom: Atom, **fixed: Any) -> Variant:
+    accepts, knobs, loops = _METHODS[method]
+    if atom == HALF2:
+        knobs = {**knobs, "interleave": _SWITCH}
+    elif method == GpuWinograd:
+        knobs = {**knobs, "copy_sums": Knob(0, 1, neutral=0)}
+    _ATOMS[name] = atom
+    return Variant(name, revision, accepts, knobs, partial(method, atom=atom, **fixed), loops, partial(_offers, atom))
 
 
 _ALL = (
@@ -150,25 +154,20 @@ _ALL = (
     Variant("together", 1, _together, {**_TILE, "block": _SIZE}, Sharing, "cpu.together.loops:kernel"),
     Variant("generic", 4, _other, _GENERIC, Generic, "cpu.plain.loops:generic_kernel"),
     Variant("gpu_direct", 1, _conv, _GPU_DIRECT, GpuDirect, "cuda.direct.loops:kernel"),
-    Variant("gpu_gemm", 1, _conv, _PRODUCT, GpuGemm, "cuda.gemm.loops:kernel"),
-    Variant("gpu_winograd2", 1, _conv3x3, _GPU_WINOGRAD, partial(GpuWinograd, size=2), "cuda.winograd.loops:kernel"),
-    Variant(
-        "gpu_winograd4", 1, _conv3x3, _GPU_WINOGRAD, partial(GpuWinograd, size=4), "cuda.winograd.loops:kernel", _single
-    ),
-    _staged("gpu_staged", 1, Staged, FLOATS),
-    _staged("gpu_staged_winograd2", 1, StagedWinograd, FLOATS),
-    _staged("gpu_staged_winograd4", 1, StagedWinograd, FLOATS, size=4),
-    _staged("gpu_fused_winograd", 1, FusedWinograd, FLOATS),
-    _staged("gpu_half2", 1, Staged, HALF2),
-    _staged("gpu_half2_winograd", 1, StagedWinograd, HALF2),
-    _staged("gpu_half2_fused_winograd", 1, FusedWinograd, HALF2),
-    _staged("gpu_mma_m8n8k4", 1, Staged, M8N8K4),
-    _staged("gpu_mma_m16n8k16", 1, Staged, M16N8K16),
+    _product("gpu_staged", 1, GpuConv, FLOATS),
+    _product("gpu_staged_winograd2", 1, GpuWinograd, FLOATS),
+    replace(_product("gpu_staged_winograd4", 1, GpuWinograd, FLOATS, size=4), offered=_single),
+    replace(_product("gpu_fused_winograd", 1, FusedWinograd, FLOATS), offered=_single),
+    _product("gpu_half2", 1, GpuConv, HALF2),
+    _product("gpu_half2_winograd", 1, GpuWinograd, HALF2),
+    _product("gpu_half2_fused_winograd", 1, FusedWinograd, HALF2),
+    _product("gpu_mma_m8n8k4", 1, GpuConv, M8N8K4),
+    _product("gpu_mma_m16n8k16", 1, GpuConv, M16N8K16),
     Variant("gpu_depthwise", 1, _depthwise, _RUNS, GpuSliding, "cuda.sliding.loops:kernel"),
     Variant("gpu_pool", 1, _pool, {**_RUNS, **_BY_ROWS}, GpuSliding, "cuda.sliding.loops:kernel"),
     Variant("gpu_copy", 1, _join, _LANES, GpuCopy, "cuda.plain.loops:copy_kernel"),
     Variant("gpu_norm", 1, _norm, {**_THREADS, "team": _SIZE}, GpuNorm, "cuda.norm.loops:kernel"),
-    Variant("gpu_batched", 1, _batched, _PRODUCT, GpuBatched, "cuda.batched.loops:kernel"),
+    Variant("gpu_batched", 2, _batched, _PRODUCT, GpuBatched, "cuda.batched.loops:kernel"),
     Variant("gpu_chain", 1, _chain, _GPU_CHAIN, GpuChained, "cuda.chain.loops:kernel"),
     Variant("gpu_together", 1, _together, {**_TILE, **_THREADS}, GpuSharing, "cuda.together.loops:kernel"),
     Variant("gpu_generic", 3, _other, _THREADS, GpuPlain, "cuda.plain.loops:generic_kernel"),
@@ -181,7 +180,7 @@ def revisions() -> dict[str, int]:
 
 
 def variant_that_multiplies_by(instruction: Instruction | None) -> Variant:
-    """The first staged one, which is a plain product."""
+    """The first, which is the implicit product."""
     return next(VARIANTS[name] for name, atom in _ATOMS.items() if atom.instruction == instruction)
 
 
@@ -210,7 +209,7 @@ def peak_multiple(variant: str, device: Device) -> float:
     atom = _ATOMS.get(variant, FLOATS)
     if atom.per_cycle and device.gpu:
         return atom.per_cycle / multiprocessor(device.gpu.arch).cores
-    return atom.storage.lanes / SINGLE.lanes
+    return atom.inputs.lanes / SINGLE.lanes
 
 
 def real_flops(task: Task, schedule: Schedule, device: Device) -> int:

@@ -1,6 +1,6 @@
 """Batched products on a GPU, read and written where they lie. Attention is two of them, with a softmax between."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from tunefarm.compiler.graph.definition import Attention, BatchedProduct
 from tunefarm.compiler.graph.sizes import FLOAT4
@@ -9,41 +9,58 @@ from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.compiler.loops.matrices import finished, index_in
 from tunefarm.compiler.loops.nest import Buffer, Expr
 from tunefarm.compiler.loops.norm import softmax
-from tunefarm.compiler.variants.cuda.batched.space import SOFTMAX_THREADS, GpuBatched, shape_of, softmax_of
-from tunefarm.compiler.variants.cuda.gemm.product import Product, multiply
-from tunefarm.compiler.variants.cuda.gemm.space import Tiling
+from tunefarm.compiler.variants.cuda.batched.space import SOFTMAX_THREADS, GpuBatched, softmax_of
+from tunefarm.compiler.variants.cuda.conv_matrix import Sums
 from tunefarm.compiler.variants.cuda.norm.loops import team_each
+from tunefarm.compiler.variants.cuda.product.block import Block, Loader, each_block
+from tunefarm.compiler.variants.cuda.product.loaders import Found, GatheredColumns, GatheredRows, rows_in_chunks
+from tunefarm.compiler.variants.cuda.product.tiling import ProductTiling
 from tunefarm.compiler.variants.variant import Knobs
 
 
-def _multiply(body: KernelBody, buffers: Mapping[str, Buffer], product: BatchedProduct, knobs: Knobs) -> None:
+def _left(block: Block, source: Buffer, product: BatchedProduct) -> Loader:
+    tiling = block.tiling
+
+    def value_at(row: Expr, depth: Expr) -> Found:
+        return True, index_in(product.left, product, block.batch, row, depth)
+
+    def chunk_at(row: Expr, step: Expr, chunk: Expr) -> Found:
+        return value_at(row, step * tiling.step + chunk * tiling.lanes)
+
+    if tiling.shape.aligned:
+        return rows_in_chunks(block, source, chunk_at)
+    return GatheredRows(block, source, value_at, along_depth=product.left.steps[-1] == 1)
+
+
+def _multiply(body: KernelBody, buffers: Mapping[str, Buffer], product: BatchedProduct, tiling: ProductTiling) -> None:
     nest, result = body.nest, product.result
+    with each_block(nest, tiling) as block:
 
-    def left_at(batch: Expr, row: Expr, step: Expr, depth: Expr) -> tuple[Expr, Expr]:
-        return True, index_in(product.left, product, batch, row, step * knobs["step"] + depth)
+        def right_at(column: Expr, depth: Expr) -> Found:
+            return True, index_in(product.right, product, block.batch, depth, column)
 
-    def right_at(batch: Expr, depth: Expr, column: Expr) -> Expr:
-        return index_in(product.right, product, batch, depth, column)
+        def put(row: Expr, first: Expr, sums: Sums) -> None:
+            for lane in range(FLOAT4):
+                with nest.when(lane == 0 or product.columns % FLOAT4 == 0 or first + lane < product.columns):
+                    place = block.batch, row, first + lane
+                    value = finished(body, product, sums(0, lane), *place)
+                    nest.store(buffers[result.source], index_in(result, product, *place), value)
 
-    def put(batch: Expr, row: Expr, first: Expr, sums: Callable[[int, Expr], Expr]) -> None:
-        for lane in range(FLOAT4):
-            with nest.when(lane == 0 or product.columns % FLOAT4 == 0 or first + lane < product.columns):
-                value = finished(body, product, sums(0, lane), batch, row, first + lane)
-                nest.store(buffers[result.source], index_in(result, product, batch, row, first + lane), value)
-
-    left, right = buffers[product.left.source], buffers[product.right.source]
-    multiply(nest, Product(left, left_at, right, put, right_at), Tiling(shape_of(product), knobs))
+        left = _left(block, buffers[product.left.source], product)
+        block.multiply(left, GatheredColumns(block, buffers[product.right.source], right_at))
+        block.write(put)
 
 
 def kernel(choices: GpuBatched, knobs: Knobs) -> Kernel:
     body, operator = KernelBody(choices.definition, choices.device), choices.operator
+    tilings = [product.tiling(knobs) for product in choices.products]
     if isinstance(operator, Attention):
         norm, size = softmax_of(operator)
         scores = body.nest.scratch("scores", norm.outer * norm.size, scope="global")
-        _multiply(body, {**body.buffers, "": scores}, operator.scores, knobs)
+        _multiply(body, {**body.buffers, "": scores}, operator.scores, tilings[0])
         with team_each(body.nest, norm, SOFTMAX_THREADS, size) as (team, line):
             softmax(body, team, scores, scores, lambda key: line * norm.size + key, norm.size)
-        _multiply(body, {**body.buffers, "": scores}, operator.mix, knobs)
+        _multiply(body, {**body.buffers, "": scores}, operator.mix, tilings[1])
     else:
-        _multiply(body, body.buffers, operator, knobs)
+        _multiply(body, body.buffers, operator, tilings[0])
     return body.kernel()

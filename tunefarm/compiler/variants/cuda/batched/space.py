@@ -1,18 +1,18 @@
-"""A batched product on a GPU has the knobs of a tiled one. Attention's two products share them."""
+"""What a batched product adds to the knobs and the estimate of a product. Attention's two share their knobs."""
+
+from functools import cached_property
 
 from tunefarm.compiler.graph.definition import Attention, BatchedProduct, Norm
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES
-from tunefarm.compiler.variants.cuda.gemm.space import Costs, Shape, Tiling, legal_tiling, product_traits, tilings_for
 from tunefarm.compiler.variants.cuda.launch import OnGpu
 from tunefarm.compiler.variants.cuda.norm.space import norm_launch
+from tunefarm.compiler.variants.cuda.product.atoms import FLOATS
+from tunefarm.compiler.variants.cuda.product.space import LoadCost, ProductChoices, Totals
+from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, ProductTiling, Shape
 from tunefarm.compiler.variants.variant import Knobs, Traits
-from tunefarm.target.limits import WARP
+from tunefarm.target.limits import WARP, ceil_div
 
 SOFTMAX_THREADS = 128
-
-
-def shape_of(product: BatchedProduct) -> Shape:
-    return Shape(product.batches, product.rows, product.columns, product.depth, 1, 1)
 
 
 def softmax_of(attention: Attention) -> tuple[Norm, int]:
@@ -22,25 +22,46 @@ def softmax_of(attention: Attention) -> tuple[Norm, int]:
     return Norm("", scores.batches * scores.rows, scores.columns, 1, "softmax"), team
 
 
+class _Product(ProductChoices[BatchedProduct]):
+    @cached_property
+    def shape(self) -> Shape:
+        product = self.operator
+        *outer_steps, depth_step = product.left.steps
+        starts = product.left.first, product.depth, *outer_steps
+        aligned = depth_step == 1 and all(start % self.atom.inputs.lanes == 0 for start in starts)
+        return Shape(product.batches, product.rows, product.columns, product.depth, aligned, converted=True)
+
+    def _left_cost(self, tiling: ProductTiling) -> LoadCost:
+        turns = ceil_div(tiling.left_units, tiling.threads)
+        return LoadCost(turns * (5 if self.shape.aligned else 4 * tiling.lanes), turns * (CHUNK_WORDS + 2))
+
+    def _right_cost(self, tiling: ProductTiling) -> LoadCost:
+        turns = ceil_div(tiling.right_units, tiling.threads)
+        return LoadCost(turns * 4 * tiling.lanes, turns * 2 * CHUNK_WORDS)
+
+    def _totals(self, tiling: ProductTiling) -> Totals:
+        shape = self.shape
+        left = shape.batches * shape.rows * shape.depth
+        values = left + shape.batches * (shape.depth + shape.rows) * shape.columns
+        return Totals(self.operator.multiplications, left, values * FLOAT_BYTES, 4)
+
+
 class GpuBatched(OnGpu[BatchedProduct | Attention]):
+    @cached_property
+    def products(self) -> list[_Product]:
+        return [_Product(self.definition, product, self.device, FLOATS) for product in self.operator.products]
+
     def is_legal(self, knobs: Knobs) -> bool:
-        return legal_tiling(Tiling(shape_of(self.operator.products[0]), knobs))
+        return all(product.is_legal(knobs) for product in self.products)
 
     def members(self) -> list[dict[str, int]]:
-        shape = shape_of(self.operator.products[0])
-        # However small the product, a block is a warp.
-        return tilings_for(shape._replace(rows=max(shape.rows, 16)), self.gpu)
+        """Those that suit either product."""
+        either = {tuple(knobs.values()): knobs for product in self.products for knobs in product.members()}
+        return [knobs for knobs in either.values() if all(one.has_room(one.tiling(knobs)) for one in self.products)]
 
     def estimate(self, knobs: Knobs) -> Traits:
-        each, operator = [], self.operator
-        for product in operator.products:
-            shape = shape_of(product)
-            left, right = shape.rows * shape.depth, shape.depth * shape.columns
-            moved = shape.batches * (left + right + shape.rows * shape.columns) * FLOAT_BYTES
-            # Neither matrix is packed, so each load takes one value.
-            addressing = 4 + 4 * knobs["columns"] * knobs["threads_across"] / (knobs["rows"] * knobs["threads_down"])
-            costs = Costs(product.multiplications, left, FLOAT_BYTES, addressing, moved)
-            each.append(product_traits(Tiling(shape, knobs), self.gpu, costs))
+        operator = self.operator
+        each = [product.traits(product.tiling(knobs)) for product in self.products]
         cycles = sum(traits.cycles for traits in each)
         if isinstance(operator, Attention):
             norm, team = softmax_of(operator)

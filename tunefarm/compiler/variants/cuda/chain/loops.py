@@ -11,7 +11,7 @@ from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, digits, moved_back
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest, both, larger, load, smaller
 from tunefarm.compiler.loops.sliding import SlidingWindow
-from tunefarm.compiler.variants.cuda.chain.space import GpuChained, Tiling
+from tunefarm.compiler.variants.cuda.chain.space import ChainTiling, GpuChained
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, store_quad
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
@@ -45,7 +45,7 @@ def _add_product(
 class _Chain:
     """Each phase is a loop over the threads, and TVM puts the barriers between them."""
 
-    def __init__(self, body: PartedBody, choices: GpuChained, tiling: Tiling) -> None:
+    def __init__(self, body: PartedBody, choices: GpuChained, tiling: ChainTiling) -> None:
         self.nest, self.tiling, self.window, chain = body.nest, tiling, choices.window, choices.operator
         self.expand = body.parts[0] if chain.expand else None
         self.middle = body.parts[1 if chain.expand else 0]
@@ -189,5 +189,5 @@ class _Chain:
 
 def kernel(choices: GpuChained, knobs: Knobs) -> Kernel:
     body = PartedBody(choices.definition, choices.device)
-    _Chain(body, choices, Tiling(choices, knobs)).emit()
+    _Chain(body, choices, ChainTiling(choices, knobs)).emit()
     return body.kernel()

@@ -14,7 +14,7 @@ _INSTRUCTIONS_TO_FINISH = 6
 _BARRIER_INSTRUCTIONS = 30
 
 
-class Tiling:
+class ChainTiling:
     """A block's share of a chain: a patch of pixels, whose middle channels it takes `step` at a time."""
 
     def __init__(self, choices: "GpuChained", knobs: Knobs) -> None:
@@ -58,18 +58,18 @@ class GpuChained(OnGpu[Chain]):
     def is_legal(self, knobs: Knobs) -> bool:
         if knobs["step"] % FLOAT4 or self.channels % knobs["step"] or knobs["columns"] % FLOAT4:
             return False
-        tiling, (height, width) = Tiling(self, knobs), self.window.output
+        tiling, (height, width) = ChainTiling(self, knobs), self.window.output
         inside = tiling.height <= height and tiling.run <= tiling.width <= width
         return inside and math.prod(tiling.projecting) <= tiling.threads and tiling.shared_bytes <= MAX_SHARED_BYTES
 
-    def _registers(self, tiling: Tiling) -> int:
+    def _registers(self, tiling: ChainTiling) -> int:
         expanding = (tiling.expand_rows + 1) * (tiling.expand_columns + FLOAT4) if self.operator.expand else 0
         sliding = (2 * tiling.run + min(4, self.window.kernel[1])) * FLOAT4
         return tiling.rows * tiling.columns + max(expanding, sliding, tiling.rows * FLOAT4 + tiling.columns) + 30
 
     def _is_sensible(self, knobs: Knobs) -> bool:
         """Twice the estimated registers must fit, so that ptxas never has to spill to launch the block."""
-        tiling = Tiling(self, knobs)
+        tiling = ChainTiling(self, knobs)
         registers = min(255, 2 * self._registers(tiling))
         fits = multiprocessor(self.gpu.arch).resident_blocks(tiling.threads, registers, tiling.shared_bytes)
         return fits > 0 and tiling.rows < 2 * tiling.pixels
@@ -97,7 +97,7 @@ class GpuChained(OnGpu[Chain]):
             keeps=self._is_sensible,
         )
 
-    def _step_instructions(self, tiling: Tiling) -> float:
+    def _step_instructions(self, tiling: ChainTiling) -> float:
         def product(depth: int, rows: int, columns: int) -> float:
             return depth * (rows * columns + _INSTRUCTIONS_A_LOAD * (rows + columns) / FLOAT4)
 
@@ -117,7 +117,7 @@ class GpuChained(OnGpu[Chain]):
         return total
 
     def estimate(self, knobs: Knobs) -> Traits:
-        tiling, definition, (height, width) = Tiling(self, knobs), self.definition, self.window.output
+        tiling, definition, (height, width) = ChainTiling(self, knobs), self.definition, self.window.output
         patches, steps = math.prod(tiling.patches), tiling.steps if self.operator.project else 1
         weights = sum(definition.argument(name).size for name in definition.convolutions) * definition.weights.bytes
         launch = Launch(

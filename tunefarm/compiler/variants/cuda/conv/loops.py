@@ -1,4 +1,4 @@
-"""Convolution as a staged product, whose sum may be split among blocks."""
+"""Convolution as an implicit matrix product, whose sum may be split among blocks."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,26 +9,19 @@ from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, digits
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr
+from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, Sums, store_quad
-from tunefarm.compiler.variants.cuda.staged.atoms import MULTIPLIERS
-from tunefarm.compiler.variants.cuda.staged.pipeline import (
-    Block,
-    Found,
-    Gathered,
-    Loader,
-    Put,
-    each_block,
-    rows_in_chunks,
-)
-from tunefarm.compiler.variants.cuda.staged.space import Staged
-from tunefarm.compiler.variants.cuda.staged.tiling import Tiling
+from tunefarm.compiler.variants.cuda.product.block import Block, Loader, Put, each_block
+from tunefarm.compiler.variants.cuda.product.loaders import Found, GatheredRows, Packed, rows_in_chunks
+from tunefarm.compiler.variants.cuda.product.multipliers import multiplier_of
+from tunefarm.compiler.variants.cuda.product.tiling import ProductTiling
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 
 _ADDING_THREADS = 128
 
 
-def _pack(matrix: ConvMatrix, tiling: Tiling) -> Buffer:
+def _pack(matrix: ConvMatrix, tiling: ProductTiling) -> Buffer:
     conv = matrix.conv
     if not tiling.shape.aligned:
         # The sum then runs in the weights' own order, so a few channels need no padding for each tap.
@@ -39,7 +32,7 @@ def _pack(matrix: ConvMatrix, tiling: Tiling) -> Buffer:
         ("filter", tiling.panels, tiling.width),
         ("tap", conv.window.taps, 1),
         ("channel", ceil_div(conv.channels // conv.groups, tiling.lanes), tiling.lanes),
-        *MULTIPLIERS[tiling.atom].weight_axes(tiling),
+        *multiplier_of(tiling.atom).weight_axes(tiling),
     )
 
 
@@ -59,13 +52,13 @@ def _left(block: Block, matrix: ConvMatrix) -> Loader:
         return matrix.at(block.batch, row, tap, part * tiling.step + chunk * tiling.lanes)
 
     source = matrix.source.buffer
-    return rows_in_chunks(block, source, chunk_at) if tiling.shape.aligned else Gathered(block, source, value_at)
+    return rows_in_chunks(block, source, chunk_at) if tiling.shape.aligned else GatheredRows(block, source, value_at)
 
 
 class _Parts:
     """Each block's share of a split sum, and the second kernel that adds them up in a fixed order."""
 
-    def __init__(self, matrix: ConvMatrix, tiling: Tiling) -> None:
+    def __init__(self, matrix: ConvMatrix, tiling: ProductTiling) -> None:
         self._matrix, self._nest, self._shape, self._split = matrix, matrix.body.nest, tiling.shape, tiling.split
         self._quads = ceil_div(tiling.shape.columns, FLOAT4)
         self._size = tiling.shape.batches * tiling.shape.rows * self._quads * FLOAT4
@@ -94,12 +87,12 @@ class _Parts:
             self._matrix.put(batch, row, quad * FLOAT4, lambda corner, lane: totals[corner * FLOAT4 + lane])
 
 
-def kernel(choices: Staged, knobs: Knobs) -> Kernel:
+def kernel(choices: GpuConv, knobs: Knobs) -> Kernel:
     body, tiling = KernelBody(choices.definition, choices.device), choices.tiling(knobs)
     matrix = ConvMatrix(body, choices.operator)
     weights, parts = _pack(matrix, tiling), _Parts(matrix, tiling) if tiling.split > 1 else None
     with each_block(body.nest, tiling) as block:
-        block.multiply(_left(block, matrix), weights)
+        block.multiply(_left(block, matrix), Packed(block, weights))
         block.write(parts.put_of(block) if parts else partial(matrix.put, block.batch))
     if parts:
         parts.add_up()

@@ -1,0 +1,65 @@
+"""What a convolution adds to the knobs and the estimate of its product."""
+
+import math
+from functools import cached_property
+
+from tunefarm.compiler.graph.definition import Conv
+from tunefarm.compiler.graph.sizes import FLOAT_BYTES, is_planar
+from tunefarm.compiler.variants.cuda.launch import LAUNCH_CYCLES, moved_bytes
+from tunefarm.compiler.variants.cuda.product.space import LoadCost, ProductChoices, Totals
+from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, ProductTiling, Shape
+from tunefarm.compiler.variants.variant import Knobs, Traits
+from tunefarm.target.limits import WARP, ceil_div
+
+_FEWEST_STEPS_A_PART = 4
+
+
+class GpuConv(ProductChoices[Conv]):
+    @cached_property
+    def shape(self) -> Shape:
+        conv = self.operator
+        sizes = conv.groups, conv.batch * math.prod(conv.window.output), conv.filters // conv.groups, conv.depth
+        return Shape(*sizes, self._aligned, conv.fold, converted=self._widens)
+
+    @property
+    def _widens(self) -> bool:
+        return self.definition.weights != self.atom.inputs
+
+    @property
+    def _aligned(self) -> bool:
+        conv, inputs = self.operator, self.atom.inputs
+        loadable = self.definition.argument(conv.source).storage in (inputs, self.definition.weights)
+        whole = conv.channels // conv.groups % inputs.lanes == 0
+        return loadable and whole and not is_planar(self.definition, conv.source)
+
+    def _variations(self, knobs: dict[str, int], tiling: ProductTiling) -> list[dict[str, int]]:
+        """A sum is split only where the blocks would otherwise leave much of the GPU idle."""
+        warps, room = tiling.blocks * ceil_div(tiling.threads, WARP), 8 * self.gpu.sms
+        useful = [n for n in (2, 4, 8) if warps * n <= 2 * room and tiling.steps >= n * _FEWEST_STEPS_A_PART]
+        return [{**knobs, "split": split} for split in (1, *useful)]
+
+    def _left_cost(self, tiling: ProductTiling) -> LoadCost:
+        conv, turns = self.operator, ceil_div(tiling.left_units, tiling.threads)
+        if not self.shape.aligned:
+            return LoadCost(turns * tiling.lanes * (8 if conv.window.taps == 1 else 22), turns * (CHUNK_WORDS + 6))
+        shared_tap = conv.channels // conv.groups % tiling.step == 0
+        addressing = 5 * turns if conv.window.taps == 1 else 12 * turns + (15 if shared_tap else 30)
+        return LoadCost(addressing, turns * (tiling.held_words + 2 + (conv.window.taps > 1)))
+
+    def _with(self, moved: float, writing: float, other_cycles: float = 0) -> Totals:
+        conv = self.operator
+        multiplications = conv.batch * math.prod(conv.window.output) * conv.filters * conv.depth
+        return Totals(multiplications, self.definition.argument(conv.source).size, moved, writing, other_cycles)
+
+    def _totals(self, tiling: ProductTiling) -> Totals:
+        writing = (5 + 2 * len(self.definition.steps)) / self.shape.fold
+        if tiling.split == 1:
+            return self._with(moved_bytes(self.definition), writing)
+        parts = tiling.split * self.shape.batches * self.shape.rows * self.shape.columns * FLOAT_BYTES
+        return self._with(moved_bytes(self.definition) + parts, writing, LAUNCH_CYCLES + parts / self._bandwidth)
+
+    def estimate(self, knobs: Knobs) -> Traits:
+        conv, shape, tiling = self.operator, self.shape, self.tiling(knobs)
+        packed_depth = ceil_div(shape.depth, tiling.lanes) * tiling.lanes
+        packed = shape.batches * shape.points * tiling.panels * tiling.width * packed_depth
+        return self.traits(tiling)._replace(added_weights=packed - conv.filters * conv.depth)

@@ -1,1 +1,0 @@
-"""Convolution as a matrix product through shared memory."""

@@ -1,0 +1,199 @@
+"""The ways in which a product's left and right matrices come into shared memory."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
+
+from tunefarm.compiler.loops import ptx
+from tunefarm.compiler.loops.kernel_body import digits
+from tunefarm.compiler.loops.nest import Buffer, Expr, both, load_if, smaller
+from tunefarm.compiler.variants.cuda.product.block import Block, Loader
+from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS
+from tunefarm.target.limits import ceil_div
+
+Found = tuple[Expr, Expr]
+"""Whether a value exists, and its index."""
+
+
+class _Chunks(Loader):
+    """A matrix in whole chunks. Halves are widened for an atom that takes floats."""
+
+    @property
+    def _widens(self) -> bool:
+        return str(self.source.dtype) != self.tiling.atom.inputs.dtype
+
+    @abstractmethod
+    def _found(self, unit: Expr, step: Expr) -> Found: ...
+
+    @abstractmethod
+    def _place(self, unit: Expr) -> Expr: ...
+
+    def fetch(self, step: Expr) -> None:
+        words = CHUNK_WORDS // 2 if self._widens else CHUNK_WORDS
+        for turn, unit in self.block.shares(self.units):
+            exists, index = self._found(unit, step)
+            self.nest.do(ptx.move(words, (self.held, turn * CHUNK_WORDS), (self.source, index), exists))
+
+    def share(self, stage: Expr) -> None:
+        for turn, unit in self.block.shares(self.units):
+            chunk = self._widened(turn * CHUNK_WORDS) if self._widens else (self.held, turn * CHUNK_WORDS)
+            self.nest.do(ptx.move(CHUNK_WORDS, (self.block.shared, stage + self._place(unit)), chunk))
+
+    def _widened(self, first: Expr) -> ptx.Place:
+        wide = self.nest.scratch("wide", CHUNK_WORDS, dtype="uint32")
+        with self.nest.unrolled(CHUNK_WORDS) as lane:
+            value = ptx.half_of(self.held[first + lane // 2], lane % 2)
+            self.nest.store(wide, lane, tirx.reinterpret("uint32", value))
+        return wide, 0
+
+    def start(self, step: Expr, stage: Expr) -> None:
+        for _, unit in self.block.shares(self.units):
+            exists, index = self._found(unit, step)
+            self.nest.do(ptx.copy_async((self.block.shared, stage + self._place(unit)), (self.source, index), exists))
+
+
+class Packed(_Chunks):
+    """A right matrix of weights, which are packed as they will lie in shared memory."""
+
+    def __init__(self, block: Block, source: Buffer) -> None:
+        super().__init__(block, source, block.tiling.right_units)
+
+    def _found(self, unit: Expr, step: Expr) -> Found:
+        block, tiling = self.block, self.tiling
+        line, lines = tiling.shape.points * tiling.width, ceil_div(tiling.shape.depth, tiling.lanes)
+        offset = step * self.units + unit
+        exists = tiling.split * tiling.steps * tiling.chunks == lines or offset < lines * line
+        return exists, ((block.batch * tiling.panels + block.panel) * lines * line + offset) * tiling.lanes
+
+    def _place(self, unit: Expr) -> Expr:
+        return self.tiling.left_words + unit * CHUNK_WORDS
+
+
+class _Rows(_Chunks):
+    def __init__(self, block: Block, source: Buffer, at: Callable[[Expr, Expr, Expr], Found]) -> None:
+        super().__init__(
+            block, source, block.tiling.left_units >> block.tiling.interleave, CHUNK_WORDS << block.tiling.interleave
+        )
+        self._at = at
+
+    def _found(self, unit: Expr, step: Expr) -> Found:
+        tiling = self.tiling
+        position, chunk = digits(unit, tiling.height, tiling.chunks)
+        exists, index = self._at(self.block.row_at(position), step, chunk)
+        return both(exists, self.block.within(step * tiling.step + chunk * tiling.lanes)), index
+
+    def _place(self, unit: Expr) -> Expr:
+        return self.block.multiplier.left_place(*digits(unit, self.tiling.height, self.tiling.chunks))
+
+
+class _Interleaved(_Rows):
+    """A thread takes the same chunk of two bands, and shares it as two chunks in which each word has both rows."""
+
+    def _chunks(self) -> Iterator[tuple[Expr, Expr, Expr]]:
+        for turn, unit in self.block.shares(self.units):
+            position, chunk = digits(unit, self.tiling.height // 2, self.tiling.chunks)
+            yield turn * 2 * CHUNK_WORDS, position, chunk
+
+    def fetch(self, step: Expr) -> None:
+        band = self.block.multiplier.band
+        for first, position, chunk in self._chunks():
+            for row in (0, 1):
+                source = (position // band * 2 + row) * band + position % band
+                exists, index = self._found(source * self.tiling.chunks + chunk, step)
+                self.nest.do(
+                    ptx.move(CHUNK_WORDS, (self.held, first + row * CHUNK_WORDS), (self.source, index), exists)
+                )
+
+    def share(self, stage: Expr) -> None:
+        nest, held = self.nest, self.held
+        for first, position, chunk in self._chunks():
+            with nest.unrolled(2) as part:
+                mixed = nest.scratch("mixed", CHUNK_WORDS, dtype="uint32")
+                with nest.unrolled(CHUNK_WORDS) as depth:
+                    word = first + part * 2 + depth // 2
+                    nest.store(mixed, depth, ptx.halves_of(held[word], held[word + CHUNK_WORDS], depth % 2))
+                place = self.block.multiplier.left_place(position, part * self.tiling.chunks + chunk)
+                nest.do(ptx.move(CHUNK_WORDS, (self.block.shared, stage + place), (mixed, 0)))
+
+
+def rows_in_chunks(block: Block, source: Buffer, at: Callable[[Expr, Expr, Expr], Found]) -> Loader:
+    """For a left matrix in whole chunks. `at` finds one from its row, its step and its number in the step."""
+    return (_Interleaved if block.tiling.interleave else _Rows)(block, source, at)
+
+
+class _Gathered(Loader):
+    """A matrix of any layout and type, read value by value."""
+
+    def __init__(self, block: Block, source: Buffer, units: int, at: Callable[[Expr, Expr], Found]) -> None:
+        super().__init__(block, source, units)
+        self._at = at
+        self._per_word = self.tiling.lanes // CHUNK_WORDS
+
+    @abstractmethod
+    def _element(self, unit: Expr, step: Expr, word: Expr, lane: int) -> tuple[Expr, Expr]:
+        """Its row of the left matrix or its column of the right one, and its depth."""
+
+    @abstractmethod
+    def _place(self, unit: Expr) -> Expr: ...
+
+    def _value(self, line: Expr, depth: Expr) -> Expr:
+        exists, index = self._at(line, depth)
+        return self.nest.let(load_if(both(exists, self.block.within(depth)), self.source, index))
+
+    def fetch(self, step: Expr) -> None:
+        for turn, unit in self.block.shares(self.units):
+            with self.nest.unrolled(CHUNK_WORDS) as word:
+                values = [self._value(*self._element(unit, step, word, lane)) for lane in range(self._per_word)]
+                bits = ptx.pair_of(*values) if len(values) > 1 else tirx.reinterpret("uint32", values[0])
+                self.nest.store(self.held, turn * CHUNK_WORDS + word, bits)
+
+    def share(self, stage: Expr) -> None:
+        for turn, unit in self.block.shares(self.units):
+            to = self.block.shared, stage + self._place(unit)
+            self.nest.do(ptx.move(CHUNK_WORDS, to, (self.held, turn * CHUNK_WORDS)))
+
+
+class GatheredRows(_Gathered):
+    """A left matrix. `at` finds a value from its row and its depth.
+
+    Neighbouring threads take neighbouring rows, as suits a planar image, or with `along_depth`, the chunks of one row.
+    """
+
+    def __init__(
+        self, block: Block, source: Buffer, at: Callable[[Expr, Expr], Found], along_depth: bool = False
+    ) -> None:
+        super().__init__(block, source, block.tiling.left_units, at)
+        self._along_depth = along_depth
+
+    def _position_and_chunk(self, unit: Expr) -> list[Expr]:
+        if self._along_depth:
+            return digits(unit, self.tiling.height, self.tiling.chunks)
+        return digits(unit, self.tiling.chunks, self.tiling.height)[::-1]
+
+    def _element(self, unit: Expr, step: Expr, word: Expr, lane: int) -> tuple[Expr, Expr]:
+        position, chunk = self._position_and_chunk(unit)
+        depth = step * self.tiling.step + chunk * self.tiling.lanes + word * self._per_word + lane
+        return self.block.row_at(position), depth
+
+    def _place(self, unit: Expr) -> Expr:
+        return self.block.multiplier.left_place(*self._position_and_chunk(unit))
+
+
+class GatheredColumns(_Gathered):
+    """A right matrix that is not packed. `at` finds a value from its column and its depth."""
+
+    def __init__(self, block: Block, source: Buffer, at: Callable[[Expr, Expr], Found]) -> None:
+        super().__init__(block, source, block.tiling.right_units, at)
+
+    def _element(self, unit: Expr, step: Expr, word: Expr, lane: int) -> tuple[Expr, Expr]:
+        tiling, columns = self.tiling, self.tiling.shape.columns
+        axes = ("channel", tiling.chunks, tiling.lanes), *self.block.multiplier.weight_axes(tiling)
+        parts = digits(unit * tiling.lanes + word * self._per_word + lane, *(size for _, size, _ in axes))
+        at = {"filter": self.block.panel * tiling.width, "channel": step * tiling.step}
+        for part, (name, _, axis_step) in zip(parts, axes, strict=True):
+            at[name] += part * axis_step
+        return smaller(at["filter"], columns - 1) if columns % tiling.width else at["filter"], at["channel"]
+
+    def _place(self, unit: Expr) -> Expr:
+        return self.tiling.left_words + unit * CHUNK_WORDS
