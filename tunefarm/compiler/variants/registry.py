@@ -18,7 +18,6 @@ from tunefarm.compiler.graph.definition import (
     Together,
     definition_of,
 )
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.variants.cpu.batched.space import Batched
 from tunefarm.compiler.variants.cpu.chain.space import Chained
 from tunefarm.compiler.variants.cpu.direct.space import Direct
@@ -31,6 +30,7 @@ from tunefarm.compiler.variants.cuda.batched.space import GpuBatched
 from tunefarm.compiler.variants.cuda.chain.space import GpuChained
 from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.norm.space import GpuNorm
 from tunefarm.compiler.variants.cuda.plain.space import GpuCopy, GpuPlain
 from tunefarm.compiler.variants.cuda.product.atoms import FLOATS, HALF2, M8N8K4, M16N8K16, Atom
@@ -41,7 +41,7 @@ from tunefarm.compiler.variants.cuda.winograd.space import FusedWinograd, GpuWin
 from tunefarm.compiler.variants.variant import Knob, Traits, Variant
 from tunefarm.core.device import Device
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.precision import SINGLE
+from tunefarm.core.precision import FLOAT32
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.target.instructions import Instruction, half_multiplier
 from tunefarm.target.limits import MAX_THREADS, multiprocessor
@@ -59,7 +59,7 @@ def _conv3x3(operator: Operator | None) -> bool:
         return False
     window = operator.window
     plain = (window.kernel, window.stride, window.dilation, operator.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    return plain and operator.channels % FLOAT4 == 0 and min(operator.channels, operator.filters) >= 8
+    return plain and operator.channels % FLOAT32.lanes == 0 and min(operator.channels, operator.filters) >= 8
 
 
 def _depthwise(operator: Operator | None) -> bool:
@@ -95,13 +95,13 @@ def _other(operator: Operator | None) -> bool:
 
 
 def _single(definition: Definition, _: Device) -> bool:
-    return definition.weights == SINGLE
+    return definition.weight_format == FLOAT32
 
 
 def _offers(atom: Atom, definition: Definition, device: Device) -> bool:
     """Half weights get the fastest instruction that works for them, and float32's multiply-add if none does."""
     assert device.gpu is not None
-    return atom.instruction == (None if definition.weights == SINGLE else half_multiplier(device.gpu))
+    return atom.instruction == (None if definition.weight_format == FLOAT32 else half_multiplier(device.gpu))
 
 
 _SIZE, _SWITCH = Knob(), Knob(0, 1)
@@ -114,7 +114,7 @@ _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
 _BY_ROWS = {"by_rows": Knob(0, 1, neutral=0)}
 _GENERIC = {**_SHARED, "sum_outside": Knob(0, 1, neutral=0)}
 _THREADS = {"threads": Knob(most=MAX_THREADS)}
-_LANES = {**_THREADS, "lanes": Knob(1, FLOAT4, neutral=1)}
+_LANES = {**_THREADS, "lanes": Knob(1, QUAD, neutral=1)}
 _RUNS = {"run": _SIZE, **_LANES}
 _GPU_DIRECT = {**_TILE, **_THREADS, "unrolled": Knob(0, 1, neutral=0)}
 _PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SIZE}
@@ -209,7 +209,7 @@ def peak_multiple(variant: str, device: Device) -> float:
     atom = _ATOMS.get(variant, FLOATS)
     if atom.per_cycle and device.gpu:
         return atom.per_cycle / multiprocessor(device.gpu.arch).cores
-    return atom.inputs.lanes / SINGLE.lanes
+    return atom.inputs.lanes / FLOAT32.lanes
 
 
 def real_flops(task: Task, schedule: Schedule, device: Device) -> int:

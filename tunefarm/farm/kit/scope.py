@@ -13,7 +13,7 @@ from tunefarm.compiler.graph.examples import LAYERS
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu, Device, Gpu
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.precision import Precision
+from tunefarm.core.precision import FORMATS, Precision
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.target.cross_compiler import OLDEST_GLIBC
 from tunefarm.target.limits import capability
@@ -110,8 +110,8 @@ def timed_schedules(task: Task, scope: Scope) -> tuple[list[Schedule], list[Sche
     """Each rated device's default; and all that are timed, which are those, and others good and poor."""
     defaults = [space_for(task, device).default() for device in scope.rated]
     # In float16 each generation has variants of its own, so they share the layer's schedules.
-    in_half = definition_of(task).precision == "float16"
-    devices, rng = [one.device for one in scope.generations[: None if in_half else 1]], random.Random(0)
+    is_narrow = FORMATS[definition_of(task).precision].is_narrow
+    devices, rng = [one.device for one in scope.generations[: None if is_narrow else 1]], random.Random(0)
     spaces = [space_for(task, device) for device in devices]
     ranked = [schedule for space in spaces for schedule in islice(space.everything(), _RANKED)]
     count = scope.schedules_per_layer

@@ -6,24 +6,25 @@ from functools import reduce
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv
-from tunefarm.compiler.graph.sizes import FLOAT4, load_width
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits, inside
-from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, both, is_half
+from tunefarm.compiler.graph.sizes import load_width
+from tunefarm.compiler.loops.kernel_body import KernelBody, inside, unravel
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, both, format_of
+from tunefarm.compiler.variants.cuda.launch import QUAD
 
 Sums = Callable[[int, Expr], Expr]
 
 
 def store_quad(nest: Nest, buffer: Buffer, index: Callable[[Expr], Expr], value: Callable[[Expr], Expr]) -> None:
     """Four values, each worked out alone, in one aligned store."""
-    finished = nest.scratch("finished", FLOAT4)
-    if is_half(buffer):
+    finished = nest.scratch("finished", QUAD)
+    if format_of(buffer).is_narrow:
         # Written out, since CUDA 10.2 may not unroll a loop that reads halves, and the sums then go to the stack.
-        for lane in range(FLOAT4):
+        for lane in range(QUAD):
             nest.store(finished, lane, value(lane))
     else:
-        with nest.unrolled(FLOAT4) as lane:
+        with nest.unrolled(QUAD) as lane:
             nest.store(finished, lane, value(lane))
-    with nest.vector(FLOAT4) as lane:
+    with nest.vector(QUAD) as lane:
         nest.store(buffer, index(lane), finished[lane])
 
 
@@ -42,12 +43,12 @@ class ConvMatrix:
         conv, window, shrink = self.conv, self.conv.window, 2 if self.conv.pooled else 1
         channel = group * self.channels + channel
         if window.image == window.output == conv.stored and window.taps == 1 and window.stride == (1, 1):
-            batch, pixel = digits(row, conv.batch, self.pixels)
+            batch, pixel = unravel(row, conv.batch, self.pixels)
             return True, self.source.index(batch, pixel, channel)
-        batch, y, x, lower, right = digits(row, conv.batch, *conv.stored, shrink, shrink)
+        batch, y, x, lower, right = unravel(row, conv.batch, *conv.stored, shrink, shrink)
         conditions, place = [], []
         for axis, (output, offset) in enumerate(
-            zip((y * shrink + lower, x * shrink + right), digits(tap, *window.kernel), strict=True)
+            zip((y * shrink + lower, x * shrink + right), unravel(tap, *window.kernel), strict=True)
         ):
             place.append(output * window.stride[axis] + offset * window.dilation[axis] - window.pad[axis])
             furthest = window.reach(axis, window.output[axis]) - 1 - window.pad[axis]
@@ -57,14 +58,14 @@ class ConvMatrix:
     def put(self, group: Expr, row: Expr, column: Expr, sums: Sums) -> None:
         """Finishes four adjacent filters of one pixel."""
         body, nest, output = self.body, self.body.nest, self.body.output
-        batch, pixel = digits(row, self.conv.batch, self.pixels)
-        channel, whole = group * self.filters + column, self.filters % FLOAT4 == 0
+        batch, pixel = unravel(row, self.conv.batch, self.pixels)
+        channel, whole = group * self.filters + column, self.filters % QUAD == 0
 
         def value(lane: Expr) -> Expr:
             return reduce(tirx.max, [sums(corner, lane) for corner in range(self.conv.fold)])
 
         if not whole or output.channel_step != 1:
-            with nest.unrolled(FLOAT4) as lane, nest.when(whole or column + lane < self.filters):
+            with nest.unrolled(QUAD) as lane, nest.when(whole or column + lane < self.filters):
                 body.write(value(lane), batch, pixel, channel + lane)
             return
         store_quad(

@@ -6,8 +6,11 @@ from typing import Generic, NamedTuple, TypeVar
 from tunefarm.compiler.graph.definition import Definition
 from tunefarm.compiler.variants.variant import Traits
 from tunefarm.core.device import Device, Gpu
+from tunefarm.core.precision import FLOAT32
 from tunefarm.target.limits import MAX_SHARED_BYTES, WARP, ceil_div, multiprocessor
 
+QUAD = FLOAT32.lanes
+"""The adjacent channels that a thread computes together, whatever they are stored in: one wide access of its sums."""
 LAUNCH_CYCLES = 5000
 L2_HIT_SHARE = 0.75
 _BLOCK_CYCLES = 60
@@ -65,7 +68,7 @@ class Launch(NamedTuple):
 
 
 def moved_bytes(definition: Definition) -> int:
-    return sum(each.size * each.storage.bytes for each in (*definition.inputs, *definition.outputs))
+    return sum(each.size * each.format.bytes for each in (*definition.inputs, *definition.outputs))
 
 
 def block_sizes(items: int, gpu: Gpu, registers: int) -> list[int]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from tunefarm.compiler.graph.definition import Attention, BatchedProduct
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.compiler.loops.matrices import finished, index_in
@@ -11,6 +10,7 @@ from tunefarm.compiler.loops.nest import Buffer, Expr
 from tunefarm.compiler.loops.norm import softmax
 from tunefarm.compiler.variants.cuda.batched.space import SOFTMAX_THREADS, GpuBatched, softmax_of
 from tunefarm.compiler.variants.cuda.conv_matrix import Sums
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.norm.loops import team_each
 from tunefarm.compiler.variants.cuda.product.block import Block, Loader, each_block
 from tunefarm.compiler.variants.cuda.product.loaders import Found, GatheredColumns, GatheredRows, rows_in_chunks
@@ -40,8 +40,8 @@ def _multiply(body: KernelBody, buffers: Mapping[str, Buffer], product: BatchedP
             return True, index_in(product.right, product, block.batch, depth, column)
 
         def put(row: Expr, first: Expr, sums: Sums) -> None:
-            for lane in range(FLOAT4):
-                with nest.when(lane == 0 or product.columns % FLOAT4 == 0 or first + lane < product.columns):
+            for lane in range(QUAD):
+                with nest.when(lane == 0 or product.columns % QUAD == 0 or first + lane < product.columns):
                     place = block.batch, row, first + lane
                     value = finished(body, product, sums(0, lane), *place)
                     nest.store(buffers[result.source], index_in(result, product, *place), value)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.merges import source_of
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, digits, moved_back
+from tunefarm.compiler.loops.kernel_body import KernelBody, PartedBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest, both, larger, load, smaller
 from tunefarm.compiler.loops.sliding import SlidingWindow
 from tunefarm.compiler.variants.cuda.chain.space import ChainTiling, GpuChained
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, store_quad
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 
@@ -29,17 +29,15 @@ def _add_product(
 ) -> None:
     """`shape` is rows, columns and depth. Both matrices are read four values along a row at a time."""
     rows, columns, depth = shape
-    with nest.loop(depth // FLOAT4) as quad:
-        lefts, rights = nest.scratch("left", rows * FLOAT4), nest.scratch("right", columns)
-        with nest.unrolled(rows) as row, nest.vector(FLOAT4) as lane:
-            nest.store(lefts, row * FLOAT4 + lane, left(row, quad * FLOAT4 + lane))
-        with nest.unrolled(FLOAT4) as term:
-            with nest.unrolled(columns // FLOAT4) as part, nest.vector(FLOAT4) as lane:
-                nest.store(rights, part * FLOAT4 + lane, right(quad * FLOAT4 + term, part * FLOAT4 + lane))
+    with nest.loop(depth // QUAD) as quad:
+        lefts, rights = nest.scratch("left", rows * QUAD), nest.scratch("right", columns)
+        with nest.unrolled(rows) as row, nest.vector(QUAD) as lane:
+            nest.store(lefts, row * QUAD + lane, left(row, quad * QUAD + lane))
+        with nest.unrolled(QUAD) as term:
+            with nest.unrolled(columns // QUAD) as part, nest.vector(QUAD) as lane:
+                nest.store(rights, part * QUAD + lane, right(quad * QUAD + term, part * QUAD + lane))
             with nest.unrolled(rows) as row, nest.unrolled(columns) as column:
-                nest.store(
-                    sums, cell(row, column), sums[cell(row, column)] + lefts[row * FLOAT4 + term] * rights[column]
-                )
+                nest.store(sums, cell(row, column), sums[cell(row, column)] + lefts[row * QUAD + term] * rights[column])
 
 
 class _Chain:
@@ -54,7 +52,7 @@ class _Chain:
     def emit(self) -> None:
         nest, tiling, (height, width) = self.nest, self.tiling, self.window.output
         with nest.loop(math.prod(tiling.patches), "blockIdx.x") as patch:
-            self.batch, down, across = digits(patch, *tiling.patches)
+            self.batch, down, across = unravel(patch, *tiling.patches)
             self.top, self.left = moved_back(down, tiling.height, height), moved_back(across, tiling.width, width)
             if self.project is None:
                 with nest.loop(tiling.steps, "blockIdx.y") as step:
@@ -82,7 +80,7 @@ class _Chain:
         with self._threads() as thread, self.nest.loop(ceil_div(count, threads)) as turn:
             unit = turn * threads + thread
             with self.nest.when(count % threads == 0 or unit < count):
-                yield thread, digits(unit, *sizes)
+                yield thread, unravel(unit, *sizes)
 
     def _corner(self, axis: int) -> Expr:
         """Of the pixels that the patch's windows read."""
@@ -98,7 +96,7 @@ class _Chain:
             with nest.unrolled(rows * columns) as cell:
                 nest.store(sums, cell, ZERO)
             with nest.unrolled(rows) as row:
-                y, x = digits(smaller(strip * rows + row, count - 1), *tiling.halo)
+                y, x = unravel(smaller(strip * rows + row, count - 1), *tiling.halo)
                 y, x = larger(y + self._corner(0), 0), larger(x + self._corner(1), 0)
                 nest.store(pixels, row, smaller(y, height - 1) * width + smaller(x, width - 1))
             _add_product(
@@ -109,11 +107,11 @@ class _Chain:
                 lambda row, term: source.at(self.batch, pixels[row], term),
                 lambda term, column: load(weights, (step * conv.depth + term) * tiling.step + part * columns + column),
             )
-            with nest.unrolled(rows) as row, nest.unrolled(columns // FLOAT4) as quad:
-                place, first = strip * rows + row, part * columns + quad * FLOAT4
+            with nest.unrolled(rows) as row, nest.unrolled(columns // QUAD) as quad:
+                place, first = strip * rows + row, part * columns + quad * QUAD
 
                 def value(lane: Expr) -> Expr:
-                    total = sums[row * columns + quad * FLOAT4 + lane]
+                    total = sums[row * columns + quad * QUAD + lane]
                     return body.finish(total, self.batch, pixels[row], step * tiling.step + first + lane)
 
                 with nest.when(count % rows == 0 or place < count):
@@ -127,7 +125,7 @@ class _Chain:
         with self._each(*tiling.sliding) as (_, (down, run, quad)):
             across = moved_back(run, tiling.run, tiling.width)
             y, x = self.top + down, self.left + across
-            own, width = quad * FLOAT4, self.window.output[1]
+            own, width = quad * QUAD, self.window.output[1]
 
             def put(value: Expr, along: Expr, lane: Expr) -> None:
                 place = self.batch, y * width + x + along, first + own + lane
@@ -143,11 +141,11 @@ class _Chain:
                 return expanded, (row * tiling.halo[1] + column) * tiling.pitch + own + lane
 
             if isinstance(conv := body.definition.operator, Conv):
-                sliding = SlidingWindow(body, conv, {"run": tiling.run}, FLOAT4)
+                sliding = SlidingWindow(body, conv, {"run": tiling.run}, QUAD)
                 sliding.compute_from(self.batch, y, x, first + own, put, in_patch if self.expand else None)
                 return
             source = body.image(source_of(body.definition))
-            with nest.unrolled(tiling.run) as along, nest.vector(FLOAT4) as lane:
+            with nest.unrolled(tiling.run) as along, nest.vector(QUAD) as lane:
                 put(source.at(self.batch, y * width + x + along, first + own + lane), along, lane)
 
     def _project(self, body: KernelBody, step: Expr, made: Buffer, sums: Buffer) -> None:
@@ -175,13 +173,13 @@ class _Chain:
         with (
             self._each(*tiling.projecting) as (thread, (strip, panel)),
             nest.unrolled(tiling.rows) as row,
-            nest.unrolled(tiling.columns // FLOAT4) as quad,
+            nest.unrolled(tiling.columns // QUAD) as quad,
         ):
-            place, column = row * tiling.projecting[0] + strip, panel * tiling.columns + quad * FLOAT4
-            y, x = digits(place, tiling.height, tiling.width)
+            place, column = row * tiling.projecting[0] + strip, panel * tiling.columns + quad * QUAD
+            y, x = unravel(place, tiling.height, tiling.width)
             line, first = (
                 (self.batch * height + self.top + y) * width + self.left + x,
-                row * tiling.columns + quad * FLOAT4,
+                row * tiling.columns + quad * QUAD,
             )
             with nest.when(both(place < tiling.pixels, column < matrix.filters)):
                 matrix.put(0, line, column, lambda _, lane: sums[thread, first + lane])

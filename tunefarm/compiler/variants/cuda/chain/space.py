@@ -4,8 +4,8 @@ import math
 from functools import cached_property
 
 from tunefarm.compiler.graph.definition import Chain, Conv, Window
-from tunefarm.compiler.graph.sizes import FLOAT4, FLOAT_BYTES
-from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, Launch, OnGpu, moved_bytes
+from tunefarm.compiler.graph.sizes import FLOAT_BYTES
+from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, QUAD, Launch, OnGpu, moved_bytes
 from tunefarm.compiler.variants.variant import Factors, Knobs, Traits, combinations
 from tunefarm.target.limits import MAX_SHARED_BYTES, ceil_div, multiprocessor
 
@@ -22,14 +22,14 @@ class ChainTiling:
         self.height, self.width, self.step = knobs["height"], knobs["width"], knobs["step"]
         self.rows, self.columns, self.threads = knobs["rows"], knobs["columns"], knobs["threads"]
         self.run, self.expand_rows = knobs["run"], knobs["expand_rows"]
-        self.expand_columns = FLOAT4 if self.step % (2 * FLOAT4) else 2 * FLOAT4
-        self.pixels, self.pitch = self.height * self.width, self.step + FLOAT4
+        self.expand_columns = QUAD if self.step % (2 * QUAD) else 2 * QUAD
+        self.pixels, self.pitch = self.height * self.width, self.step + QUAD
         self.halo = window.reach(0, self.height), window.reach(1, self.width)
         self.patches = choices.batch, ceil_div(window.output[0], self.height), ceil_div(window.output[1], self.width)
         self.steps = choices.channels // self.step
         # The pieces of work in each phase of a step, by their axes.
         self.expanding = ceil_div(self.halo[0] * self.halo[1], self.expand_rows), self.step // self.expand_columns
-        self.sliding = self.height, ceil_div(self.width, self.run), self.step // FLOAT4
+        self.sliding = self.height, ceil_div(self.width, self.run), self.step // QUAD
         self.projecting = ceil_div(self.pixels, self.rows), ceil_div(choices.filters, self.columns)
         self.expanded_size = self.halo[0] * self.halo[1] * self.pitch if chain.expand else 0
         self.middle_size = self.pixels * self.pitch if chain.project else 0
@@ -56,16 +56,16 @@ class GpuChained(OnGpu[Chain]):
         return self.operator.project.outputs[0].shape[1] if self.operator.project else 0
 
     def is_legal(self, knobs: Knobs) -> bool:
-        if knobs["step"] % FLOAT4 or self.channels % knobs["step"] or knobs["columns"] % FLOAT4:
+        if knobs["step"] % QUAD or self.channels % knobs["step"] or knobs["columns"] % QUAD:
             return False
         tiling, (height, width) = ChainTiling(self, knobs), self.window.output
         inside = tiling.height <= height and tiling.run <= tiling.width <= width
         return inside and math.prod(tiling.projecting) <= tiling.threads and tiling.shared_bytes <= MAX_SHARED_BYTES
 
     def _registers(self, tiling: ChainTiling) -> int:
-        expanding = (tiling.expand_rows + 1) * (tiling.expand_columns + FLOAT4) if self.operator.expand else 0
-        sliding = (2 * tiling.run + min(4, self.window.kernel[1])) * FLOAT4
-        return tiling.rows * tiling.columns + max(expanding, sliding, tiling.rows * FLOAT4 + tiling.columns) + 30
+        expanding = (tiling.expand_rows + 1) * (tiling.expand_columns + QUAD) if self.operator.expand else 0
+        sliding = (2 * tiling.run + min(4, self.window.kernel[1])) * QUAD
+        return tiling.rows * tiling.columns + max(expanding, sliding, tiling.rows * QUAD + tiling.columns) + 30
 
     def _is_sensible(self, knobs: Knobs) -> bool:
         """Twice the estimated registers must fit, so that ptxas never has to spill to launch the block."""
@@ -99,12 +99,12 @@ class GpuChained(OnGpu[Chain]):
 
     def _step_instructions(self, tiling: ChainTiling) -> float:
         def product(depth: int, rows: int, columns: int) -> float:
-            return depth * (rows * columns + _INSTRUCTIONS_A_LOAD * (rows + columns) / FLOAT4)
+            return depth * (rows * columns + _INSTRUCTIONS_A_LOAD * (rows + columns) / QUAD)
 
         def turns(units: tuple[int, ...]) -> int:
             return ceil_div(math.prod(units), tiling.threads)
 
-        window, chain, results = self.window, self.operator, tiling.run * FLOAT4
+        window, chain, results = self.window, self.operator, tiling.run * QUAD
         loads = window.reach(1, tiling.run) + window.kernel[1]
         sliding = window.kernel[0] * (results * window.kernel[1] + _INSTRUCTIONS_A_LOAD * loads)
         total: float = turns(tiling.sliding) * (sliding + _INSTRUCTIONS_TO_FINISH * results + 20)
@@ -119,7 +119,9 @@ class GpuChained(OnGpu[Chain]):
     def estimate(self, knobs: Knobs) -> Traits:
         tiling, definition, (height, width) = ChainTiling(self, knobs), self.definition, self.window.output
         patches, steps = math.prod(tiling.patches), tiling.steps if self.operator.project else 1
-        weights = sum(definition.argument(name).size for name in definition.convolutions) * definition.weights.bytes
+        weights = (
+            sum(definition.argument(name).size for name in definition.convolutions) * definition.weight_format.bytes
+        )
         launch = Launch(
             patches * tiling.steps // steps,
             tiling.threads,

@@ -5,12 +5,12 @@ from functools import partial
 from operator import add
 
 from tunefarm.compiler.graph.definition import Window
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr
 from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, Sums, store_quad
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.block import Block, Loader, Put, each_block
 from tunefarm.compiler.variants.cuda.product.loaders import Found, GatheredRows, Packed, rows_in_chunks
 from tunefarm.compiler.variants.cuda.product.multipliers import multiplier_of
@@ -40,15 +40,15 @@ def _left(block: Block, matrix: ConvMatrix) -> Loader:
     tiling, taps = block.tiling, matrix.conv.window.taps
 
     def value_at(row: Expr, depth: Expr) -> Found:
-        channel, tap = digits(depth, matrix.channels, taps)
+        channel, tap = unravel(depth, matrix.channels, taps)
         return matrix.at(block.batch, row, tap, channel)
 
     def chunk_at(row: Expr, step: Expr, chunk: Expr) -> Found:
         if matrix.channels % tiling.step:
-            tap, part = digits(step * tiling.chunks + chunk, taps, matrix.channels // tiling.lanes)
+            tap, part = unravel(step * tiling.chunks + chunk, taps, matrix.channels // tiling.lanes)
             return matrix.at(block.batch, row, tap, part * tiling.lanes)
         # A step lies within one tap, so the whole block shares the division.
-        tap, part = digits(step, taps, matrix.channels // tiling.step)
+        tap, part = unravel(step, taps, matrix.channels // tiling.step)
         return matrix.at(block.batch, row, tap, part * tiling.step + chunk * tiling.lanes)
 
     source = matrix.source.buffer
@@ -60,13 +60,13 @@ class _Parts:
 
     def __init__(self, matrix: ConvMatrix, tiling: ProductTiling) -> None:
         self._matrix, self._nest, self._shape, self._split = matrix, matrix.body.nest, tiling.shape, tiling.split
-        self._quads = ceil_div(tiling.shape.columns, FLOAT4)
-        self._size = tiling.shape.batches * tiling.shape.rows * self._quads * FLOAT4
+        self._quads = ceil_div(tiling.shape.columns, QUAD)
+        self._size = tiling.shape.batches * tiling.shape.rows * self._quads * QUAD
         self._buffer = self._nest.scratch("parts", tiling.split * self._size, scope="global")
 
     def _index(self, part: Expr, batch: Expr, row: Expr, corner: Expr, column: Expr) -> Expr:
         line = batch * self._shape.rows + row * self._shape.fold + corner
-        return part * self._size + line * self._quads * FLOAT4 + column
+        return part * self._size + line * self._quads * QUAD + column
 
     def put_of(self, block: Block) -> Put:
         def put(row: Expr, column: Expr, sums: Sums) -> None:
@@ -79,12 +79,12 @@ class _Parts:
     def add_up(self) -> None:
         nest, shape, results = self._nest, self._shape, self._shape.rows // self._shape.fold
         with self._matrix.body.thread_each(shape.batches * results * self._quads, _ADDING_THREADS) as item:
-            batch, row, quad = digits(item, shape.batches, results, self._quads)
-            totals = nest.scratch("totals", shape.fold * FLOAT4)
-            with nest.unrolled(shape.fold) as corner, nest.vector(FLOAT4) as lane:
-                places = (self._index(part, batch, row, corner, quad * FLOAT4 + lane) for part in range(self._split))
-                nest.store(totals, corner * FLOAT4 + lane, sum((self._buffer[place] for place in places), ZERO))
-            self._matrix.put(batch, row, quad * FLOAT4, lambda corner, lane: totals[corner * FLOAT4 + lane])
+            batch, row, quad = unravel(item, shape.batches, results, self._quads)
+            totals = nest.scratch("totals", shape.fold * QUAD)
+            with nest.unrolled(shape.fold) as corner, nest.vector(QUAD) as lane:
+                places = (self._index(part, batch, row, corner, quad * QUAD + lane) for part in range(self._split))
+                nest.store(totals, corner * QUAD + lane, sum((self._buffer[place] for place in places), ZERO))
+            self._matrix.put(batch, row, quad * QUAD, lambda corner, lane: totals[corner * QUAD + lane])
 
 
 def kernel(choices: GpuConv, knobs: Knobs) -> Kernel:

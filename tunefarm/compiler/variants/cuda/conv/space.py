@@ -23,12 +23,12 @@ class GpuConv(ProductChoices[Conv]):
 
     @property
     def _widens(self) -> bool:
-        return self.definition.weights != self.atom.inputs
+        return self.definition.weight_format != self.atom.inputs
 
     @property
     def _aligned(self) -> bool:
         conv, inputs = self.operator, self.atom.inputs
-        loadable = self.definition.argument(conv.source).storage in (inputs, self.definition.weights)
+        loadable = self.definition.argument(conv.source).format in (inputs, self.definition.weight_format)
         whole = conv.channels // conv.groups % inputs.lanes == 0
         return loadable and whole and not is_planar(self.definition, conv.source)
 

@@ -2,12 +2,12 @@
 
 import math
 
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import ZERO, Expr, both, load, load_if, smaller
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.variant import Knobs
 
 
@@ -17,7 +17,7 @@ def do_item(body: KernelBody, choices: GpuDirect, knobs: Knobs, item: Expr) -> N
     strips, all_panels = choices.grid(rows, columns)
     width, panels = matrix.width, all_panels // conv.groups
     weights = body.pack_panels(conv, panels * columns)
-    strip, group, panel = digits(item, strips, conv.groups, panels)
+    strip, group, panel = unravel(item, strips, conv.groups, panels)
     sums, left, right = (
         nest.scratch(*each) for each in (("sums", rows * columns), ("left", rows * width), ("right", columns))
     )
@@ -30,15 +30,15 @@ def do_item(body: KernelBody, choices: GpuDirect, knobs: Knobs, item: Expr) -> N
             nest.store(left, row * width + lane, load_if(exists, matrix.source.buffer, index + lane))
         with nest.unrolled(width) as channel:
             line = group * conv.depth + tap * matrix.channels + part * width + channel
-            with nest.unrolled(columns // FLOAT4) as quad, nest.vector(FLOAT4) as lane:
-                column = quad * FLOAT4 + lane
+            with nest.unrolled(columns // QUAD) as quad, nest.vector(QUAD) as lane:
+                column = quad * QUAD + lane
                 nest.store(right, column, load(weights, (line * panels + panel) * columns + column))
             with nest.unrolled(rows) as row, nest.unrolled(columns) as column:
                 cell = row * columns + column
                 nest.store(sums, cell, sums[cell] + left[row * width + channel] * right[column])
-    with nest.unrolled(rows // conv.fold) as result, nest.unrolled(columns // FLOAT4) as quad:
-        row, column = strip * (rows // conv.fold) + result, panel * columns + quad * FLOAT4
-        first = result * conv.fold * columns + quad * FLOAT4
+    with nest.unrolled(rows // conv.fold) as result, nest.unrolled(columns // QUAD) as quad:
+        row, column = strip * (rows // conv.fold) + result, panel * columns + quad * QUAD
+        first = result * conv.fold * columns + quad * QUAD
         with nest.when(both(row < matrix.rows // conv.fold, column < matrix.filters)):
             matrix.put(group, row, column, lambda corner, lane: sums[first + corner * columns + lane])
 

@@ -3,8 +3,8 @@
 from itertools import product
 
 from tunefarm.compiler.graph.definition import Conv
-from tunefarm.compiler.graph.sizes import FLOAT4, load_width
-from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, Launch, OnGpu, block_sizes, moved_bytes
+from tunefarm.compiler.graph.sizes import load_width
+from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, QUAD, Launch, OnGpu, block_sizes, moved_bytes
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 from tunefarm.target.limits import ceil_div
 
@@ -22,13 +22,13 @@ class GpuDirect(OnGpu[Conv]):
         return rows * columns + rows * (load_width(self.definition, self.operator) + 3) + columns + 16
 
     def is_legal(self, knobs: Knobs) -> bool:
-        return knobs["rows"] % self.operator.fold == 0 and knobs["columns"] % FLOAT4 == 0
+        return knobs["rows"] % self.operator.fold == 0 and knobs["columns"] % QUAD == 0
 
     def members(self) -> list[dict[str, int]]:
         conv, found = self.operator, []
         for rows, columns in product((1, 2, 4, 8), (4, 8, 16)):
             strips, panels = self.grid(rows, columns)
-            useful = rows < 2 * self.grid(1, 1)[0] and (columns == FLOAT4 or columns < 2 * conv.filters // conv.groups)
+            useful = rows < 2 * self.grid(1, 1)[0] and (columns == QUAD or columns < 2 * conv.filters // conv.groups)
             if useful and rows % conv.fold == 0 and rows * columns <= 64:
                 sizes = block_sizes(strips * panels, self.gpu, self._registers(rows, columns))
                 unrolls = 1 < conv.depth <= _MOST_UNROLLED_PRODUCTS // (rows * columns) and conv.window.taps > 1
@@ -38,7 +38,7 @@ class GpuDirect(OnGpu[Conv]):
     def estimate(self, knobs: Knobs) -> Traits:
         conv, rows, columns, threads = self.operator, knobs["rows"], knobs["columns"], knobs["threads"]
         (strips, panels), width = self.grid(rows, columns), load_width(self.definition, self.operator)
-        loads = rows / width + columns / FLOAT4
+        loads = rows / width + columns / QUAD
         # Unrolled, a tap's offset is a constant, and only its bounds are left to check.
         per_load, per_tap = (3, 1) if knobs["unrolled"] else (10, 8)
         instructions = conv.depth * (rows * columns + per_load * loads) + rows * (
@@ -46,7 +46,12 @@ class GpuDirect(OnGpu[Conv]):
         )
         blocks = ceil_div(strips * panels, threads)
         reread = (
-            blocks * conv.depth * min(panels, threads) * columns * self.definition.weights.bytes * (1 - L2_HIT_SHARE)
+            blocks
+            * conv.depth
+            * min(panels, threads)
+            * columns
+            * self.definition.weight_format.bytes
+            * (1 - L2_HIT_SHARE)
         )
         row_waste, column_waste = strips * rows / self.grid(1, 1)[0], panels * columns / conv.filters
         launch = Launch(

@@ -6,7 +6,7 @@ from functools import reduce
 
 from tunefarm.compiler.graph.definition import Norm
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, smaller
 from tunefarm.compiler.loops.norm import Combine, Team, normalise
 from tunefarm.compiler.variants.cuda.norm.space import RADIX, GpuNorm
@@ -21,9 +21,9 @@ class _Threads(Team):
         super().__init__(nest, size, 1)
         self._threads, self._thread, teams, lines = threads, thread, threads // size, norm.outer * norm.inner
         if norm.inner == 1:
-            (team, self._member), self._apart = digits(thread, teams, size), 1
+            (team, self._member), self._apart = unravel(thread, teams, size), 1
         else:
-            (self._member, team), self._apart = digits(thread, size, teams), teams
+            (self._member, team), self._apart = unravel(thread, size, teams), teams
         line = block * teams + team
         self._exists = lines % teams == 0 or line < lines
         self.line = smaller(line, lines - 1) if lines % teams else line
@@ -61,5 +61,5 @@ def team_each(nest: Nest, norm: Norm, threads: int, size: int) -> Iterator[tuple
 def kernel(choices: GpuNorm, knobs: Knobs) -> Kernel:
     body, norm = KernelBody(choices.definition, choices.device), choices.operator
     with team_each(body.nest, norm, knobs["threads"], knobs["team"]) as (team, line):
-        normalise(body, norm, team, *digits(line, norm.outer, norm.inner))
+        normalise(body, norm, team, *unravel(line, norm.outer, norm.inner))
     return body.kernel()

@@ -7,7 +7,7 @@ from tvm import s_tir
 from tunefarm.compiler.loops.generic import extent, generic_function, inlined_blocks
 from tunefarm.compiler.loops.join import copy_element, placed
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import both
 from tunefarm.compiler.variants.cuda.plain.space import GpuCopy, GpuPlain
 from tunefarm.compiler.variants.variant import Knobs
@@ -21,10 +21,10 @@ def copy_kernel(choices: GpuCopy, knobs: Knobs) -> Kernel:
     batches, channels, height, width = output.shape
     with body.thread_each(output.size // lanes, knobs["threads"]) as item:
         if output.channels_last:
-            batch, y, x, vector = digits(item, batches, height, width, channels // lanes)
+            batch, y, x, vector = unravel(item, batches, height, width, channels // lanes)
             channel = vector * lanes
         else:
-            batch, channel, y, x = digits(item, *output.shape)
+            batch, channel, y, x = unravel(item, *output.shape)
         for piece, first in placed(join):
             end = first + piece.channels
             with (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tunefarm.core.precision import HALF, SINGLE, Storage
+from tunefarm.core.precision import FLOAT16, FLOAT32, Format
 from tunefarm.target.instructions import Instruction
 
 FRAGMENT = 16
@@ -18,7 +18,7 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lanes:
+class WarpLayout:
     """Which lane of a warp reads and holds what, of one fragment.
 
     A lane reads 16 bytes of each side, and holds 2 rows of 4 columns of the results.
@@ -45,27 +45,27 @@ class Atom:
     """An instruction that multiplies `rows × depth` values by `depth × columns`, and adds to its accumulators."""
 
     instruction: Instruction | None
-    inputs: Storage
-    accumulator: Storage
+    inputs: Format
+    accumulator: Format
     rows: int = 1
     columns: int = 1
     depth: int = 1
-    lanes: Lanes | None = None
+    warp: WarpLayout | None = None
     """None where each thread works alone. Otherwise the sizes are a whole warp's."""
     per_cycle: int = 0
     """The tensor cores' multiply-adds on one SM of a Jetson."""
 
     @property
     def sums_in_half(self) -> bool:
-        return self.accumulator == HALF
+        return self.accumulator == FLOAT16
 
     @property
     def least_step(self) -> int:
         """The depth that is read from shared memory at a time."""
-        return self.inputs.lanes * (self.lanes.chunks if self.lanes else 1)
+        return self.inputs.lanes * (self.warp.chunks if self.warp else 1)
 
 
-_VOLTA = Lanes(
+_VOLTA = WarpLayout(
     chunks=1,
     by_ldmatrix=False,
     left_row=Layout((2, 2, 2, 4), (4, 8, 0, 1)),
@@ -77,7 +77,7 @@ _VOLTA = Lanes(
     row_band=Layout((1, 4, 2, 2), (2, 0, 1, 0)),
     row_down=Layout((1, 4, 2, 2), (0, 2, 0, 1)),
 )
-_AMPERE = Lanes(
+_AMPERE = WarpLayout(
     chunks=2,
     by_ldmatrix=True,
     left_row=Layout((2, 2, 8), (0, 8, 1)),
@@ -90,8 +90,8 @@ _AMPERE = Lanes(
     row_down=Layout((2, 8), (0, 1)),
 )
 
-FLOATS = Atom(None, SINGLE, SINGLE)
-HALF2 = Atom(Instruction.HALF2, HALF, HALF, columns=2)
-M8N8K4 = Atom(Instruction.MMA_M8N8K4, HALF, SINGLE, rows=16, columns=16, depth=4, lanes=_VOLTA, per_cycle=512)
+FLOATS = Atom(None, FLOAT32, FLOAT32)
+HALF2 = Atom(Instruction.HALF2, FLOAT16, FLOAT16, columns=2)
+M8N8K4 = Atom(Instruction.MMA_M8N8K4, FLOAT16, FLOAT32, rows=16, columns=16, depth=4, warp=_VOLTA, per_cycle=512)
 """Four groups of 8 lanes each make an 8×8 quarter of the results."""
-M16N8K16 = Atom(Instruction.MMA_M16N8K16, HALF, SINGLE, rows=16, columns=8, depth=16, lanes=_AMPERE, per_cycle=1024)
+M16N8K16 = Atom(Instruction.MMA_M16N8K16, FLOAT16, FLOAT32, rows=16, columns=8, depth=16, warp=_AMPERE, per_cycle=1024)

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops import ptx
-from tunefarm.compiler.loops.kernel_body import digits
+from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, both, smaller
 from tunefarm.compiler.variants.cuda.conv_matrix import Sums
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.multipliers import multiplier_of
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, Prefetch, ProductTiling
 from tunefarm.target.limits import ceil_div
@@ -27,7 +27,7 @@ class Block:
     def __init__(self, nest: Nest, tiling: ProductTiling, place: Sequence[Expr], shared: Buffer, thread: Expr) -> None:
         self.nest, self.tiling, self.shared, self.thread = nest, tiling, shared, thread
         self.strip, self.panel, layer = place
-        self.batch, self.part = digits(layer, tiling.shape.batches, tiling.split)
+        self.batch, self.part = unravel(layer, tiling.shape.batches, tiling.split)
         self.multiplier = multiplier_of(tiling.atom)(nest, tiling, shared, thread)
 
     def shares(self, units: int) -> Iterator[tuple[Expr, Expr]]:
@@ -109,7 +109,7 @@ class Block:
     def write(self, put: Put) -> None:
         nest, tiling, multiplier = self.nest, self.tiling, self.multiplier
         shape, fold = tiling.shape, tiling.shape.fold
-        with nest.unrolled(tiling.rows // fold) as result, nest.unrolled(tiling.columns // FLOAT4) as quad:
+        with nest.unrolled(tiling.rows // fold) as result, nest.unrolled(tiling.columns // QUAD) as quad:
             band = multiplier.first_band // fold + result
             row = self.strip * (tiling.height // fold) + band * multiplier.band + multiplier.row
             column = self.panel * tiling.width + multiplier.column(quad)
@@ -118,7 +118,7 @@ class Block:
                 shape.columns % tiling.width == 0 or column < shape.columns,
             )
             with nest.when(within):
-                put(row, column, lambda corner, lane: multiplier.result(result * fold + corner, quad * FLOAT4 + lane))
+                put(row, column, lambda corner, lane: multiplier.result(result * fold + corner, quad * QUAD + lane))
 
 
 @contextmanager

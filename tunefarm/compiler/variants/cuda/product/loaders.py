@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 
 from tunefarm.compiler.loops import ptx
-from tunefarm.compiler.loops.kernel_body import digits
-from tunefarm.compiler.loops.nest import Buffer, Expr, both, load_if, smaller
+from tunefarm.compiler.loops.kernel_body import unravel
+from tunefarm.compiler.loops.nest import Buffer, Expr, both, format_of, load_if, smaller
 from tunefarm.compiler.variants.cuda.product.block import Block, Loader
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS
 from tunefarm.target.limits import ceil_div
@@ -21,7 +21,7 @@ class _Chunks(Loader):
 
     @property
     def _widens(self) -> bool:
-        return str(self.source.dtype) != self.tiling.atom.inputs.dtype
+        return format_of(self.source) != self.tiling.atom.inputs
 
     @abstractmethod
     def _found(self, unit: Expr, step: Expr) -> Found: ...
@@ -79,12 +79,12 @@ class _Rows(_Chunks):
 
     def _found(self, unit: Expr, step: Expr) -> Found:
         tiling = self.tiling
-        position, chunk = digits(unit, tiling.height, tiling.chunks)
+        position, chunk = unravel(unit, tiling.height, tiling.chunks)
         exists, index = self._at(self.block.row_at(position), step, chunk)
         return both(exists, self.block.within(step * tiling.step + chunk * tiling.lanes)), index
 
     def _place(self, unit: Expr) -> Expr:
-        return self.block.multiplier.left_place(*digits(unit, self.tiling.height, self.tiling.chunks))
+        return self.block.multiplier.left_place(*unravel(unit, self.tiling.height, self.tiling.chunks))
 
 
 class _Interleaved(_Rows):
@@ -92,7 +92,7 @@ class _Interleaved(_Rows):
 
     def _chunks(self) -> Iterator[tuple[Expr, Expr, Expr]]:
         for turn, unit in self.block.shares(self.units):
-            position, chunk = digits(unit, self.tiling.height // 2, self.tiling.chunks)
+            position, chunk = unravel(unit, self.tiling.height // 2, self.tiling.chunks)
             yield turn * 2 * CHUNK_WORDS, position, chunk
 
     def fetch(self, step: Expr) -> None:
@@ -168,8 +168,8 @@ class GatheredRows(_Gathered):
 
     def _position_and_chunk(self, unit: Expr) -> list[Expr]:
         if self._along_depth:
-            return digits(unit, self.tiling.height, self.tiling.chunks)
-        return digits(unit, self.tiling.chunks, self.tiling.height)[::-1]
+            return unravel(unit, self.tiling.height, self.tiling.chunks)
+        return unravel(unit, self.tiling.chunks, self.tiling.height)[::-1]
 
     def _element(self, unit: Expr, step: Expr, word: Expr, lane: int) -> tuple[Expr, Expr]:
         position, chunk = self._position_and_chunk(unit)
@@ -189,7 +189,7 @@ class GatheredColumns(_Gathered):
     def _element(self, unit: Expr, step: Expr, word: Expr, lane: int) -> tuple[Expr, Expr]:
         tiling, columns = self.tiling, self.tiling.shape.columns
         axes = ("channel", tiling.chunks, tiling.lanes), *self.block.multiplier.weight_axes(tiling)
-        parts = digits(unit * tiling.lanes + word * self._per_word + lane, *(size for _, size, _ in axes))
+        parts = unravel(unit * tiling.lanes + word * self._per_word + lane, *(size for _, size, _ in axes))
         at = {"filter": self.block.panel * tiling.width, "channel": step * tiling.step}
         for part, (name, _, axis_step) in zip(parts, axes, strict=True):
             at[name] += part * axis_step

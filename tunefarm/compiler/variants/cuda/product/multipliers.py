@@ -6,10 +6,10 @@ from functools import partial
 
 from tvm import tirx
 
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops import ptx
-from tunefarm.compiler.loops.kernel_body import digits
-from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest
+from tunefarm.compiler.loops.kernel_body import unravel
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.atoms import FRAGMENT, Atom, Layout
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, CHUNKS_IN_BANKS, WARP_GRID, ProductTiling
 from tunefarm.target.limits import WARP
@@ -28,9 +28,11 @@ class Multiplier(ABC):
 
     def __init__(self, nest: Nest, tiling: ProductTiling, shared: Buffer) -> None:
         self.nest, self.tiling, self.shared = nest, tiling, shared
-        self.sums = nest.scratch("sums", tiling.rows * tiling.columns)
+        dtype = tiling.atom.accumulator.accumulator
+        self.sums = nest.scratch("sums", tiling.rows * tiling.columns, dtype=dtype)
+        """A narrow accumulator is widened into these."""
         with nest.unrolled(tiling.rows * tiling.columns) as cell:
-            nest.store(self.sums, cell, ZERO)
+            nest.store(self.sums, cell, tirx.const(0, dtype))
 
     @staticmethod
     @abstractmethod
@@ -66,7 +68,7 @@ class Floats(Multiplier):
 
     def __init__(self, nest: Nest, tiling: ProductTiling, shared: Buffer, thread: Expr) -> None:
         super().__init__(nest, tiling, shared)
-        self.point, self.row, self.across = digits(thread, tiling.shape.points, *tiling.grid)
+        self.point, self.row, self.across = unravel(thread, tiling.shape.points, *tiling.grid)
         self.band, self.first_band = tiling.grid[0], 0
 
     @staticmethod
@@ -96,14 +98,15 @@ class Floats(Multiplier):
             self.nest.do(ptx.move(2, (left, row * 2), (self.shared, stage + place)))
 
     def _add(self, left: Buffer, depth: Expr, right: Buffer) -> None:
+        dtype = self.tiling.atom.inputs.dtype
         with self.nest.unrolled(self.tiling.rows) as row, self.nest.unrolled(self.tiling.columns) as column:
-            product = tirx.reinterpret("float32", left[row * 2 + depth]) * tirx.reinterpret("float32", right[column])
+            product = tirx.reinterpret(dtype, left[row * 2 + depth]) * tirx.reinterpret(dtype, right[column])
             self.nest.store(self.sums, row * self.tiling.columns + column, self.result(row, column) + product)
 
     def column(self, quad: Expr) -> Expr:
         lanes = self.tiling.lanes
-        run, part = digits(quad, self.tiling.columns // lanes, lanes // FLOAT4)
-        return (run * self.tiling.grid[1] + self.across) * lanes + part * FLOAT4
+        run, part = unravel(quad, self.tiling.columns // lanes, lanes // QUAD)
+        return (run * self.tiling.grid[1] + self.across) * lanes + part * QUAD
 
 
 class Pairs(Floats):
@@ -161,7 +164,7 @@ class Pairs(Floats):
 def _coordinate(layout: Layout, index: Expr, count: int = WARP) -> Expr:
     """Of one of `count` indices. The layout's first size grows to cover them."""
     inner = layout.sizes[1:]
-    parts = zip(digits(index, count // math.prod(inner), *inner), layout.steps, strict=True)
+    parts = zip(unravel(index, count // math.prod(inner), *inner), layout.steps, strict=True)
     return sum(part * step for part, step in sorted(parts, key=lambda pair: -pair[1]) if step)
 
 
@@ -174,14 +177,14 @@ class TensorCores(Multiplier):
 
     def __init__(self, nest: Nest, tiling: ProductTiling, shared: Buffer, thread: Expr) -> None:
         super().__init__(nest, tiling, shared)
-        assert tiling.atom.lanes
-        self.lanes = tiling.atom.lanes
-        self.fragments = tiling.rows // 2, tiling.columns // FLOAT4
+        assert tiling.atom.warp
+        self.warp = tiling.atom.warp
+        self.fragments = tiling.rows // 2, tiling.columns // QUAD
         warps = (threads // size for threads, size in zip(tiling.grid, WARP_GRID, strict=True))
-        self.warp_down, self.warp_across, self.lane = digits(thread, *warps, WARP)
+        self.warp_down, self.warp_across, self.lane = unravel(thread, *warps, WARP)
         self.band, self.first_band = WARP_GRID[0], self.warp_down * tiling.rows
-        self.row = _coordinate(self.lanes.down, self.lane)
-        self.across = _coordinate(self.lanes.across, self.lane)
+        self.row = _coordinate(self.warp.down, self.lane)
+        self.across = _coordinate(self.warp.across, self.lane)
 
     @staticmethod
     def weight_axes(tiling: ProductTiling, *points: tuple[str, int, int]) -> Axes:
@@ -196,23 +199,23 @@ class TensorCores(Multiplier):
 
     def band_and_row(self, position: Expr) -> tuple[Expr, Expr]:
         height = self.tiling.height
-        return _coordinate(self.lanes.row_band, position, height), _coordinate(self.lanes.row_down, position, height)
+        return _coordinate(self.warp.row_band, position, height), _coordinate(self.warp.row_down, position, height)
 
     def multiply(self, stage: Expr) -> None:
-        nest, tiling, lanes = self.nest, self.tiling, self.lanes
+        nest, tiling, warp = self.nest, self.tiling, self.warp
         down, across = self.fragments
-        load = ptx.load_matrices if lanes.by_ldmatrix else partial(ptx.move, CHUNK_WORDS)
-        with nest.unrolled(tiling.chunks // lanes.chunks) as turn:
+        load = ptx.load_matrices if warp.by_ldmatrix else partial(ptx.move, CHUNK_WORDS)
+        with nest.unrolled(tiling.chunks // warp.chunks) as turn:
             left = nest.scratch("left", down * CHUNK_WORDS, dtype="uint32")
             right = nest.scratch("right", across * CHUNK_WORDS, dtype="uint32")
             with nest.unrolled(down) as i:
                 start = (self.warp_down * down + i) * FRAGMENT * tiling.chunks * CHUNK_WORDS
-                chunk = turn * lanes.chunks + _coordinate(lanes.left_chunk, self.lane)
-                place = start + self.left_place(_coordinate(lanes.left_row, self.lane), chunk)
+                chunk = turn * warp.chunks + _coordinate(warp.left_chunk, self.lane)
+                place = start + self.left_place(_coordinate(warp.left_row, self.lane), chunk)
                 nest.do(load((left, i * CHUNK_WORDS), (self.shared, stage + place)))
             with nest.unrolled(across) as j:
-                column = (self.warp_across * across + j) * FRAGMENT + _coordinate(lanes.right_column, self.lane)
-                chunk = turn * lanes.chunks + _coordinate(lanes.right_chunk, self.lane)
+                column = (self.warp_across * across + j) * FRAGMENT + _coordinate(warp.right_column, self.lane)
+                chunk = turn * warp.chunks + _coordinate(warp.right_chunk, self.lane)
                 place = tiling.left_words + (chunk * tiling.width + column) * CHUNK_WORDS
                 nest.do(load((right, j * CHUNK_WORDS), (self.shared, stage + place)))
             self._add(left, right)
@@ -225,20 +228,20 @@ class TensorCores(Multiplier):
         depth_parts = atom.least_step // atom.depth
         parts = column_parts * depth_parts
         with nest.unrolled(parts) as part, nest.unrolled(down) as i, nest.unrolled(across) as j:
-            column_part, depth_part = digits(part, column_parts, depth_parts)
+            column_part, depth_part = unravel(part, column_parts, depth_parts)
             sums = self.sums, (i * across + j) * _FRAGMENT_SUMS + column_part * (_FRAGMENT_SUMS // column_parts)
             rows = left, i * CHUNK_WORDS + depth_part * (CHUNK_WORDS // depth_parts)
             columns = right, j * CHUNK_WORDS + part * (CHUNK_WORDS // parts)
             nest.do(ptx.MMA[atom.instruction](sums, rows, columns))
 
     def column(self, quad: Expr) -> Expr:
-        return (self.warp_across * self.fragments[1] + quad) * FRAGMENT + self.across * FLOAT4
+        return (self.warp_across * self.fragments[1] + quad) * FRAGMENT + self.across * QUAD
 
     def result(self, row: Expr, column: Expr) -> Expr:
         return self.sums[(row // 2 * self.fragments[1] * 2 + column // 2) * 4 + row % 2 * 2 + column % 2]
 
 
 def multiplier_of(atom: Atom) -> type[Floats | TensorCores]:
-    if atom.lanes:
+    if atom.warp:
         return TensorCores
     return Pairs if atom.sums_in_half else Floats

@@ -110,7 +110,7 @@ class ProductChoices(OnGpu[Operator], ABC):
     def _sides(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         """Each a thread's share and a count of threads: down the rows, and across the columns."""
         shape = self.shape
-        if self.atom.lanes:
+        if self.atom.warp:
             down, across = ([size * warps for warps in (1, 2, 4)] for size in WARP_GRID)
             return list(product((2, 4, 8), down)), list(product((4, 8, 12, 16, 20), across))
         rows = [(each, down) for each in (2, 4, 8) for down in (2, 4, 8, 16, 32, 64)]
@@ -143,7 +143,7 @@ class ProductChoices(OnGpu[Operator], ABC):
         shape, per_word = self.shape, tiling.lanes // CHUNK_WORDS
         return (
             self.has_room(tiling)
-            and (bool(self.atom.lanes) or tiling.rows * tiling.columns * tiling.step <= _MOST_UNROLLED * per_word)
+            and (bool(self.atom.warp) or tiling.rows * tiling.columns * tiling.step <= _MOST_UNROLLED * per_word)
             and (tiling.step == self.atom.least_step or tiling.step < 2 * shape.depth)
             and (tiling.chunks > 1 or shape.depth < 4 * tiling.step or not shape.aligned or shape.points > 1)
             and (tiling.steps >= max(2, tiling.stages) or not tiling.prefetch)
@@ -155,7 +155,7 @@ class ProductChoices(OnGpu[Operator], ABC):
             sums = sums // 2 + 8
         elif self.atom.sums_in_half and not tiling.sums_stay_half:
             sums = sums * 3 // 2
-        operands = (3 - tiling.interleave) * tiling.rows + tiling.columns * (2 if self.atom.lanes else 8 / tiling.lanes)
+        operands = (3 - tiling.interleave) * tiling.rows + tiling.columns * (2 if self.atom.warp else 8 / tiling.lanes)
         held = self._left_cost(tiling).held_words + self._right_cost(tiling).held_words
         return int(sums + (operands + held if tiling.prefetch else max(operands, held)) + 20)
 
@@ -171,7 +171,7 @@ class ProductChoices(OnGpu[Operator], ABC):
         products = tiling.rows * tiling.columns * tiling.step
         loading = self._left_cost(tiling).instructions + self._right_cost(tiling).instructions
         loading += 8 + 4 * (tiling.stages == 1)
-        if not atom.lanes:
+        if not atom.warp:
             words = (tiling.rows + tiling.columns) * tiling.chunks * CHUNK_WORDS
             # Shared memory delivers a word for every four multiply-adds; a warp's equal addresses count about half.
             issued = products / (atom.columns * atom.depth) * (1 + self._bank_conflicts(tiling))

@@ -67,7 +67,7 @@ class ProductTiling:
         self.left_units, self.right_units = (shape.points * size * self.chunks for size in (self.height, self.width))
         self.pitch = shape.points * self.height >> self.interleave
         """From one chunk of a row of the left tile to the next, where the tile is not swizzled."""
-        if not atom.lanes and self.chunks > 1:
+        if not atom.warp and self.chunks > 1:
             self.pitch += (CHUNKS_IN_BANKS // self.chunks - self.pitch) % CHUNKS_IN_BANKS
         self.left_words = self.pitch * self.chunks * CHUNK_WORDS << self.interleave
         self.stage_words = self.left_words + self.right_units * CHUNK_WORDS
@@ -108,7 +108,7 @@ class ProductTiling:
             return False
         if self.interleave and not (shape.is_copied and atom.sums_in_half and self.rows % 2 == 0 and not copies_async):
             return False
-        if not atom.lanes:
+        if not atom.warp:
             return self.columns % self.lanes == 0
         warps = all(threads % size == 0 for threads, size in zip(self.grid, WARP_GRID, strict=True))
         return warps and self.step % atom.least_step == self.rows % 2 == self.columns % 4 == self.threads % WARP == 0

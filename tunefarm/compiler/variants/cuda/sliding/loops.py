@@ -1,7 +1,7 @@
 """Depthwise convolution and pools on a GPU: a thread for a run of outputs of up to four channels."""
 
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.sliding import SlidingWindow
 from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
@@ -12,9 +12,9 @@ def do_item(body: KernelBody, choices: GpuSliding, knobs: Knobs, item: Expr) -> 
     operator, lanes = choices.operator, knobs["lanes"]
     sliding, height = SlidingWindow(body, operator, knobs, lanes), operator.window.output[0]
     if sliding.source.channel_step == 1:
-        batch, y, run, channel = digits(item, operator.batch, height, sliding.runs, operator.channels // lanes)
+        batch, y, run, channel = unravel(item, operator.batch, height, sliding.runs, operator.channels // lanes)
     else:
-        batch, channel, y, run = digits(item, operator.batch, operator.channels, height, sliding.runs)
+        batch, channel, y, run = unravel(item, operator.batch, operator.channels, height, sliding.runs)
     sliding.compute(batch, y, run, channel * lanes)
 
 

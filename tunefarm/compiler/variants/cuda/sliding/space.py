@@ -35,7 +35,7 @@ class GpuSliding(OnGpu[Conv | Pool]):
     def estimate(self, knobs: Knobs) -> Traits:
         window, run, lanes, threads = self.operator.window, knobs["run"], knobs["lanes"], knobs["threads"]
         loads = window.reach(1, run) + window.kernel[1] * isinstance(self.operator, Conv)
-        per_load = 4 + lanes * self.definition.argument(self.operator.source).half
+        per_load = 4 + lanes * self.definition.argument(self.operator.source).format.is_narrow
         instructions = window.kernel[0] * (run * lanes * window.kernel[1] + per_load * loads + 6)
         instructions += (4 + 4 * lanes) * run + 40
         blocks, waste = ceil_div(self.items(run, lanes), threads), self.items(run) * run / self.items(1)

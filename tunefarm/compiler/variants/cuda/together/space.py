@@ -4,9 +4,9 @@ import math
 from functools import cached_property
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Pool, Together
-from tunefarm.compiler.graph.sizes import FLOAT4, summing_knobs
+from tunefarm.compiler.graph.sizes import summing_knobs
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
-from tunefarm.compiler.variants.cuda.launch import LAUNCH_CYCLES, OnGpu
+from tunefarm.compiler.variants.cuda.launch import LAUNCH_CYCLES, QUAD, OnGpu
 from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 
@@ -36,7 +36,7 @@ class GpuSharing(OnGpu[Together]):
         return part.items(knobs["run"], knobs["lanes"])
 
     def is_legal(self, knobs: Knobs) -> bool:
-        return knobs["columns"] % FLOAT4 == 0
+        return knobs["columns"] % QUAD == 0
 
     def members(self) -> list[dict[str, int]]:
         every = combinations({}, rows=(1, 2, 4), columns=(4, 8), threads=(32, 64, 128))

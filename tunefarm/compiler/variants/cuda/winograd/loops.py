@@ -7,13 +7,13 @@ from operator import add
 
 from tvm import tirx
 
-from tunefarm.compiler.graph.sizes import FLOAT4
 from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, digits
+from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, both
 from tunefarm.compiler.loops.winograd import Slots, Winograd, forward
 from tunefarm.compiler.variants.cuda.conv_matrix import Sums, store_quad
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.block import Block, Loader, each_block
 from tunefarm.compiler.variants.cuda.product.loaders import Found, Packed, rows_in_chunks
 from tunefarm.compiler.variants.cuda.product.multipliers import Floats
@@ -37,17 +37,17 @@ def _copied(value: Expr) -> Expr:
 def _transforms_around(winograd: Winograd, dtype: str) -> Iterator[tuple[Buffer, Buffer, int]]:
     """Gives the inputs as [point][tile][channel], and the products as [point][tile][filter] with its pitch."""
     body, conv, points, tiles = winograd.body, winograd.conv, winograd.points, winograd.tiles
-    nest, pitch = body.nest, ceil_div(conv.filters, FLOAT4) * FLOAT4
+    nest, pitch = body.nest, ceil_div(conv.filters, QUAD) * QUAD
     inputs = nest.scratch("transformed", points * tiles * conv.channels, dtype=dtype, scope="global")
     products = nest.scratch("products", points * tiles * pitch, dtype=dtype, scope="global")
     with body.thread_each(tiles * conv.channels, _TRANSFORM_THREADS) as item:
         half = Slots(nest.scratch("between", points), 0, 1)
-        tile, channel = digits(item, tiles, conv.channels)
+        tile, channel = unravel(item, tiles, conv.channels)
         winograd.transform_input(tile, channel, half, Slots(inputs, item, tiles * conv.channels))
     yield inputs, products, pitch
     with body.thread_each(tiles * conv.filters, _TRANSFORM_THREADS) as item:
         half = Slots(nest.scratch("between", points), 0, 1)
-        tile, channel = digits(item, tiles, conv.filters)
+        tile, channel = unravel(item, tiles, conv.filters)
         winograd.transform_output(tile, channel, Slots(products, tile * pitch + channel, tiles * pitch), half)
 
 
@@ -86,7 +86,7 @@ class _Transformed(Loader):
 
     def _words_held(self) -> Iterator[tuple[Expr, Expr, Expr]]:
         for turn, unit in self.block.shares(self.units):
-            position, word = digits(unit, self.tiling.height, self._words)
+            position, word = unravel(unit, self.tiling.height, self._words)
             yield turn * self._winograd.points, position, word
 
     def fetch(self, step: Expr) -> None:
@@ -131,13 +131,13 @@ def _exchange_and_write(block: Block, winograd: Winograd) -> None:
     point_words = count * floats.band * tiling.width
     with nest.unrolled(tiling.rows // count) as round_:
         nest.do(ptx.barrier())
-        with nest.unrolled(count) as band, nest.unrolled(tiling.columns // FLOAT4) as quad:
+        with nest.unrolled(count) as band, nest.unrolled(tiling.columns // QUAD) as quad:
             place = floats.point * point_words + (band * floats.band + floats.row) * tiling.width + floats.column(quad)
-            first = (round_ * count + band) * tiling.columns + quad * FLOAT4
-            nest.do(ptx.move(FLOAT4, (block.shared, place), (floats.sums, first)))
+            first = (round_ * count + band) * tiling.columns + quad * QUAD
+            nest.do(ptx.move(CHUNK_WORDS, (block.shared, place), (floats.sums, first)))
         nest.do(ptx.barrier())
         for _, item in block.shares(point_words):
-            position, column = digits(item, count * floats.band, tiling.width)
+            position, column = unravel(item, count * floats.band, tiling.width)
             tile = block.strip * tiling.height + round_ * count * floats.band + position
             channel = block.panel * tiling.width + column
             with nest.when(both(tile < winograd.tiles, channel < tiling.shape.columns)):

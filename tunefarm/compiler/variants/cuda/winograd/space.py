@@ -39,7 +39,7 @@ class GpuWinograd(GpuConv):
     def _totals(self, tiling: ProductTiling) -> Totals:
         shape = self.shape
         transformed = shape.batches * shape.rows * (shape.depth + shape.columns) * self.atom.inputs.bytes
-        weights = shape.batches * shape.depth * shape.columns * self.definition.weights.bytes
+        weights = shape.batches * shape.depth * shape.columns * self.definition.weight_format.bytes
         transforms = 2 * LAUNCH_CYCLES + (moved_bytes(self.definition) + transformed) / self._bandwidth
         return self._with(transformed + weights, 3, transforms)
 
