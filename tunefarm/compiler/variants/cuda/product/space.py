@@ -163,7 +163,10 @@ class ProductChoices(OnGpu[Operator], ABC):
         """The share of multiply-adds that wait for a register. ptxas hardly tries to avoid that for half2."""
         if capability(self.gpu.arch) >= FIRST_WITH_WIDE_BANKS:
             return 0
-        return (0.34, 0.25)[tiling.interleave] if self.atom.sums_in_half else 0.1
+        if self.atom.sums_in_half:
+            return 0.25 if tiling.interleave else 0.34
+        # With a second stage, it now and then places a large tile's sums badly: a third of them then wait.
+        return 0.1 if tiling.stages == 1 else 0.15
 
     def _step_instructions(self, tiling: ProductTiling) -> float:
         """In the time of one on the float cores."""
