@@ -65,7 +65,7 @@ class Pair:
 
 @contextmanager
 def only_pairs(bands: int) -> Iterator[None]:
-    single = VARIANTS["gpu_gemm"]
+    single = VARIANTS["gpu_staged"]
 
     def choices(*arguments: Any) -> Pair:
         return Pair(single.choices(*arguments), list(single.knobs), bands)

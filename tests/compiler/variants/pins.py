@@ -6,6 +6,7 @@ It never changes a pin, so loops cannot change without a new revision.
 import hashlib
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import tvm_ffi
@@ -16,10 +17,12 @@ from tunefarm.compiler.graph.examples import LAYERS, layer_task
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.tuning import Schedule
+from tunefarm.target.instructions import Instruction
 
 FILE = Path(__file__).with_name("pins.jsonl")
 DEVICES = {"avx2": CPUS["avx2"], "neon": CPUS["neon"], "nano": profile("jetson-nano")}
 DEVICES |= {"xavier": profile("jetson-xavier-nx"), "orin": profile("jetson-orin-nano")}
+DEVICES["plain nano"] = replace(DEVICES["nano"], gpu=replace(DEVICES["nano"].gpu, failed=tuple(Instruction)))
 HALF = " in float16"
 CASES = [(name, device) for name in LAYERS for device in ("avx2", "neon", "nano")]
 CASES += [(name + HALF, device) for name in ("pooled", "deep", "wide depthwise") for device in DEVICES]

@@ -29,6 +29,7 @@ from tunefarm.target.runtime import runtime_library
 
 CLOSE = {"float32": 2e-5, "float16": 5e-3}
 NANO, XAVIER, ORIN = (replace(profile(f"jetson-{name}"), cpu=THIS_CPU) for name in ("nano", "xavier-nx", "orin-nano"))
+PLAIN_NANO = replace(NANO, gpu=replace(NANO.gpu, failed=tuple(Instruction)))
 
 
 @pytest.fixture
@@ -49,16 +50,15 @@ def wrong(cases, errors, precision):
     return [(task.name, one, off) for (task, one), off in zip(cases, errors, strict=True) if not off < CLOSE[precision]]
 
 
-def staged(variant, *values):
-    return Schedule(variant, dict(zip(VARIANTS[variant].knobs, values, strict=True)))
+def product(variant, *values):
+    return VARIANTS[variant].schedule(dict(zip(VARIANTS[variant].knobs, values, strict=True)))
 
 
-SEVEN_DOWN = {"rows": 4, "columns": 4, "threads_down": 7, "threads_across": 32, "step": 4, "prefetch": 1}
 RARELY_DRAWN = {
     "first layer": [Schedule("gpu_direct", {"rows": 4, "columns": 8, "threads": 32, "unrolled": 1})],
-    "head": [Schedule("gpu_gemm", SEVEN_DOWN)],
-    "mish and residual": [Schedule("gpu_winograd2", {**SEVEN_DOWN, "copy_sums": 1})],
-    "deep and pooled": [staged("gpu_staged", 4, 4, 8, 4, 8, 2, 3, 5)],
+    "head": [product("gpu_staged", 4, 4, 7, 32, 4, 1, 1, 1)],
+    "mish and residual": [product("gpu_staged_winograd2", 4, 4, 7, 32, 4, 1, 1, 1)],
+    "deep and pooled": [product("gpu_staged", 4, 4, 8, 4, 8, 2, 3, 5)],
     "wide depthwise": [Schedule("gpu_depthwise", {"run": 3, "threads": 32, "lanes": 4})],
     "wide route": [Schedule("gpu_copy", {"threads": 32, "lanes": 4})],
     "softmax": [Schedule("gpu_norm", {"threads": 64, "team": 16})],
@@ -87,29 +87,34 @@ def test_each_variant_is_right_in_float32(errors_on):
 
 HALF_CASES = {
     NANO: [
-        ("deep", staged("gpu_half2", 7, 8, 5, 6, 8, 1, 2, 1, 0)),
-        ("deep and pooled", staged("gpu_half2", 4, 8, 9, 4, 16, 1, 1, 3, 1)),
-        ("first layer", staged("gpu_half2", 4, 8, 16, 2, 16, 0, 1, 1, 0)),
-        ("deep", staged("gpu_half2_winograd", 6, 8, 3, 8, 32, 1, 2, 1)),
-        ("deep and pooled", staged("gpu_half2_fused_winograd", 4, 8, 2, 2, 16, 1, 1, 0)),
+        ("deep", product("gpu_half2", 7, 8, 5, 6, 8, 1, 2, 1, 0)),
+        ("deep and pooled", product("gpu_half2", 4, 8, 9, 4, 16, 1, 1, 3, 1)),
+        ("first layer", product("gpu_half2", 4, 8, 16, 2, 16, 0, 1, 1, 0)),
+        ("deep", product("gpu_half2_winograd", 6, 8, 3, 8, 32, 1, 2, 1)),
+        ("deep and pooled", product("gpu_half2_fused_winograd", 4, 8, 2, 2, 16, 1, 1, 0)),
         ("wide depthwise", Schedule("gpu_depthwise", {"run": 2, "threads": 32, "lanes": 4})),
         ("wide route", Schedule("gpu_copy", {"threads": 32, "lanes": 2})),
     ],
+    PLAIN_NANO: [
+        ("deep and pooled", product("gpu_staged", 4, 4, 9, 4, 16, 1, 2, 3)),
+        ("first layer", product("gpu_staged", 4, 8, 16, 2, 8, 0, 1, 1)),
+        ("deep", product("gpu_staged_winograd2", 6, 8, 3, 8, 16, 1, 1, 1)),
+    ],
     XAVIER: [
-        ("deep and pooled", staged("gpu_mma_m8n8k4", 4, 4, 16, 8, 64, 1, 2, 1)),
-        ("deep groups", staged("gpu_mma_m8n8k4", 2, 12, 8, 4, 8, 1, 1, 2)),
-        ("head", staged("gpu_mma_m8n8k4", 2, 8, 16, 4, 16, 0, 1, 1)),
+        ("deep and pooled", product("gpu_mma_m8n8k4", 4, 4, 16, 8, 64, 1, 2, 1)),
+        ("deep groups", product("gpu_mma_m8n8k4", 2, 12, 8, 4, 8, 1, 1, 2)),
+        ("head", product("gpu_mma_m8n8k4", 2, 8, 16, 4, 16, 0, 1, 1)),
     ],
     ORIN: [
-        ("deep and pooled", staged("gpu_mma_m16n8k16", 4, 4, 16, 8, 64, 2, 2, 1)),
-        ("deep", staged("gpu_mma_m16n8k16", 2, 12, 16, 4, 16, 2, 4, 4)),
-        ("first layer", staged("gpu_mma_m16n8k16", 8, 4, 8, 4, 32, 0, 1, 1)),
-        ("matmul", staged("gpu_mma_m16n8k16", 2, 8, 8, 4, 32, 2, 2, 1)),
+        ("deep and pooled", product("gpu_mma_m16n8k16", 4, 4, 16, 8, 64, 2, 2, 1)),
+        ("deep", product("gpu_mma_m16n8k16", 2, 12, 16, 4, 16, 2, 4, 4)),
+        ("first layer", product("gpu_mma_m16n8k16", 8, 4, 8, 4, 32, 0, 1, 1)),
+        ("matmul", product("gpu_mma_m16n8k16", 2, 8, 8, 4, 32, 2, 2, 1)),
     ],
 }
 
 
-@pytest.mark.parametrize("device", HALF_CASES, ids=["nano", "xavier", "orin"])
+@pytest.mark.parametrize("device", HALF_CASES, ids=["nano", "plain nano", "xavier", "orin"])
 def test_each_variant_is_right_in_float16(errors_on, device):
     rng, cases = random.Random(0), [(layer_task(name, "float16"), one) for name, one in HALF_CASES[device]]
     cases = [(as_parts(task) if task.name.endswith("+pool") else task, one) for task, one in cases]

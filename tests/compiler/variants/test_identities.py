@@ -61,3 +61,17 @@ def test_the_migration_knows_how_each_first_revision_packed_its_weights():
         )
         assert packings(task.definition, variant, knobs) == json.loads(json.dumps(code_row(code)["packings"]))
     assert pins
+
+
+@pytest.mark.parametrize(
+    ("variant", "axes"),
+    [
+        ("gpu_gemm", [(1, 0, 1), (2, 1, 16), (9, 3, 1), (8, 2, 1), (16, 1, 1)]),
+        ("gpu_winograd4", [(36, 3, 1), (2, 1, 16), (8, 2, 1), (16, 1, 1)]),
+    ],
+)
+def test_the_migration_knows_how_the_deleted_variants_packed_theirs(variant, axes):
+    """Each axis is a size, a source axis and a step, as those loops gave them."""
+    (task,) = find_tasks(layer("pooled"))
+    (packing,) = packings(task.definition, variant, {"columns": 4, "threads_across": 4}).values()
+    assert [(axis["size"], axis["source_axis"], axis["step"]) for axis in packing["axes"]] == axes

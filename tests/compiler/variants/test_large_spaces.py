@@ -64,7 +64,7 @@ def test_a_million_members_keep_the_contract_and_few_are_looked_at(monkeypatch):
         assert neighbours and all(len(dict(one.knobs.items() ^ samples[0].knobs.items())) == 1 for one in neighbours)
         assert all(space.applies(one) and space.adapt(one) == one for one in (*samples, *neighbours))
         for foreign in ({}, {"rows": 4}, {**samples[0].knobs, "band": 5}, {**samples[0].knobs, "threads_down": 999}):
-            assert space.applies(space.adapt(Schedule("gpu_gemm", foreign)))
+            assert space.applies(space.adapt(Schedule("gpu_staged", foreign)))
 
 
 def test_the_search_finds_a_gain_that_the_estimate_does_not_know():

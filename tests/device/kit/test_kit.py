@@ -176,7 +176,7 @@ def test_its_code_is_ptx_that_jetpack_4_reads(kit):
         (
             "__syncthreads();",
             "",
-            {"gpu_gemm", "gpu_winograd2", "gpu_half2", "gpu_half2_winograd", "gpu_half2_fused_winograd"},
+            {"gpu_half2", "gpu_half2_winograd", "gpu_half2_fused_winograd"},
         ),
         ("-3.4028234663852886e+38f", "0.5f", {"gpu_pool"}),
     ],
@@ -189,7 +189,7 @@ def test_a_planted_fault_is_named_and_the_other_checks_still_run(scope, tmp_path
     said, report = run_kit(tmp_path, "jetson-nano", status=1)
     variants = [check for check in report["checks"] if " for sm_" in check["name"]]
     failed = [check for check in variants if not check["passed"]]
-    assert {check["name"].split()[0] for check in failed} == failing and len(variants) == 7
+    assert {check["name"].split()[0] for check in failed} == failing and len(variants) == 5
     assert all("wrong_result" in check["error"] and f"FAILED  {check['name']}" in said for check in failed)
     assert report["peaks"]
 

@@ -49,7 +49,7 @@ def boxes_on_the_cpu(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def with_scratch(model, nano, tmp_path_factory):
     def choose(space):
-        return next(one for one in space.starters() if one.variant.startswith("gpu_winograd"))
+        return next(one for one in space.starters() if one.variant.startswith("gpu_staged_winograd"))
 
     return bundle_of_model(tmp_path_factory.mktemp("winograd") / "bundle", model, nano, choose=choose)
 
