@@ -21,12 +21,7 @@ def two_cases(name):
         yield Case(*draw(name, examples_for(name, precision, device), device, rng), device, nvrtc)
 
 
-RACES = pytest.mark.xfail(strict=True, reason="In attention, spare teams read the last line while it is rewritten.")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[RACES] * (name == "gpu_batched")) for name in CUDA_VARIANTS]
-)
+@pytest.mark.parametrize("name", CUDA_VARIANTS)
 def test_a_variant_is_right(interpreted, name):
     for case in two_cases(name):
         try:

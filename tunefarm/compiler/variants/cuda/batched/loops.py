@@ -58,7 +58,7 @@ def kernel(choices: GpuBatched, knobs: Knobs) -> Kernel:
         norm, size = softmax_of(operator)
         scores = body.nest.scratch("scores", norm.outer * norm.size, scope="global")
         _multiply(body, {**body.buffers, "": scores}, operator.scores, tilings[0])
-        with team_each(body.nest, norm, SOFTMAX_THREADS, size) as (team, line):
+        with team_each(body.nest, norm, SOFTMAX_THREADS, size, in_place=True) as (team, line):
             softmax(body, team, scores, scores, lambda key: line * norm.size + key, norm.size)
         _multiply(body, {**body.buffers, "": scores}, operator.mix, tilings[1])
     else:

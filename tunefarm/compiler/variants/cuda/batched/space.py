@@ -16,14 +16,10 @@ SOFTMAX_THREADS = 128
 
 
 def softmax_of(attention: Attention) -> tuple[Norm, int]:
-    """With the size of a row's team.
-
-    The rows are padded to whole blocks. Spare teams would otherwise read the last row while its own team rewrites it.
-    """
+    """With the size of a row's team. It is at least 2, so that a barrier parts the reading from the rewriting."""
     scores = attention.scores
-    team = min(WARP, 1 << max(0, scores.columns.bit_length() - 3))
-    teams = SOFTMAX_THREADS // team
-    return Norm("", ceil_div(scores.batches * scores.rows, teams) * teams, scores.columns, 1, "softmax"), team
+    team = min(WARP, 1 << max(1, scores.columns.bit_length() - 3))
+    return Norm("", scores.batches * scores.rows, scores.columns, 1, "softmax"), team
 
 
 class _Product(ProductChoices[BatchedProduct]):

@@ -49,12 +49,20 @@ class _Threads(Team):
             super().write(buffer, index, value)
 
 
+class _InPlace(_Threads):
+    """A team beyond the last line must not read it while it is rewritten."""
+
+    def positions(self, count: int) -> Iterator[Expr]:
+        with self.nest.when(self._exists):
+            yield from super().positions(count)
+
+
 @contextmanager
-def team_each(nest: Nest, norm: Norm, threads: int, size: int) -> Iterator[tuple[Team, Expr]]:
+def team_each(nest: Nest, norm: Norm, threads: int, size: int, in_place: bool = False) -> Iterator[tuple[Team, Expr]]:
     """A kernel with a team of that size for each line."""
     blocks = ceil_div(norm.outer * norm.inner, threads // size)
     with nest.loop(blocks, "blockIdx.x") as block, nest.loop(threads, "threadIdx.x") as thread:
-        team = _Threads(nest, norm, size, threads, block, thread)
+        team = (_InPlace if in_place else _Threads)(nest, norm, size, threads, block, thread)
         yield team, team.line
 
 

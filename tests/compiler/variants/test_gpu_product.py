@@ -1,0 +1,71 @@
+"""The GPU's product as a part of a larger kernel, by its real PTX."""
+
+import pytest
+
+from tests.ptx.conftest import interpreted  # noqa: F401
+from tests.ptx.gpu import NANO, ORIN, XAVIER
+from tunefarm.compiler import build
+from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.examples import layer_task
+from tunefarm.compiler.loops import ptx
+from tunefarm.compiler.loops.kernel_body import KernelBody
+from tunefarm.compiler.loops.matrices import index_in
+from tunefarm.compiler.variants.cuda.launch import QUAD
+from tunefarm.compiler.variants.cuda.product.atoms import FLOATS, HALF2, M8N8K4, M16N8K16
+from tunefarm.compiler.variants.cuda.product.block import Block
+from tunefarm.compiler.variants.cuda.product.loaders import GatheredColumns, GatheredRows
+from tunefarm.compiler.variants.cuda.product.tiling import ProductTiling, Shape
+from tunefarm.core.tuning import Schedule
+
+TASK = layer_task("batched product", "float16")
+PRODUCT = definition_of(TASK).operator
+KNOBS = {"rows": 2, "columns": 8, "threads_down": 8, "threads_across": 4, "step": 16, "stages": 2, "prefetch": 1}
+
+
+def multiply(block, buffers, first_depth, put):
+    def left_at(row, depth):
+        return True, index_in(PRODUCT.left, PRODUCT, block.batch, row, first_depth + depth)
+
+    def right_at(column, depth):
+        return True, index_in(PRODUCT.right, PRODUCT, block.batch, first_depth + depth, column)
+
+    left = GatheredRows(block, buffers[PRODUCT.left.source], left_at)
+    block.multiply(left, GatheredColumns(block, buffers[PRODUCT.right.source], right_at))
+    block.write(put)
+
+
+def twice_in_a_block(device, atom):
+    """Floats take the sum's first two terms and the atom takes the others, in the same shared memory."""
+    body = KernelBody(definition_of(TASK), device)
+    nest = body.nest
+    first, second = (
+        ProductTiling(each, Shape(PRODUCT.batches, PRODUCT.rows, PRODUCT.columns, depth, aligned=False), KNOBS)
+        for each, depth in ((FLOATS, 2), (atom, PRODUCT.depth - 2))
+    )
+    with nest.loop(PRODUCT.batches, "blockIdx.x") as batch:
+        shared = nest.scratch("stages", max(first.shared_words, second.shared_words), dtype="uint32", scope="shared")
+        between = nest.scratch("between", first.height * first.width, scope="shared")
+
+        def keep(row, column, sums):
+            for lane in range(QUAD):
+                nest.store(between, row * first.width + column + lane, sums(0, lane))
+
+        def finish(row, column, sums):
+            for lane in range(QUAD):
+                with nest.when(column + lane < PRODUCT.columns):
+                    index = index_in(PRODUCT.result, PRODUCT, batch, row, column + lane)
+                    nest.store(body.output.buffer, index, between[row * first.width + column + lane] + sums(0, lane))
+
+        with nest.loop(first.threads, "threadIdx.x") as thread:
+            multiply(Block(nest, first, (0, 0, batch), shared, thread), body.buffers, 0, keep)
+            nest.do(ptx.barrier())
+            multiply(Block(nest, second, (0, 0, batch), shared, thread), body.buffers, 2, finish)
+    return body.kernel()
+
+
+@pytest.mark.parametrize(
+    ("device", "atom"), [(NANO, HALF2), (XAVIER, M8N8K4), (ORIN, M16N8K16)], ids=["nano", "xavier", "orin"]
+)
+def test_two_products_share_a_block_and_any_atom_takes_an_unpacked_matrix(interpreted, monkeypatch, device, atom):  # noqa: F811
+    monkeypatch.setattr(build, "kernel_for", lambda *_: twice_in_a_block(device, atom))
+    interpreted.verify(TASK, Schedule("twice", {}), device)
