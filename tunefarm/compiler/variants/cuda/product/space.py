@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES
 from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, Launch, OnGpu, Operator
-from tunefarm.compiler.variants.cuda.product.atoms import Atom
+from tunefarm.compiler.variants.cuda.product.atoms import FLOATS, Atom
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, WARP_GRID, Prefetch, ProductTiling, Shape
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.target.instructions import Instruction, instructions_of
@@ -136,7 +136,11 @@ class ProductChoices(OnGpu[Operator], ABC):
     def has_room(self, tiling: ProductTiling) -> bool:
         """Whether an SM has the registers and the shared memory that a block is estimated to need."""
         registers = self._registers(tiling)
-        needs = tiling.threads, registers + _SPARE_REGISTERS, tiling.shared_words * FLOAT_BYTES
+        least = registers + _SPARE_REGISTERS
+        if self.atom == FLOATS and self.shape.is_copied:
+            # Where a block is short of registers, as on a Nano, ptxas stops reading these operands ahead.
+            least -= tiling.rows + tiling.columns
+        needs = tiling.threads, least, tiling.shared_words * FLOAT_BYTES
         return registers <= _MOST_REGISTERS and multiprocessor(self.gpu.arch).resident_blocks(*needs) > 0
 
     def _is_sensible(self, tiling: ProductTiling) -> bool:
