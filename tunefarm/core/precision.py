@@ -46,6 +46,3 @@ class Format:
 FLOAT32 = Format("float32", 4, "float32", largest=3.4028234663852886e38, smallest_normal=2.0**-126, tolerance=1e-3)
 FLOAT16 = Format("float16", 2, "float32", largest=65504.0, smallest_normal=2.0**-14, tolerance=1e-2)
 FORMATS: dict[str, Format] = {each.dtype: each for each in (FLOAT32, FLOAT16)}
-
-Storage = Format
-SINGLE, HALF = FLOAT32, FLOAT16

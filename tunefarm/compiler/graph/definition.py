@@ -55,14 +55,6 @@ class Argument:
         return math.prod(self.shape)
 
     @property
-    def half(self) -> bool:
-        return self.format.is_narrow
-
-    @property
-    def storage(self) -> Format:
-        return self.format
-
-    @property
     def stored_as(self) -> str:
         return self.format.dtype if self.format.is_narrow else self.dtype
 

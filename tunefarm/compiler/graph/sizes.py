@@ -8,7 +8,6 @@ from tunefarm.target.limits import ceil_div
 
 FLOAT_BYTES = FLOAT32.bytes
 """Of a sum, and of the scratch that holds one."""
-FLOAT4 = FLOAT32.lanes
 WIDEST_UNROLLED_WINDOW = 9
 SHORTEST_VECTOR_LOOP = 8
 LONGEST_SUM = 1024

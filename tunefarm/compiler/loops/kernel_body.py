@@ -135,9 +135,6 @@ def unravel(index: Expr, *sizes: int) -> list[Expr]:
     return found
 
 
-digits = unravel
-
-
 def moved_back(tile: Expr, size: int, total: int) -> Expr:
     """Where a tile starts. One that would pass the end overlaps its neighbour instead, and needs no bounds check."""
     return smaller(tile * size, total - size) if total % size else tile * size

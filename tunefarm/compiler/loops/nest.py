@@ -47,10 +47,6 @@ def format_of(buffer: Buffer) -> Format:
     return FORMATS.get(str(buffer.dtype), FLOAT32)
 
 
-def is_half(buffer: Buffer) -> bool:
-    return format_of(buffer).is_narrow
-
-
 def load(buffer: Buffer, index: Expr) -> Expr:
     """A narrow format is for storage alone: it is widened here, and narrowed by `Nest.store`."""
     return format_of(buffer).widen(buffer[index])
