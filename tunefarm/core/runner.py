@@ -61,10 +61,12 @@ class Expected:
 @dataclass(frozen=True)
 class Timing:
     samples: int = 3
+    """With none, the checked run's time is the only sample."""
     min_sample_ms: float = 10.0
-    """A sample is the mean of as many runs as fill this time."""
-    cutoff_ms: float | None = None
-    """A kernel that is slower than this in one short run after the checked one gets that as its only sample."""
+    """A kernel runs for at least this long in each sample."""
+
+
+UNTIMED = Timing(0, 0)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class MeasureRequest:
     tolerance: float
     reuse_bytes: Mapping[int, int] = field(default_factory=dict)
     """By position among the inputs, for weights: how much the model reads before it comes to them again."""
+    incumbent: "MeasureRequest | None" = None
+    """Another kernel of the same task, which is timed in turn with this one. Only its library and inputs count."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,7 @@ class Checks(NamedTuple):
     varied: Check
     """Every trial is checked and timed on this."""
     flat: Check
-    """A bright picture with almost no contrast, on which long sums drift and differences cancel."""
+    """A bright picture with almost no contrast, on which long sums lose digits and differences cancel."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,8 @@ class Measurement:
     """`run` is the time spent in the kernel; the others, such as `prepare`, `compile` and `cool`, are overhead."""
     killed: bool = False
     """Something else on the board ended the kernel's process, so the outcome says nothing about the kernel."""
+    ratios: tuple[float, ...] = ()
+    """For each sample, the kernel's time over its incumbent's. A clear loser, and a very slow kernel, get only one."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,15 @@ class BundleRun:
     energy: Mapping[str, float | None] | None = None
     profile: Mapping[str, Any] | None = None
     """docs/agent-protocol.md has the fields of these two."""
+
+
+@dataclass(frozen=True)
+class Turns:
+    """One bundle's part in a pair of them."""
+
+    outputs: Mapping[str, "Array"]
+    times_ms: "Array"
+    """A row for each turn, with the model's time or with each call's. Two bundles' equal rows ran back to back."""
 
 
 class Answer(Protocol):
@@ -164,6 +179,11 @@ class Runner(Protocol):
         The bundle stays loaded, so a second call moves only tensors. A board that is not trusted runs only a bundle
         with seeded weights, on its self-test's inputs; anything else raises Untrusted.
         """
+
+    def take_turns(
+        self, folders: Sequence[Path], inputs: Mapping[str, "Array"], span_ms: float, each_call: bool = False
+    ) -> list[Turns]:
+        """Loads one bundle of a model or two, in a new process, and runs them in turn. Trust is as for `run_bundle`."""
 
     def ask(
         self,

@@ -18,7 +18,7 @@ from tunefarm.boards.session.conversation import Conversation
 from tunefarm.core.arrays import Array
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError, OutOfRange, TunefarmError, Untrusted
 from tunefarm.core.operands import Operand
-from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport
+from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport, Turns
 from tunefarm.core.tuning import Outcome
 from tunefarm.device.agent.asking import Files, FilesLost, ask_supplying
 from tunefarm.device.agent.native import OVERFLOW
@@ -36,6 +36,24 @@ def _operand_fields(operand: Operand) -> Fields:
         return vars(operand)
     axes = [vars(axis) for axis in operand.packing.axes]
     return {**vars(operand), "packing": {**vars(operand.packing), "axes": axes}}
+
+
+def _kernel_fields(request: MeasureRequest) -> Fields:
+    inputs = [
+        {**_operand_fields(operand), "reuse_bytes": request.reuse_bytes.get(position, 0)}
+        for position, operand in enumerate(request.inputs)
+    ]
+    return {"library": hashlib.sha256(request.library).hexdigest(), "inputs": inputs}
+
+
+def _outputs(answer: Message, bundles: int) -> list[dict[str, Array]]:
+    """Of each bundle that ran."""
+    ports = answer.fields["outputs"]
+    arrays = (
+        np.frombuffer(data, port["dtype"]).reshape(port["shape"]).copy()
+        for port, data in zip(ports * bundles, answer.blobs, strict=True)
+    )
+    return [{port["name"]: next(arrays) for port in ports} for _ in range(bundles)]
 
 
 def distrust(address: str) -> Untrusted:
@@ -83,26 +101,25 @@ class BoardClient:
     def measure(self, request: MeasureRequest) -> Measurement:
         if request.expected and len(request.expected) != len(request.outputs):
             raise ValueError(f"{len(request.outputs)} outputs cannot be checked by {len(request.expected)} references")
-        library = hashlib.sha256(request.library).hexdigest()
+        kernels = [request, request.incumbent] if request.incumbent else [request]
+        own, *incumbent = described = [_kernel_fields(kernel) for kernel in kernels]
         fields = {
             "request": "measure",
-            "library": library,
+            **own,
+            "incumbent": incumbent[0] if incumbent else None,
             "kernel": request.kernel,
-            "inputs": [
-                {**_operand_fields(operand), "reuse_bytes": request.reuse_bytes.get(position, 0)}
-                for position, operand in enumerate(request.inputs)
-            ],
             "outputs": [vars(output) for output in request.outputs],
             "expected": [expected.digest for expected in request.expected],
             "tolerance": request.tolerance,
             "timing": vars(request.timing),
             "timeout_s": request.timeout_s,
         }
-        answer = self._ask(fields) if library in self._libraries else None
-        if answer is None or "missing" in answer.fields:
+        libraries = {one["library"]: kernel.library for one, kernel in zip(described, kernels, strict=True)}
+        answer = self._ask(fields, [library for digest, library in libraries.items() if digest not in self._libraries])
+        self._libraries += libraries
+        if "missing" in answer.fields:
             references = {expected.digest: partial(bytes, expected.data) for expected in request.expected}
-            self._libraries.append(library)
-            answer = self.ask(fields, [request.library], references, public=True)
+            answer = self.ask(fields, list(libraries.values()), references, public=True)
         with self._understanding():
             found = answer.fields
             return Measurement(
@@ -112,43 +129,53 @@ class BoardClient:
                 Sensors(**found["sensors"], over_current_events=found.get("over_current_events")),
                 dict(found["phases_s"]),
                 bool(found.get("killed")),
+                tuple(map(float, found.get("ratios", ()))),
             )
 
     def run_bundle(
         self, folder: Path, inputs: Mapping[str, Array], repeat: int, *, profile: int = 0, energy: bool = False
     ) -> BundleRun:
-        if folder not in self._bundles or not self._bundles[folder].is_current():
-            self._bundles[folder] = BundleFiles(folder)
-        bundle = self._bundles[folder]
-        tensors = bundle.input_bytes(inputs)
-        fields = {
-            "request": "run_bundle",
-            "files": bundle.digests,
-            "on_gpu": bundle.on_gpu,
-            "names": list(tensors),
-            "repeat": repeat,
-            "profile": profile,
-            "energy": energy,
-        }
-        files = {digest: partial(bundle.read, digest) for digest in bundle.digests.values()}
-        public = not self._trusted and bundle.is_seeded(tensors)
-        answer = self.ask(fields, list(tensors.values()), files, public=public)
+        fields = {"request": "run_bundle", "repeat": repeat, "profile": profile, "energy": energy}
+        answer = self._ask_about([folder], inputs, {**fields, "files": self._files_of(folder).digests})
         with self._understanding():
-            if answer.fields.get("killed"):
-                raise BoardLost(f"{folder} was stopped on {self._board.name}: {answer.fields['error']}")
-            if answer.fields.get("status") == OVERFLOW:
-                raise OutOfRange(answer.fields["error"])
-            if "error" in answer.fields:
-                kind = InputError if answer.fields.get("status") in _USER_ERRORS else TunefarmError
-                raise kind(f"{folder} does not run on {self._board.name}: {answer.fields['error']}")
-            outputs = {
-                port["name"]: np.frombuffer(data, port["dtype"]).reshape(port["shape"]).copy()
-                for port, data in zip(answer.fields["outputs"], answer.blobs, strict=True)
-            }
             extras = {
                 name: answer.fields[name] for name in ("memory_bytes", "energy", "profile") if name in answer.fields
             }
+            (outputs,) = _outputs(answer, 1)
             return BundleRun(outputs, tuple(map(float, answer.fields["samples_ms"])), **extras)
+
+    def take_turns(
+        self, folders: Sequence[Path], inputs: Mapping[str, Array], span_ms: float, each_call: bool = False
+    ) -> list[Turns]:
+        bundles = [self._files_of(folder).digests for folder in folders]
+        fields = {"request": "take_turns", "bundles": bundles, "span_ms": span_ms, "each_call": each_call}
+        answer = self._ask_about(folders, inputs, fields)
+        with self._understanding():
+            parts = zip(_outputs(answer, len(folders)), answer.fields["turns_ms"], strict=True)
+            return [Turns(outputs, np.array(turns_ms, float)) for outputs, turns_ms in parts]
+
+    def _files_of(self, folder: Path) -> BundleFiles:
+        if folder not in self._bundles or not self._bundles[folder].is_current():
+            self._bundles[folder] = BundleFiles(folder)
+        return self._bundles[folder]
+
+    def _ask_about(self, folders: Sequence[Path], inputs: Mapping[str, Array], fields: Fields) -> Message:
+        """Sends the bundles and their inputs with a request, and raises what went wrong with them."""
+        bundles = [self._files_of(folder) for folder in folders]
+        tensors = bundles[0].input_bytes(inputs)
+        fields = {**fields, "on_gpu": bundles[0].on_gpu, "names": list(tensors)}
+        files = {digest: partial(bundle.read, digest) for bundle in bundles for digest in bundle.digests.values()}
+        public = not self._trusted and all(bundle.is_seeded(tensors) for bundle in bundles)
+        answer = self.ask(fields, list(tensors.values()), files, public=public)
+        named, error = " or ".join(map(str, folders)), answer.fields.get("error")
+        if answer.fields.get("killed"):
+            raise BoardLost(f"{named} was stopped on {self._board.name}: {error}")
+        if answer.fields.get("status") == OVERFLOW:
+            raise OutOfRange(error)
+        if error:
+            kind = InputError if answer.fields.get("status") in _USER_ERRORS else TunefarmError
+            raise kind(f"{named} does not run on {self._board.name}: {error}")
+        return answer
 
     def ask(self, fields: Fields, blobs: Sequence[Bytes], files: Files, *, public: bool = False) -> Message:
         if not (public or self._trusted):

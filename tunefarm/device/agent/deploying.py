@@ -7,7 +7,7 @@ from typing import Callable, List, Optional, Tuple
 
 from tunefarm.device.agent.deployment import Deployment, DeployRefused, deploy_folder
 from tunefarm.device.agent.programs import NoProgram, run_program
-from tunefarm.device.agent.station import Station
+from tunefarm.device.agent.state import AgentState
 from tunefarm.device.agent.wire import Fields, Message
 from tunefarm.device.onboard.power import PowerRail
 
@@ -36,8 +36,8 @@ def selftest_report(output: str) -> Tuple[Fields, List[str]]:
 class DeploySteps:
     """Of one lease."""
 
-    def __init__(self, station: Station, rail: PowerRail, wait: Callable[..., object]) -> None:
-        self._station, self._rail, self._wait = station, rail, wait
+    def __init__(self, state: AgentState, rail: PowerRail, wait: Callable[..., object]) -> None:
+        self._state, self._rail, self._wait = state, rail, wait
         self._deployment: Optional[Deployment] = None
 
     def answer(self, request: Message) -> Fields:
@@ -93,7 +93,7 @@ class DeploySteps:
 
     def _selftest(self, deployment: Deployment) -> Tuple[str, str]:
         """The verdict, and why it failed. By the bundle's own run.py and runtime, as the board's programs load them."""
-        self._station.end_worker()
+        self._state.end_worker()
         command = [sys.executable, str(deployment.incoming / "run.py"), "--selftest", "--json"]
         ran = run_program(command, {}, {"limit_s": SELFTEST_LIMIT_S, "on_gpu": False}, self._rail, self._wait)
         report, said = selftest_report(ran["output"])

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Callable, Dict, List, Optional
 
-from tunefarm.device.agent.shelves import CHUNK_BYTES, file_digest
+from tunefarm.device.agent.cache import CHUNK_BYTES, file_digest
 from tunefarm.device.agent.user_files import (
     UNFINISHED_SUFFIX,
     bundle_entries,

@@ -14,8 +14,8 @@ from typing import List
 from tunefarm.device.agent.registration import log
 from tunefarm.device.agent.serving import serve_port, serve_proxy, serve_stdio
 from tunefarm.device.agent.settings import Settings, check_settings
-from tunefarm.device.agent.shelves import open_cache
-from tunefarm.device.agent.station import Station
+from tunefarm.device.agent.cache import open_cache
+from tunefarm.device.agent.state import AgentState
 from tunefarm.device.onboard.system_files import system_root
 
 DRIVER_CACHE_BYTES = 64 << 20
@@ -122,12 +122,12 @@ def run_agent(settings: Settings, stdio: bool) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with ExitStack() as held:
         instance = os.environ.get("TUNEFARM_INSTANCE", "") if stdio else claim_instance(settings, held)
-        station = Station(settings, held.enter_context(open_cache()), instance)
-        held.callback(station.end_worker)
+        state = AgentState(settings, held.enter_context(open_cache()), instance)
+        held.callback(state.end_worker)
         # The driver would keep every candidate that it compiles under ~/.nv, which may be read-only or on a small card.
-        os.environ.setdefault("CUDA_CACHE_PATH", str(station.cache.folder / "driver"))
+        os.environ.setdefault("CUDA_CACHE_PATH", str(state.cache.folder / "driver"))
         os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(DRIVER_CACHE_BYTES))
-        (serve_stdio if stdio else serve_proxy if settings.proxy else serve_port)(station)
+        (serve_stdio if stdio else serve_proxy if settings.proxy else serve_port)(state)
 
 
 def main(written: Settings) -> int:

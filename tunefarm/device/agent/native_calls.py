@@ -4,17 +4,21 @@ import ctypes
 import json
 import os
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
-from typing import Callable, List, Optional, Sequence, Tuple
+from typing import Dict, List, Sequence, Tuple
 
 from tunefarm.device.agent.native import GpuRecord, NativeError, Runtime
-from tunefarm.device.agent.timing import mean_run_ms, take_samples
+from tunefarm.device.agent.timing import Run, alternating, mean_run_ms, pairs_for, samples_alone, samples_in_pairs
 from tunefarm.device.agent.wire import Bytes, Fields
 from tunefarm.device.onboard.call_times import time_calls
 from tunefarm.device.onboard.power import PowerRail, frame_energy
 from tunefarm.device.onboard.system_files import system_root
 
 Answer = Tuple[Fields, Sequence[Bytes]]
+
+LONG_FRAME_MS = 100.0
+"""A model this slow loses nothing to what another left in the caches, so its turn is one frame."""
 
 
 def tensor_budget_bytes() -> int:
@@ -30,6 +34,7 @@ class Tensors:
         self._kept: "OrderedDict[Tuple[str, int, bool], ctypes.c_void_p]" = OrderedDict()
 
     def arguments(self, inputs: List[Fields], outputs: List[Fields], on_gpu: bool) -> List[ctypes.c_void_p]:
+        """Equal operands are one tensor, so two kernels of a task share all but their differently packed weights."""
         runtime, c = self._runtime, self._runtime.c
         keys = [(json.dumps(operand), -1, on_gpu) for operand in inputs]
         keys += [(json.dumps(output), position, on_gpu) for position, output in enumerate(outputs)]
@@ -41,7 +46,7 @@ class Tensors:
                 self._kept[key] = tensor
             self._kept.move_to_end(key)
         held_bytes = sum(map(c.tf_tensor_bytes, self._kept.values()))
-        while held_bytes > self._budget_bytes and len(self._kept) > len(keys):
+        while held_bytes > self._budget_bytes and len(self._kept) > len(set(keys)):
             _, oldest = self._kept.popitem(last=False)
             held_bytes -= c.tf_tensor_bytes(oldest)
             c.tf_tensor_free(oldest)
@@ -55,11 +60,12 @@ class NativeCalls:
         self._runtime = Runtime(runtime_path)
         self._c = self._runtime.c
         self._tensors = Tensors(self._runtime, tensor_budget_bytes())
-        self._library: Optional[ctypes.c_void_p] = None
-        self._kernel = ctypes.c_void_p()
+        self._libraries: Dict[str, ctypes.c_void_p] = {}
+        self._kernels: List[ctypes.c_void_p] = []
         self._outputs: List[ctypes.c_void_p] = []
-        self._bundle = ctypes.c_void_p()
-        self._run: Callable[[int], float] = self._run_bundle
+        self._bundles: List[ctypes.c_void_p] = []
+        self._runs: List[Run] = []
+        """What was last prepared: a bundle, or a kernel and any incumbent."""
         self._run_ms = 0.0
 
     def threads(self) -> Answer:
@@ -75,23 +81,33 @@ class NativeCalls:
         name = gpu.name.decode("utf-8", "replace")
         return {"gpu": {"name": name, "arch": gpu.arch, "sms": gpu.sms, "driver_version": gpu.driver_version}}, ()
 
-    def load(self, path: str, kernel: str) -> Answer:
-        """Compiles any PTX or source."""
-        if self._library is not None:
-            self._c.tf_library_close(self._library)
-        image = Path(path).read_bytes()
-        self._library = self._runtime.new(self._c.tf_library_open, image, len(image))
-        self._kernel = self._runtime.new(self._c.tf_library_kernel, self._library, kernel.encode())
+    def load(self, paths: List[str], kernel: str) -> Answer:
+        """A candidate's library, and any incumbent's. It compiles the PTX or source of one that is not loaded yet."""
+        for path in set(self._libraries) - set(paths):
+            self._c.tf_library_close(self._libraries.pop(path))
+        for path in set(paths) - set(self._libraries):
+            image = Path(path).read_bytes()
+            self._libraries[path] = self._runtime.new(self._c.tf_library_open, image, len(image))
+        find = self._c.tf_library_kernel
+        self._kernels = [self._runtime.new(find, self._libraries[path], kernel.encode()) for path in paths]
         return {}, ()
 
-    def prepare(self, inputs: List[Fields], outputs: List[Fields], on_gpu: bool) -> Answer:
-        tensors = self._tensors.arguments(inputs, outputs, on_gpu)
-        array = (ctypes.c_void_p * len(tensors))(*tensors)
-        self._run = lambda runs: self._runtime.number(self._c.tf_kernel_run, self._kernel, array, len(array), runs)
-        self._outputs = tensors[len(inputs) :]
+    def prepare(self, inputs: List[List[Fields]], outputs: List[Fields], on_gpu: bool) -> Answer:
+        """`inputs` has a list for each loaded kernel."""
+        tensors = self._tensors.arguments([operand for listed in inputs for operand in listed], outputs, on_gpu)
+        count = len(inputs[0])
+        self._outputs = tensors[count * len(inputs) :]
+        self._runs = [
+            self._kernel_run(kernel, tensors[count * place : count * (place + 1)] + self._outputs)
+            for place, kernel in enumerate(self._kernels)
+        ]
         for output in self._outputs:
             self._runtime.check(self._c.tf_tensor_poison(output))
         return {}, ()
+
+    def _kernel_run(self, kernel: ctypes.c_void_p, tensors: List[ctypes.c_void_p]) -> Run:
+        array = (ctypes.c_void_p * len(tensors))(*tensors)
+        return lambda runs: self._runtime.number(self._c.tf_kernel_run, kernel, array, len(array), runs)
 
     def compare(self, paths: List[str]) -> Answer:
         errors = []
@@ -102,24 +118,52 @@ class NativeCalls:
 
     def run(self, fill_ms: float) -> Answer:
         """Runs what was last prepared, be it a kernel or a bundle, once and then until `fill_ms` have passed."""
-        self._run_ms = mean_run_ms(self._run, self._run_ms, fill_ms)
+        self._run_ms = mean_run_ms(self._runs[0], self._run_ms, fill_ms)
         return {"run_ms": self._run_ms}, ()
 
-    def sample(self, samples: int, min_sample_ms: float, cutoff_ms: Optional[float]) -> Answer:
-        if self._run == self._run_bundle:
-            samples_ms = (ctypes.c_double * samples)()
-            self._runtime.check(self._c.tf_bundle_time(self._bundle, samples, samples_ms))
-            return {"samples_ms": list(samples_ms)}, ()
-        return {"samples_ms": take_samples(self._run, self._run_ms, samples, min_sample_ms, cutoff_ms)}, ()
+    def sample(self, samples: int, min_sample_ms: float) -> Answer:
+        if len(self._runs) == 1:
+            return {"samples_ms": samples_alone(self._runs[0], self._run_ms, samples, min_sample_ms)}, ()
+        samples_ms, ratios = samples_in_pairs(self._runs[0], self._runs[1], samples, min_sample_ms)
+        return {"samples_ms": samples_ms, "ratios": ratios}, ()
+
+    def frames(self, count: int) -> Answer:
+        return {"samples_ms": self._frames_ms(self._bundle, count)}, ()
+
+    def turns(self, span_ms: float, each_call: bool) -> Answer:
+        """For each loaded bundle, of one or two, its turns. A turn has the model's time, or each call's."""
+        turn = self._calls_ms if each_call else self._model_ms
+        first, *others = (partial(turn, bundle) for bundle in self._bundles)
+        pairs = pairs_for(span_ms, alternating(first, others[0] if others else list))
+        return {"turns_ms": list(zip(*pairs))[: len(self._bundles)]}, ()
+
+    def _frames_ms(self, bundle: ctypes.c_void_p, count: int) -> List[float]:
+        samples_ms = (ctypes.c_double * count)()
+        self._runtime.check(self._c.tf_bundle_time(bundle, count, samples_ms))
+        return list(samples_ms)
+
+    def _model_ms(self, bundle: ctypes.c_void_p) -> List[float]:
+        """The first frame only takes the caches back from the other bundle."""
+        if self._run_ms > LONG_FRAME_MS:
+            return self._frames_ms(bundle, 1)
+        return [sum(self._frames_ms(bundle, 3)[1:]) / 2]
+
+    def _calls_ms(self, bundle: ctypes.c_void_p) -> List[float]:
+        return [round(call["ms"], 6) for call in time_calls(self._c, bundle, 1, self._runtime.check)["calls"]]
+
+    @property
+    def _bundle(self) -> ctypes.c_void_p:
+        """The one loaded last."""
+        return self._bundles[-1]
 
     def load_bundle(self, folder: str) -> Answer:
-        self._bundle = self._runtime.new(self._c.tunefarm_load, os.fsencode(folder))
+        self._bundles.append(self._runtime.new(self._c.tunefarm_load, os.fsencode(folder)))
         return {}, ()
 
     def prepare_bundle(self, *tensors: memoryview, names: List[str]) -> Answer:
         for name, data in zip(names, tensors):
             self._runtime.check(self._c.tunefarm_set_input(self._bundle, name.encode(), bytes(data), len(data)))
-        self._run = self._run_bundle
+        self._runs = [self._run_bundle]
         return {}, ()
 
     def bundle_outputs(self) -> Answer:

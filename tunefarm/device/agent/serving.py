@@ -25,7 +25,7 @@ from tunefarm.device.agent.registration import (
     server_greeting,
 )
 from tunefarm.device.agent.settings import Settings, listen_host, split_address
-from tunefarm.device.agent.station import Station
+from tunefarm.device.agent.state import AgentState
 from tunefarm.device.agent.tls import TlsStream, pinned_context
 from tunefarm.device.agent.wire import Hangup, Stream
 
@@ -42,17 +42,17 @@ def agent_context(settings: Settings) -> ssl.SSLContext:
         ) from error
 
 
-def serve_host(station: Station, connection: ssl.SSLSocket, peer: str, lease_s: Optional[float]) -> None:
+def serve_host(state: AgentState, connection: ssl.SSLSocket, peer: str, lease_s: Optional[float]) -> None:
     """For one that has proved the token."""
-    stream = TlsStream(connection, station.settings.silence_s)
+    stream = TlsStream(connection, state.settings.silence_s)
     stream.deadline = None if lease_s is None else time.monotonic() + lease_s
     log(f"Leased to {peer}.")
     try:
-        log(f"Free again: {LeaseServer(station, stream).serve()}.")
+        log(f"Free again: {LeaseServer(state, stream).serve()}.")
     except Exception:
         # Nobody is at the board to start it again.
         log(f"Free again, after an error in the agent:\n{traceback.format_exc()}")
-        station.end_worker()
+        state.end_worker()
 
 
 def open_listener(settings: Settings) -> socket.socket:
@@ -76,8 +76,8 @@ def open_listener(settings: Settings) -> socket.socket:
             return listener
 
 
-def serve_port(station: Station) -> None:
-    settings = station.settings
+def serve_port(state: AgentState) -> None:
+    settings = state.settings
     tls = agent_context(settings)
     with open_listener(settings) as listener:
         host, port = listener.getsockname()[:2]
@@ -85,31 +85,31 @@ def serve_port(station: Station) -> None:
         registration = Registration(settings, port) if settings.tracker else None
         callers = Callers(listener, settings, registration, tls)
         while True:
-            station.rest()
+            state.rest()
             caller = callers.admit(registration.tend() if registration else POLL_S)
             if caller is None:
                 continue
             if registration:
                 registration.lend(caller.wish.match_key)
             with caller.connection:
-                serve_host(station, caller.connection, caller.peer, caller.wish.lease_s)
+                serve_host(state, caller.connection, caller.peer, caller.wish.lease_s)
             callers.resume()
 
 
-def await_proxied_host(station: Station, stream: Stream, backoff: Backoff) -> Optional[float]:
+def await_proxied_host(state: AgentState, stream: Stream, backoff: Backoff) -> Optional[float]:
     """The proxy stays silent until it has a host for this board. Returns the length of that host's lease."""
-    stream.write(server_greeting(station.settings))
-    log(f"Waiting at the proxy {station.settings.proxy} under the key {station.settings.key}.")
+    stream.write(server_greeting(state.settings))
+    log(f"Waiting at the proxy {state.settings.proxy} under the key {state.settings.key}.")
     while not select.select([stream.read_fd], [], [], POLL_S)[0]:
         backoff.succeeded()
-        station.rest()
+        state.rest()
     if read_int(stream) != RPC_MAGIC:
         raise Hangup("it has no tracker, or is not an RPC proxy")
     return parse_client_key(read_text(stream))[1]
 
 
 def serve_proxied_host(
-    station: Station, connection: socket.socket, tls: ssl.SSLContext, lease_s: Optional[float]
+    state: AgentState, connection: socket.socket, tls: ssl.SSLContext, lease_s: Optional[float]
 ) -> None:
     """The connection's time-out bounds the whole of TLS's handshake."""
     try:
@@ -118,27 +118,27 @@ def serve_proxied_host(
         log(f"Turned a host away: {why_turned_away(error)}.")
         return
     with secured:
-        serve_host(station, secured, "a host at the proxy", lease_s)
+        serve_host(state, secured, "a host at the proxy", lease_s)
 
 
-def serve_proxy(station: Station) -> None:
-    address, backoff = station.settings.proxy, Backoff()
-    tls = agent_context(station.settings)
+def serve_proxy(state: AgentState) -> None:
+    address, backoff = state.settings.proxy, Backoff()
+    tls = agent_context(state.settings)
     while True:
-        station.rest()
+        state.rest()
         try:
             with socket.create_connection(split_address(address), NETWORK_LIMIT_S) as connection:
-                lease_s = await_proxied_host(station, open_stream(connection), backoff)
+                lease_s = await_proxied_host(state, open_stream(connection), backoff)
                 backoff.succeeded()
-                serve_proxied_host(station, connection, tls, lease_s)
+                serve_proxied_host(state, connection, tls, lease_s)
         except (Hangup, OSError) as error:
             time.sleep(backoff.failed(f"The proxy at {address} does not answer ({error}). Trying until it does."))
 
 
-def serve_stdio(station: Station) -> None:
+def serve_stdio(state: AgentState) -> None:
     """One lease, with no token: whoever started this process can already run code here."""
-    stream = Stream(os.dup(0), os.dup(1), station.settings.silence_s)
+    stream = Stream(os.dup(0), os.dup(1), state.settings.silence_s)
     # What a kernel or a driver prints must not land among the frames.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    LeaseServer(station, stream).serve()
+    LeaseServer(state, stream).serve()

@@ -1,23 +1,22 @@
-"""How often to run a kernel. `run(count)` is passed in, and gives the milliseconds that `count` runs took."""
+"""How often to run a kernel, alone or in turn with another. A `Run` gives the milliseconds of so many runs."""
 
 import math
-from typing import Callable, List, Optional
+import statistics
+import time
+from typing import Callable, Iterator, List, Tuple, TypeVar
 
-SHORT_RUN_MS = 1.0
-WAKING_MS = 2.0
-"""What the first run after a pause may lose to sleeping cores."""
-HOPELESS_FACTOR = 3.0
-COLD_START_MS = 20.0
-"""What a first run may lose to page faults and cold caches."""
+T = TypeVar("T")
+Run = Callable[[int], float]
+
+KERNEL_TURN_MS = 0.5
+CLEAR_LOSS = 1.25
+"""A candidate that takes so many times its incumbent's time, in both of its first two turns, gets no more."""
+LONG_SAMPLE_MS = 500.0
+"""A sample this long is a request's last. The host asks again if it needs more."""
 QUICKEST_RUN_MS = 1e-5
 
 
-def is_hopeless(first_ms: float, cutoff_ms: Optional[float]) -> bool:
-    """Whether the checked run was so slow that a cold start cannot explain it, and a second one would be wasted."""
-    return cutoff_ms is not None and first_ms > HOPELESS_FACTOR * cutoff_ms + COLD_START_MS
-
-
-def mean_run_ms(run: Callable[[int], float], guess_ms: float, fill_ms: float) -> float:
+def mean_run_ms(run: Run, guess_ms: float, fill_ms: float) -> float:
     """The mean of as many runs as fill `fill_ms`, and of one at the least."""
     runs, elapsed_ms = 0, 0.0
     while not runs or elapsed_ms < fill_ms:
@@ -28,20 +27,47 @@ def mean_run_ms(run: Callable[[int], float], guess_ms: float, fill_ms: float) ->
     return guess_ms
 
 
-def take_samples(
-    run: Callable[[int], float], first_ms: float, samples: int, min_sample_ms: float, cutoff_ms: Optional[float]
-) -> List[float]:
-    """The checked run, which took `first_ms`, has served as the warm-up."""
-    samples_ms, guess_ms = [], first_ms
-    if cutoff_ms is not None:
-        guess_ms = mean_run_ms(run, guess_ms, min(SHORT_RUN_MS, min_sample_ms))
-        if cutoff_ms < guess_ms <= cutoff_ms + WAKING_MS:
-            guess_ms = mean_run_ms(run, guess_ms, min(SHORT_RUN_MS, min_sample_ms))
-        if guess_ms > cutoff_ms:
-            return [guess_ms]
-        if max(guess_ms, SHORT_RUN_MS) >= min_sample_ms:
-            samples_ms.append(guess_ms)
-    while len(samples_ms) < max(1, samples):
+def samples_alone(run: Run, guess_ms: float, samples: int, min_sample_ms: float) -> List[float]:
+    samples_ms = []
+    for _ in range(samples):
         guess_ms = mean_run_ms(run, guess_ms, min_sample_ms)
         samples_ms.append(guess_ms)
+        if guess_ms > LONG_SAMPLE_MS:
+            break
     return samples_ms
+
+
+def alternating(first: Callable[[], T], second: Callable[[], T]) -> Iterator[Tuple[T, T]]:
+    """Endless pairs of turns, run in the order A B B A, so that a steady change of speed favours neither."""
+    while True:
+        yield first(), second()
+        earlier = second()
+        yield first(), earlier
+
+
+def pairs_for(span_ms: float, pairs: Iterator[Tuple[T, T]]) -> List[Tuple[T, T]]:
+    """As many as fill the span, and one at the least."""
+    ends_s = time.monotonic() + span_ms / 1000
+    taken = [next(pairs)]
+    while time.monotonic() < ends_s:
+        taken.append(next(pairs))
+    return taken
+
+
+def samples_in_pairs(
+    candidate: Run, incumbent: Run, samples: int, min_sample_ms: float
+) -> Tuple[List[float], List[float]]:
+    """For each sample, the candidate's median time, and the median of its time over the incumbent's."""
+    cold_ms = incumbent(1)
+    guess_ms = mean_run_ms(incumbent, cold_ms, KERNEL_TURN_MS) if cold_ms < LONG_SAMPLE_MS else cold_ms
+    count = math.ceil(KERNEL_TURN_MS / max(guess_ms, QUICKEST_RUN_MS))
+
+    def turn_ms(run: Run) -> float:
+        return max(run(count) / count, QUICKEST_RUN_MS)
+
+    pairs = alternating(lambda: turn_ms(candidate), lambda: turn_ms(incumbent))
+    taken = [[next(pairs), next(pairs)]]
+    if min(ours / theirs for ours, theirs in taken[0]) < CLEAR_LOSS and guess_ms < LONG_SAMPLE_MS:
+        taken = [pairs_for(2 * min_sample_ms, pairs) for _ in range(samples)]
+    samples_ms = [statistics.median(ours for ours, _ in sample) for sample in taken]
+    return samples_ms, [statistics.median(ours / theirs for ours, theirs in sample) for sample in taken]

@@ -21,8 +21,8 @@ REPORT_FORMAT = 1
 FULL_S, QUICK_S = 440.0, 50.0
 _TIMEOUT_S = 30.0
 _CUDNN_LIMIT_S = 120.0
-_ONCE = {"samples": 1, "min_sample_ms": 0, "cutoff_ms": 0}
-_TIMED = {"samples": 3, "min_sample_ms": 5, "cutoff_ms": None}
+_ONCE = {"samples": 0, "min_sample_ms": 0}
+_TIMED = {"samples": 3, "min_sample_ms": 5}
 _IDENTITY = ("compatible", "model", "l4t", "power_mode", "power_modes", "gpu_clock_node", "machine", "glibc")
 """The facts that go into a report. The others could tell whose board it is."""
 _NO_NVRTC = "libnvrtc.so is neither"

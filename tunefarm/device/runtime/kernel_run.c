@@ -14,12 +14,12 @@
 
 enum { COPY_ALIGNMENT_BYTES = 256, GPU_L2_BYTES_ATTRIBUTE = 38, BEYOND_SMALL_CACHES_BYTES = 16 << 20 };
 
-static struct {
+typedef struct {
     char *memory;
     bool on_gpu;
     size_t bytes, stride, copies, next;
-    uint64_t filling;
-} ring;
+    uint64_t weights_id;
+} weight_ring;
 
 /* A larger ring would be no colder. Many ARM boards do not say how large their last cache is. */
 static size_t largest_ring_bytes(bool on_gpu) {
@@ -32,68 +32,93 @@ static size_t largest_ring_bytes(bool on_gpu) {
     return 2 * cache_bytes > BEYOND_SMALL_CACHES_BYTES ? 2 * (size_t)cache_bytes : BEYOND_SMALL_CACHES_BYTES;
 }
 
-static bool reserve_ring(bool on_gpu, size_t bytes) {
-    if (ring.on_gpu == on_gpu && ring.bytes >= bytes) return true;
-    tf_release(ring.on_gpu, ring.memory);
-    ring.memory = NULL;
-    ring.on_gpu = on_gpu;
-    ring.bytes = tf_allocate(on_gpu, bytes, (void **)&ring.memory) == TUNEFARM_OK ? bytes : 0;
-    return ring.bytes != 0;
+static bool reserve_ring(weight_ring *ring, bool on_gpu, size_t bytes) {
+    if (ring->on_gpu == on_gpu && ring->bytes >= bytes) return true;
+    tf_release(ring->on_gpu, ring->memory);
+    ring->memory = NULL;
+    ring->on_gpu = on_gpu;
+    ring->bytes = tf_allocate(on_gpu, bytes, (void **)&ring->memory) == TUNEFARM_OK ? bytes : 0;
+    return ring->bytes != 0;
 }
 
-static tunefarm_status copy_weights(tf_tensor *const *tensors, size_t count, char *staged) {
-    for (size_t i = 0; i < count; i++)
-        if (tensors[i]->reuse_bytes)
-            TF_TRY(tf_tensor_read(tensors[i], staged + tensors[i]->ring_offset, tensors[i]->bytes));
-    for (size_t copy = 1; copy < ring.copies; copy++) memcpy(staged + copy * ring.stride, staged, ring.stride);
-    return ring.on_gpu ? tf_copy_in(true, ring.memory, staged, ring.copies * ring.stride) : TUNEFARM_OK;
+static size_t room_in_ring(const tf_tensor *tensor) {
+    return tensor->reuse_bytes ? (tensor->bytes / COPY_ALIGNMENT_BYTES + 1) * COPY_ALIGNMENT_BYTES : 0;
 }
 
-/* Leaves `ring.copies` at 0 where the tensors themselves serve: they fill the ring alone, or memory is short. */
-static tunefarm_status fill_ring(tf_tensor *const *tensors, size_t count, bool on_gpu) {
+static tunefarm_status copy_weights(const weight_ring *ring, tf_tensor *const *tensors, size_t count, char *staged) {
+    for (size_t i = 0, offset = 0; i < count; offset += room_in_ring(tensors[i++]))
+        if (tensors[i]->reuse_bytes) TF_TRY(tf_tensor_read(tensors[i], staged + offset, tensors[i]->bytes));
+    for (size_t copy = 1; copy < ring->copies; copy++) memcpy(staged + copy * ring->stride, staged, ring->stride);
+    return ring->on_gpu ? tf_copy_in(true, ring->memory, staged, ring->copies * ring->stride) : TUNEFARM_OK;
+}
+
+/* Leaves `copies` at 0 where the tensors themselves serve: they fill the ring alone, or memory is short. */
+static tunefarm_status fill_ring(weight_ring *ring, tf_tensor *const *tensors, size_t count, bool on_gpu) {
     size_t wanted = 0;
-    ring.filling++;
-    ring.stride = ring.copies = ring.next = 0;
+    ring->stride = ring->copies = ring->next = 0;
     for (size_t i = 0; i < count; i++) {
-        tf_tensor *tensor = tensors[i];
-        if (!tensor->reuse_bytes) continue;
-        tensor->ring_filling = ring.filling;
-        tensor->ring_offset = ring.stride;
-        ring.stride += (tensor->bytes / COPY_ALIGNMENT_BYTES + 1) * COPY_ALIGNMENT_BYTES;
-        if (tensor->reuse_bytes > wanted) wanted = tensor->reuse_bytes;
+        ring->stride += room_in_ring(tensors[i]);
+        if (tensors[i]->reuse_bytes > wanted) wanted = tensors[i]->reuse_bytes;
     }
     size_t largest = largest_ring_bytes(on_gpu), bytes = wanted < largest ? wanted : largest;
-    if (bytes / ring.stride < 2 || !reserve_ring(on_gpu, bytes)) return TUNEFARM_OK;
-    char *staged = on_gpu ? malloc(bytes) : ring.memory;
+    if (bytes / ring->stride < 2 || !reserve_ring(ring, on_gpu, bytes)) return TUNEFARM_OK;
+    char *staged = on_gpu ? malloc(bytes) : ring->memory;
     if (!staged) return TUNEFARM_OK;
-    ring.copies = bytes / ring.stride;
-    tunefarm_status status = copy_weights(tensors, count, staged);
+    ring->copies = bytes / ring->stride;
+    tunefarm_status status = copy_weights(ring, tensors, count, staged);
     if (on_gpu) free(staged);
-    if (status != TUNEFARM_OK) ring.filling++;
     return status;
+}
+
+/* A hash of which contents the weights among these tensors have; 0 if there are no weights. */
+static uint64_t id_of_weights(tf_tensor *const *tensors, size_t count) {
+    static uint64_t last_contents_id;
+    uint64_t id = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!tensors[i]->reuse_bytes) continue;
+        if (!tensors[i]->contents_id) tensors[i]->contents_id = ++last_contents_id;
+        id = id * 0x9E3779B97F4A7C15u + tensors[i]->contents_id;
+    }
+    return id;
+}
+
+/* There are two rings, so that two kernels can run in turn. `*found` stays NULL where the tensors themselves serve. */
+static tunefarm_status find_ring(tf_tensor *const *tensors, size_t count, bool on_gpu, weight_ring **found) {
+    static weight_ring rings[2];
+    static size_t latest;
+    uint64_t id = id_of_weights(tensors, count);
+    if (!id) return TUNEFARM_OK;
+    if (rings[latest].weights_id != id) latest = !latest;
+    weight_ring *ring = &rings[latest];
+    if (ring->weights_id != id) {
+        ring->weights_id = 0;
+        TF_TRY(fill_ring(ring, tensors, count, on_gpu));
+        ring->weights_id = id;
+    }
+    if (ring->copies) *found = ring;
+    return TUNEFARM_OK;
+}
+
+static void point_at_next_copy(weight_ring *ring, tf_tensor *const *tensors, size_t count, dl_tensor *views) {
+    char *place = ring->memory + ring->next++ % ring->copies * ring->stride;
+    for (size_t i = 0; i < count; place += room_in_ring(tensors[i++]))
+        if (tensors[i]->reuse_bytes) views[i].data = place;
 }
 
 /* `views` are what `arguments` point to. */
 static tunefarm_status time_calls(tf_kernel *kernel, tf_tensor *const *tensors, dl_tensor *views,
                                   const ffi_value *arguments, size_t count, size_t runs, double *elapsed_ms) {
-    bool on_gpu = false, has_weights = false, is_stale = false;
-    for (size_t i = 0; i < count; i++) {
-        on_gpu |= tf_tensor_on_gpu(tensors[i]);
-        has_weights |= tensors[i]->reuse_bytes != 0;
-        is_stale |= tensors[i]->reuse_bytes && (!ring.filling || tensors[i]->ring_filling != ring.filling);
-    }
+    bool on_gpu = false;
+    for (size_t i = 0; i < count; i++) on_gpu |= tf_tensor_on_gpu(tensors[i]);
     TF_ON_GPU(on_gpu);
+    weight_ring *ring = NULL;
+    TF_TRY(find_ring(tensors, count, on_gpu, &ring));
     tf_stopwatch watch;
     TF_TRY(tf_stopwatch_new(&watch, on_gpu, NULL, 1));
-    tunefarm_status status = is_stale ? fill_ring(tensors, count, on_gpu) : TUNEFARM_OK;
-    if (status == TUNEFARM_OK && on_gpu) status = tf_gpu_wait(NULL);
+    tunefarm_status status = on_gpu ? tf_gpu_wait(NULL) : TUNEFARM_OK;
     if (status == TUNEFARM_OK) status = tf_stopwatch_start(&watch);
     for (size_t run = 0; status == TUNEFARM_OK && run < runs; run++) {
-        if (has_weights && ring.copies) {
-            char *copy = ring.memory + ring.next++ % ring.copies * ring.stride;
-            for (size_t i = 0; i < count; i++)
-                if (tensors[i]->reuse_bytes) views[i].data = copy + tensors[i]->ring_offset;
-        }
+        if (ring) point_at_next_copy(ring, tensors, count, views);
         status = tf_kernel_call(kernel, arguments, count);
     }
     if (status == TUNEFARM_OK) status = tf_stopwatch_lap(&watch);

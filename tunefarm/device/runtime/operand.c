@@ -218,7 +218,7 @@ tunefarm_status tf_tensor_fill(tf_tensor *tensor, const char *operand_json) {
     if (status == TUNEFARM_OK) status = fill(tensor, &operand, staged ? staged : tensor->dl.data);
     if (status != TUNEFARM_OK || !json_size(json_get(&operand, "reuse_bytes"), &tensor->reuse_bytes))
         tensor->reuse_bytes = 0;
-    tensor->ring_filling = 0;
+    tensor->contents_id = 0;
     if (status == TUNEFARM_OK && staged) status = tf_tensor_write(tensor, staged, tensor->bytes);
     json_free(&operand);
     free(staged);

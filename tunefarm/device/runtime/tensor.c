@@ -69,7 +69,7 @@ static tunefarm_status check_size(const tf_tensor *tensor, size_t bytes) {
 
 tunefarm_status tf_tensor_write(tf_tensor *tensor, const void *data, size_t bytes) {
     TF_TRY(check_size(tensor, bytes));
-    tensor->ring_filling = 0;
+    tensor->contents_id = 0;
     return tf_copy_in(tf_tensor_on_gpu(tensor), tensor->dl.data, data, bytes);
 }
 

@@ -16,8 +16,8 @@ struct tf_tensor {
     const char *dtype;
     size_t elements, bytes;
     /* For a weight of a kernel that is timed alone: see kernel_run.c. */
-    size_t reuse_bytes, ring_offset;
-    uint64_t ring_filling;
+    size_t reuse_bytes;
+    uint64_t contents_id; /* 0 until a ring has copied these contents */
 };
 
 /* False unless `list` is a shape whose number of elements is within bounds. */

@@ -11,12 +11,11 @@ from tunefarm.compiler.variants.known_answers import trial_of
 from tunefarm.core.device import Device
 from tunefarm.core.errors import CompileError, Rejected
 from tunefarm.core.precision import Precision
-from tunefarm.core.runner import Measurement, MeasureRequest, Timing
+from tunefarm.core.runner import UNTIMED, Measurement, MeasureRequest
 from tunefarm.core.tuning import Outcome
 from tunefarm.farm.builders import calls
 from tunefarm.target.instructions import Instruction, half_multiplier, instructions_of
 
-_UNTIMED = Timing(samples=1, min_sample_ms=0, cutoff_ms=0)
 _TIMEOUT_S = 20
 _TRIES = 3
 """A try is counted before it is made, so an instruction that takes the board down runs out of them too."""
@@ -68,7 +67,7 @@ class InstructionTrials:
                 checks = builders.submit(calls.checks_of, task)
                 try:
                     build = builders.submit(calls.build_candidate, task, schedule, device).result()
-                    self._requests[device, instruction] = checks.result().varied.request(build, _UNTIMED, _TIMEOUT_S)
+                    self._requests[device, instruction] = checks.result().varied.request(build, UNTIMED, _TIMEOUT_S)
                 except (CompileError, Rejected):
                     self._requests[device, instruction] = None
             return self._requests[device, instruction]

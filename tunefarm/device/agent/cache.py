@@ -9,17 +9,18 @@ import tempfile
 from collections import OrderedDict
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Callable, Container, Dict, Iterator, Set, Tuple
+from typing import Callable, Container, Dict, Iterator, List, Sequence, Set, Tuple
 
 from tunefarm.device.agent.wire import Bytes
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 PARTIAL = "partial"
 CHUNK_BYTES = 4 << 20
+KEPT_BUNDLES = 2
 
 
-class Shelf:
-    """Drops what was used longest ago. `pulse` is called often during long work, to keep the host informed."""
+class FileCache:
+    """A folder that drops what was used longest ago. Long work calls `pulse` often, to keep the host informed."""
 
     def __init__(self, folder: Path, max_files: int, max_bytes: int) -> None:
         self._folder, self._max_files, self._max_bytes = folder, max_files, max_bytes
@@ -98,22 +99,27 @@ def link_files(folder: Path, files: Dict[str, Path], link: Callable[[str, str], 
 
 
 class Cache:
-    """Candidates have a shelf of their own, so that their endless stream cannot push the references out."""
+    """Candidates are kept apart, so that their endless stream cannot push the references out."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.libraries = Shelf(folder / "libraries", max_files=16, max_bytes=32 << 20)
-        self.data = Shelf(folder / "data", max_files=512, max_bytes=512 << 20)
+        self.libraries = FileCache(folder / "libraries", max_files=16, max_bytes=32 << 20)
+        self.data = FileCache(folder / "data", max_files=512, max_bytes=512 << 20)
 
-    def bundle_folder(self, digests: Dict[str, str]) -> Path:
-        """Links to the bundle's files under their names. The newest bundle's stays, with what was compiled for it."""
-        bundles = self.folder / "bundles"
-        folder = bundles / hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:16]
-        if not all((folder / name).is_symlink() for name in digests):
-            shutil.rmtree(str(bundles), ignore_errors=True)
-            folder.mkdir(parents=True)
-            link_files(folder, {name: self.data.path(digest) for name, digest in digests.items()})
-        return folder
+    def bundle_folders(self, bundles: Sequence[Dict[str, str]]) -> List[Path]:
+        """Links to each bundle's files under their names. The newest few folders stay, with what was compiled there."""
+        parent = self.folder / "bundles"
+        folders = [parent / hashlib.sha256(repr(sorted(one.items())).encode()).hexdigest()[:16] for one in bundles]
+        for folder, digests in zip(folders, bundles):
+            if not all((folder / name).is_symlink() for name in digests):
+                shutil.rmtree(str(folder), ignore_errors=True)
+                folder.mkdir(parents=True)
+                link_files(folder, {name: self.data.path(digest) for name, digest in digests.items()})
+            os.utime(str(folder))
+        oldest_first = sorted(parent.iterdir(), key=lambda folder: (folder in folders, folder.stat().st_mtime))
+        for folder in oldest_first[:-KEPT_BUNDLES]:
+            shutil.rmtree(str(folder), ignore_errors=True)
+        return folders
 
 
 def lock_free_folder(parent: Path) -> Tuple[Path, int]:

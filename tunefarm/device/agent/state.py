@@ -7,7 +7,7 @@ from typing import Optional, Tuple
 from tunefarm.device.agent.engines import Engines
 from tunefarm.device.agent.facts import configuration
 from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent.shelves import Cache
+from tunefarm.device.agent.cache import Cache
 from tunefarm.device.agent.worker import Worker
 from tunefarm.device.onboard.system_files import system_root
 
@@ -16,7 +16,7 @@ KERNELS_PER_WORKER = 500
 IDLE_WORKER_S = 120.0
 
 
-class Station:
+class AgentState:
     def __init__(self, settings: Settings, cache: Cache, instance: str) -> None:
         self.settings, self.cache, self.instance = settings, cache, instance
         self.root = system_root()
