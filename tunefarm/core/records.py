@@ -32,8 +32,7 @@ class TrialKind(StrEnum):
     """The only kind that spends budget."""
     DEFAULT = "default"
     RECHECK = "recheck"
-    """A result from elsewhere, measured on this device: after `--retarget` or `history import`. Or the first
-    schedule of its size, where a bound on the weights rules out the fastest."""
+    """A result from elsewhere, measured on this device: after `--retarget` or `history import`."""
 
 
 @dataclass(frozen=True)
@@ -87,10 +86,12 @@ class Trial:
     measured_at: float = 0.0
     error: str | None = None
     latency_ms: float | None = None
-    """The median sample over `drift`."""
+    """The incumbent's, times their ratio. With no incumbent, the median sample."""
     samples_ms: Sequence[float] = ()
     drift: float = 1.0
-    """How much slower than its class's norm the board was running."""
+    """The median sample over `latency_ms`: how much slower the board ran than when it timed the task's first trial."""
+    beaten: bool = False
+    """It was not clearly faster than its incumbent, or has since lost inside the model."""
     board: str | None = None
     variant_hash: str | None = None
     code_hash: str | None = None
@@ -108,7 +109,6 @@ class Standing:
     trial_id: int
     schedule: Schedule
     latency_ms: float
-    """From the latest time that it was timed."""
     code_hash: str | None
 
 
@@ -200,7 +200,7 @@ class JobStatus:
     default_model_ms: float | None = None
     speedup: float | None = None
     speedup_range: tuple[float, float] | None = None
-    """These four and `model_ms` are ModelTiming's. A daemon of the first release sends none of the four."""
+    """These four and `model_ms` are ModelTiming's."""
     precision: str = "float32"
     expected_gain: float | None = None
     """A rough forecast of the share of the sum of kernels that as many trials again would remove."""

@@ -73,12 +73,6 @@ class TaskProgress:
     def rank(self, schedule: Schedule, latency_ms: float) -> None:
         self.leaders = sorted([*self.leaders, (latency_ms, schedule)], key=lambda entry: entry[0])[:LEADERS]
 
-    def confine(self, allows: Callable[[Schedule], bool], leaders: list[tuple[float, Schedule]]) -> None:
-        """From now on, only these schedules count, and `leaders` are the best of them."""
-        self.allows, self.best_ms = allows, min((latency_ms for latency_ms, _ in leaders), default=math.inf)
-        self.leaders = [leader for leader in leaders if allows(leader[1])]
-        self.measured = [one for one in self.measured if allows(one[0])]
-
     def stop_reason(self, limits: Limits) -> str | None:
         if self.pending:
             return None

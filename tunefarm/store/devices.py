@@ -13,12 +13,10 @@ from tunefarm.core.address import DEFAULT_TRACKER
 from tunefarm.core.device import Device
 from tunefarm.core.records import BoardStatus
 from tunefarm.core.runner import Board
-from tunefarm.core.tuning import KernelCode
 from tunefarm.store.database import Database
 from tunefarm.store.events import append_event
-from tunefarm.store.kernels import code_row, decode_code
 from tunefarm.store.ownership import is_owned
-from tunefarm.store.schema import boards, devices, jobs, reference_kernels, trials
+from tunefarm.store.schema import boards, devices, jobs, trials
 
 _DEVICE = TypeAdapter(Device)
 
@@ -50,39 +48,6 @@ def decode_device(stored: dict[str, Any]) -> Device:
 
 def add_device(connection: Connection, device: Device) -> None:
     connection.execute(insert(devices).values(key=device.key, description=asdict(device)).on_conflict_do_nothing())
-
-
-def reference_kernel(database: Database, device: Device, offered: KernelCode) -> KernelCode:
-    """The kernel by which this class's drift is followed. The first to be offered stays for good."""
-    this = devices.c.key == device.key
-    with database.writing() as connection:
-        if row := connection.execute(select(reference_kernels).where(reference_kernels.c.device == device.key)).first():
-            return decode_code(row)
-        add_device(connection, device)
-        connection.execute(insert(reference_kernels).values(device=device.key, **code_row(offered)))
-        # Format 1 kept a norm without its code. The norm holds only if this is that code.
-        other_code = devices.c.reference_hash.is_distinct_from(offered.hash)
-        connection.execute(
-            update(devices).where(this, other_code).values(reference_hash=offered.hash, reference_ms=None)
-        )
-    return offered
-
-
-def norm_ms(database: Database, device: Device) -> float | None:
-    """What the reference kernel normally takes on this class."""
-    with database.reading() as connection:
-        found: float | None = connection.scalar(select(devices.c.reference_ms).where(devices.c.key == device.key))
-    return found
-
-
-def keep_norm(database: Database, device: Device, measured_ms: float) -> float:
-    """The first to be offered stays for good, and is returned."""
-    this = devices.c.key == device.key
-    with database.writing() as connection:
-        connection.execute(
-            update(devices).where(this, devices.c.reference_ms.is_(None)).values(reference_ms=measured_ms)
-        )
-        return float(connection.execute(select(devices.c.reference_ms).where(this)).scalar_one())
 
 
 def note_board(

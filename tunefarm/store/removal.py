@@ -74,7 +74,6 @@ def drop_beaten_code(connection: Connection, all_jobs: list[Job]) -> int:
             wanted.update(one.trial_id for one in (*leaders, standings.default(connection, job, workload)) if one)
     beaten = select(trials.c.id).where(
         trials.c.id.in_(select(kernels.c.trial_id)),
-        trials.c.beaten,
         trials.c.kind != TrialKind.DEFAULT,
         ~_in_results(),
         ~_counts_for(jobs.c.state.in_(ACTIVE_STATES)),

@@ -24,11 +24,14 @@ def _first_recent_id(connection: Connection, job: Job) -> int | None:
     return connection.execute(searched.order_by(trials.c.id.desc()).offset(done // 4 - 1).limit(1)).scalar()
 
 
+def _default_beside(best: Standing | None, default: Standing | None) -> Standing | None:
+    is_best = best and default and (best.schedule == default.schedule or (best.code_hash or 0) == default.code_hash)
+    return best if is_best else default
+
+
 def _live(connection: Connection, job: Job, workload: str, recent_id: int | None) -> TaskResult:
     best = next(iter(standings.leaders(connection, job, workload, 1)), None)
-    default = standings.default(connection, job, workload)
-    if best and default and (best.schedule == default.schedule or (best.code_hash or 0) == default.code_hash):
-        default = best
+    default = _default_beside(best, standings.default(connection, job, workload))
     return TaskResult(best, default, standings.gain_since(connection, job, workload, recent_id) if recent_id else None)
 
 
@@ -96,16 +99,17 @@ def later_news(connection: Connection, job: Job) -> str | None:
     return f"Better kernels have since been found, {1 - best_ms / own_ms:.0%} faster in sum. Resume it, to take them."
 
 
-def finish(database: Database, job_id: int, timed: Mapping[str, TaskResult], timing: ModelTiming) -> None:
-    """Fixes the job's figures, and the kernels that it exports, until it finishes again."""
+def finish(database: Database, job: Job, bests: Mapping[str, Standing], timing: ModelTiming) -> None:
+    """Fixes the job's figures, and the kernels that it exports, until it finishes again. `bests` go by workload."""
     details = asdict(timing)
     values = {"model_ms": details.pop("model_ms"), "timing": details, "wrong_output": None}
     with database.writing() as connection:
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
-        connection.execute(delete(results).where(results.c.job_id == job_id))
-        for workload, result in timed.items():
-            row = {"job_id": job_id, "workload": workload, "recent_gain": result.recent_gain}
-            for name, one in (("best", result.best), ("default", result.default)):
-                row |= {f"{name}_id": one.trial_id, f"{name}_ms": one.latency_ms} if one else {}
-            if result.best:
-                connection.execute(insert(results).values(row))
+        connection.execute(update(jobs).where(jobs.c.id == job.id).values(values))
+        connection.execute(delete(results).where(results.c.job_id == job.id))
+        recent_id = _first_recent_id(connection, job)
+        for workload, best in bests.items():
+            live = _live(connection, job, workload, recent_id)
+            row = {"job_id": job.id, "workload": workload, "best_id": best.trial_id, "best_ms": best.latency_ms}
+            if default := _default_beside(best, standings.default(connection, job, workload)):
+                row |= {"default_id": default.trial_id, "default_ms": default.latency_ms}
+            connection.execute(insert(results).values(**row, recent_gain=live.recent_gain))

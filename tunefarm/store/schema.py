@@ -29,6 +29,7 @@ devices = Table(
     metadata,
     Column("key", Text, primary_key=True),
     Column("description", JSON, nullable=False),
+    # Releases 0.1 and 0.2 filled these two, and `reference_kernels`. Nothing reads them.
     Column("reference_hash", Text),
     Column("reference_ms", Double),
 )

@@ -11,12 +11,11 @@ from tunefarm.compiler.variants.known_answers import plain_schedule
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardRefused, HostFault, TunefarmError
 from tunefarm.core.precision import Precision
-from tunefarm.core.runner import Checks, Measurement, MeasureRequest, Timing
-from tunefarm.core.tuning import Build, KernelCode, Outcome
+from tunefarm.core.runner import UNTIMED, Checks, Measurement, MeasureRequest
+from tunefarm.core.tuning import Build, Outcome
 from tunefarm.farm.builders import calls
 from tunefarm.farm.fleet.instructions import InstructionTrials
 
-_TIMING = Timing(samples=3, min_sample_ms=3)
 _TIMEOUT_S = 20
 
 
@@ -24,8 +23,7 @@ _TIMEOUT_S = 20
 class Admitted:
     device: Device
     """With the route that worked, and without the instructions that did not."""
-    code: KernelCode
-    """The known-answer kernel, as today's compiler makes it."""
+    known_answer: MeasureRequest
 
 
 class Admission:
@@ -34,7 +32,6 @@ class Admission:
     def __init__(self, builders: Executor, precision: Precision = "float32") -> None:
         self.builders, self._instructions = builders, InstructionTrials(precision)
         self._built: dict[Device, tuple[Build, Checks]] = {}
-        self._libraries: dict[str, bytes] = {}
         self._lock = threading.Lock()
 
     def admit(
@@ -55,22 +52,15 @@ class Admission:
                 cause = error
                 continue
             reached_the_board = True
-            result = measure(checks.varied.request(build, _TIMING, _TIMEOUT_S))
+            request = checks.varied.request(build, UNTIMED, _TIMEOUT_S)
+            result = measure(request)
             if result.outcome == Outcome.OK:
                 settled = self._instructions.settled(board, routed, measure, self.builders)
-                return Admitted(_of_class(settled, wanted), build.code)
+                return Admitted(_of_class(settled, wanted), request)
             failures.append(f"{route}, it ended in {result.outcome}: {result.error}")
         # Waiting for another board cannot help a host that compiles nothing.
         kind = BoardRefused if reached_the_board else HostFault
         raise kind(f"The known-answer kernel failed: {'; '.join(failures)}") from cause
-
-    def request_for(self, code: KernelCode, device: Device) -> MeasureRequest:
-        """For a known-answer kernel of any release, on a device that has been admitted."""
-        build, checks = self._build(device)
-        with self._lock:
-            if code.hash not in self._libraries:
-                self._libraries[code.hash] = self.builders.submit(calls.link_kept, code, device).result().library
-        return checks.varied.request(replace(build, code=code, library=self._libraries[code.hash]), _TIMING, _TIMEOUT_S)
 
     def _build(self, device: Device) -> tuple[Build, Checks]:
         with self._lock:
@@ -79,7 +69,7 @@ class Admission:
                 checks = self.builders.submit(calls.checks_of, task)
                 schedule = plain_schedule(device)
                 build = self.builders.submit(calls.build_candidate, task, schedule, device).result()
-                self._built[device], self._libraries[build.code.hash] = (build, checks.result()), build.library
+                self._built[device] = build, checks.result()
             return self._built[device]
 
 

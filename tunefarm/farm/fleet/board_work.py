@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tunefarm.core.runner import Board
-from tunefarm.farm.fleet.drift import AdmittedBoard
+from tunefarm.farm.fleet.admitted_board import AdmittedBoard
 
 Followup = Callable[[], None]
 """Runs in the job's own thread, which alone touches the search."""

@@ -17,7 +17,7 @@ from tunefarm.core.runner import Board, Runner
 from tunefarm.core.settings import JobSettings
 from tunefarm.farm.builders.cores import HostCores
 from tunefarm.farm.fleet.admission import Admission
-from tunefarm.farm.fleet.drift import AdmittedBoard
+from tunefarm.farm.fleet.admitted_board import AdmittedBoard, Quiet, measure_quietly
 from tunefarm.farm.fleet.health import BoardHealth
 from tunefarm.store import devices, events, jobs
 from tunefarm.store.database import Database
@@ -55,12 +55,13 @@ class Members:
         if (rest_s := health.resting_until_s - time.monotonic()) > 0:
             raise BoardRefused(f"It is set aside, for up to {math.ceil(rest_s / 60)} min, since it keeps going down.")
         on_host = board.is_host and not board.device.simulated
-        leased = AdmittedBoard(runner, self._cores.timing if on_host else nullcontext, health)
+        quiet: Quiet = self._cores.timing if on_host else nullcontext
+        measure = partial(measure_quietly, runner, quiet)
         try:
             if problem := disagreement(board, self.job.settings):
                 raise BoardRefused(" ".join((*board.notes, problem)))
             with self._first_board if self.job.device is None else nullcontext():
-                admitted = self._admission.admit(self._target(board), leased.measure, self.job.device, board.identity)
+                admitted = self._admission.admit(self._target(board), measure, self.job.device, board.identity)
                 self.shares_host |= on_host
                 self._arrived(replace(board, device=admitted.device))
                 if self.job.device is None:
@@ -69,11 +70,7 @@ class Members:
         except BoardRefused as error:
             self.turned_down(board, str(error))
             raise
-        device = admitted.device
-        reference = self._admission.request_for(devices.reference_kernel(self._database, device, admitted.code), device)
-        keep_norm = partial(devices.keep_norm, self._database, device)
-        leased.calibrate(reference, devices.norm_ms(self._database, device), keep_norm)
-        return leased
+        return AdmittedBoard(runner, quiet, health, admitted.known_answer)
 
     def _target(self, board: Board) -> Device:
         """What the board says of itself, with the compiler that the job's profile chose."""

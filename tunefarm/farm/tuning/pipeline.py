@@ -51,8 +51,12 @@ class Pipeline:
         self.drain()
         return [results[index] for index in range(len(calls))]
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
+    def has_only_untrusted_boards(self) -> bool:
+        return self._fleet.has_only_untrusted
+
+    def wait_for_board(self) -> None:
+        """Until the job knows its device."""
+        while self._fleet.members.job.device is None:
             self._attend()
 
     def drain(self, feed: Callable[[int], int] = lambda room: 0) -> None:

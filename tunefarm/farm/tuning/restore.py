@@ -4,13 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.variants.registry import revisions
 from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.device import Device
 from tunefarm.core.records import Job, TrialKind
 from tunefarm.core.tuning import Schedule, Task
-from tunefarm.farm.tuning.weights import WeightBound
+from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes
 from tunefarm.search.cost_model import Example
 from tunefarm.search.progress import LEADERS, Limits, TaskProgress
 from tunefarm.search.proposals import Tactics
@@ -27,6 +29,8 @@ _ROWS_PER_BORROWED_TASK = 48
 class Restored:
     search: Search
     defaults: dict[str, Schedule]
+    caps: dict[Task, int]
+    """The most that each task's weights may take."""
     defaults_ms: dict[str, float] = field(default_factory=dict)
     """For each task whose default schedule is verified, by this job or another."""
     code_hashes: set[str] = field(default_factory=set)
@@ -49,16 +53,18 @@ def restore(database: Database, job: Job, tactics: Tactics | None = None, tasks:
     """Of `tasks`, or else of all that the job runs."""
     assert job.device is not None
     spaces = [(task, space_for(task, job.device)) for task in tasks or jobs.job_tasks(database, job.id)]
-    plan = WeightBound([task for task, _ in spaces], job.device, job.settings.max_weights).defaults()
+    bound = WeightBound([task for task, _ in spaces], job.device, job.settings.max_weights)
+    plan = bound.defaults()
     defaults = {task.workload: option.schedule for task, option in plan.items()}
     jobs.set_defaults(database, job.id, defaults)
     with database.reading() as connection:
         spent = Counter(standings.trials_by_task(connection, job.id))
     on_spare_tasks = spent.total() - sum(spent[workload] for workload in defaults)
     limits = Limits(job.trials_budget - on_spare_tasks, job.settings.trials_per_task, job.settings.early_stopping)
-    restored = Restored(Search(spaces, limits, job.settings.seed, tactics), defaults)
+    restored = Restored(Search(spaces, limits, job.settings.seed, tactics), defaults, bound.caps(plan))
     search = restored.search
     for workload, progress in search.tasks.items():
+        progress.allows = partial(_is_within, progress.task, job.device, restored.caps[progress.task])
         _replay(database, job, progress, restored)
         # Trials on a device that the job has since left, or of an older revision, were paid for too.
         progress.spent = spent[workload]
@@ -66,6 +72,10 @@ def restore(database: Database, job: Job, tactics: Tactics | None = None, tasks:
     if job.settings.history:
         _borrow(database, job, search)
     return restored
+
+
+def _is_within(task: Task, device: Device, cap_bytes: int, schedule: Schedule) -> bool:
+    return space_for(task, device).applies(schedule) and schedule_bytes(task, schedule, device) <= cap_bytes
 
 
 def _replay(database: Database, job: Job, progress: TaskProgress, restored: Restored) -> None:
@@ -86,7 +96,7 @@ def _replay(database: Database, job: Job, progress: TaskProgress, restored: Rest
         restored.defaults_ms[workload] = default.latency_ms
     progress.best_ms = leaders[0].latency_ms if leaders else math.inf
     for leader in leaders:
-        if progress.space.applies(leader.schedule):
+        if progress.allows(leader.schedule):
             progress.rank(leader.schedule, leader.latency_ms)
 
 

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.records import Standing, TrialKind
 from tunefarm.core.tuning import Schedule, Task
-from tunefarm.farm.tuning.restore import Restored
 from tunefarm.farm.tuning.trial import Trials
 from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes
-from tunefarm.search.proposals import Proposal
 from tunefarm.store.events import note_once
 from tunefarm.store.history import own_standing
 from tunefarm.store.measurements import kept_measurement
@@ -29,29 +27,27 @@ def _objection(trials: Trials, device_key: str, winners: Mapping[Task, Schedule]
     return None
 
 
-def _verify(trials: Trials, restored: Restored, winners: Mapping[Task, Schedule]) -> dict[Task, Standing]:
+def _verify(trials: Trials, winners: Mapping[Task, Schedule]) -> dict[Task, Standing]:
     """By a trial of the job's own, since another job's may not have had every check, nor kept its code."""
     database, job = trials.database, trials.job
     for task, schedule in winners.items():
         if not own_standing(database, job, task.workload, schedule):
-            progress = restored.search.tasks[task.workload]
             allow_retry(database, job.id, task.workload, schedule)
-            progress.seen.add(schedule.hash)
-            kind = TrialKind.DEFAULT if schedule == restored.defaults[task.workload] else TrialKind.RECHECK
-            trials.start(Proposal(task, schedule, progress.space.features(schedule)), kind)
+            kind = TrialKind.DEFAULT if schedule == trials.restored.defaults[task.workload] else TrialKind.RECHECK
+            trials.start_outside_budget(task, schedule, kind)
     trials.pipeline.drain()
     return {task: found for task, one in winners.items() if (found := own_standing(database, job, task.workload, one))}
 
 
-def check_shared_winners(trials: Trials, restored: Restored) -> dict[Task, Standing]:
+def check_shared_winners(trials: Trials) -> dict[Task, Standing]:
     """Each task's, verified on this board. Empty if the job has none, or has to choose for itself after all."""
     database, job = trials.database, trials.job
     shared = kept_measurement(database, job.id, "shared_winners")
     if not shared or job.trials_budget:
         return {}
-    winners = {restored.search.tasks[workload].task: Schedule(**one) for workload, one in shared["schedules"].items()}
+    winners = {trials.search.tasks[workload].task: Schedule(**one) for workload, one in shared["schedules"].items()}
     if not (objection := _objection(trials, shared["device"], winners)):
-        verified = _verify(trials, restored, winners)
+        verified = _verify(trials, winners)
         if len(verified) == len(winners):
             return verified
         objection = (

@@ -1,88 +1,89 @@
-"""How carefully a kernel or a model is timed, as pure decisions."""
+"""How much timing a kernel, a contest or a report gets, as pure decisions."""
 
-import math
+import statistics
+from collections.abc import Iterable, Sequence
 
-from tunefarm.core.runner import Timing
+from tunefarm.core.pairs import FEWEST_SAMPLES, Verdict, gain_of, verdict
 from tunefarm.core.settings import JobSettings
 
-_CONTENDER = 1.25
-_LONG_RUN_MS = 500.0
-"""A run this long averages out its own noise."""
 _SLOWER_THAN_DEFAULT = 10
-_FINALISTS_MS = 2000.0
-_FINALISTS, _MOST_ROUNDS = 5, 5
-_TURN_MS = 300.0
-_MOST_RUNS = 150
-_FEWEST_TURNS, _MOST_TURNS = 5, 12
-_WHOLE_MODEL_S = 30.0
-_TRANSFER_S = 30
-_FEWEST_ROUNDS, _MOST_LINEUP_ROUNDS = 3, 8
-_LINEUPS_S = 12.0
-_TRIALS_WORTH_LINEUPS = 50
+_MOST_REQUESTS = 4
+_FRAMES_A_SAMPLE = 60
+_SHORTEST_SAMPLE_MS, _LONGEST_SAMPLE_MS = 50.0, 600.0
+_TRANSFER_S = 60
+MOST_SAMPLES = 24
+_CONTEST_S = 8.0
+_WHOLE_MODEL_S = 20.0
+_FEWEST_TO_REPORT = 6
+_NEGLIGIBLE = 0.005
+"""Of a model's time."""
+_TRIALS_WORTH_MERGES = 50
 _TRIALS_A_MERGE = 8
-
-
-def timing(settings: JobSettings, best_ms: float, drift: float) -> Timing:
-    """One short run drops a clear loser; only a contender is repeated."""
-    return Timing(settings.repeats, settings.min_sample_ms, min(_LONG_RUN_MS, best_ms * drift * _CONTENDER))
+_TRIALS_A_ROUND = 100
+MOST_ROUNDS = 6
 
 
 def timeout_s(settings: JobSettings, default_ms: float | None) -> float:
     """A task's default has no earlier timing to go by, so it gets a generous wait; its candidates then follow it."""
     if default_ms is None:
         return 6 * settings.run_timeout
-    sampling_ms = settings.repeats * (settings.min_sample_ms + min(_LONG_RUN_MS, default_ms))
+    sampling_ms = settings.repeats * (settings.min_sample_ms + default_ms)
     return max(settings.run_timeout, (_SLOWER_THAN_DEFAULT * default_ms + 2 * sampling_ms) / 1000)
 
 
-def finalist_rounds(settings: JobSettings, finalists_ms: list[float]) -> int:
-    """How often finalists are timed in turn. Zero where there is no contest, or runs are too long for luck."""
-    round_ms = sum(latency_ms + max(latency_ms, settings.min_sample_ms) for latency_ms in finalists_ms)
-    if len(finalists_ms) < 2 or min(finalists_ms) >= _LONG_RUN_MS / 2:
-        return 0
-    return max(3, min(_MOST_ROUNDS, math.floor(_FINALISTS_MS / round_ms)))
-
-
-def runs_in_a_turn(model_ms: float) -> tuple[int, int]:
-    """Of a whole model, after its checked run: those that only warm the board up, and those that are timed."""
-    runs = max(1, min(_MOST_RUNS, math.floor(_TURN_MS / max(model_ms, 1e-3))))
-    return runs // 3, runs - runs // 3
-
-
-def turns_limit_s(turns: int, runs: int, model_ms: float) -> float:
-    """What so many turns of a whole model should never exceed, with the sending of their bundles."""
-    return turns * (_TRANSFER_S + 2 * (1 + runs) * model_ms / 1000)
-
-
-def worth_lineups(trials: int) -> bool:
-    """Whether finalists are compared inside the whole model. That would be most of a very short job."""
-    return trials >= _TRIALS_WORTH_LINEUPS
+def enough_of_candidate(samples: Sequence[float], requests: int) -> bool:
+    """Only a candidate that seems to win, and has not yet shown it, goes to the board again."""
+    seems_slower = bool(samples) and statistics.fmean(samples) <= 0
+    return seems_slower or requests >= _MOST_REQUESTS or verdict(samples) != Verdict.OPEN
 
 
 def merges_worth_trying(trials: int) -> int:
-    """Each costs about as much as a few trials."""
-    return trials // _TRIALS_A_MERGE if worth_lineups(trials) else 0
+    """Each costs about as much as a few trials. Their contest would be most of a very short job."""
+    return trials // _TRIALS_A_MERGE if trials >= _TRIALS_WORTH_MERGES else 0
 
 
-def runs_in_a_lineup(model_ms: float) -> tuple[int, int]:
-    """Those that warm the board up, and the rounds of the profile, each of which is two runs."""
-    warming, timed = runs_in_a_turn(model_ms)
-    return max(1, warming // 2), max(1, timed // 4)
+def contest_rounds(trials: int) -> int:
+    """A round brings one challenger for each task into the model."""
+    return min(MOST_ROUNDS, 1 + trials // _TRIALS_A_ROUND)
 
 
-def enough_rounds(rounds: int, spent_s: float) -> bool:
-    return rounds >= _MOST_LINEUP_ROUNDS or (rounds >= _FEWEST_ROUNDS and spent_s >= _LINEUPS_S)
+def sample_span_ms(model_ms: float) -> float:
+    return min(_LONGEST_SAMPLE_MS, max(_SHORTEST_SAMPLE_MS, _FRAMES_A_SAMPLE * model_ms))
 
 
-def last_phase_s(settings: JobSettings, tasks_ms: list[float], trials: int) -> float:
-    """Roughly what the finalists and the whole model take, from each task's best time."""
-    total_s = _WHOLE_MODEL_S + 2 * _LINEUPS_S * worth_lineups(trials)
-    for best_ms in sorted(tasks_ms, reverse=True)[:trials]:
-        runs = _FINALISTS * (1 + finalist_rounds(settings, [best_ms] * _FINALISTS))
-        total_s += runs * 3 * (best_ms + settings.min_sample_ms) / 1000
-    return total_s
+def sample_limit_s(model_ms: float) -> float:
+    """What one sample of two whole models should never exceed, with the sending of their bundles."""
+    return _TRANSFER_S + 2 * _FRAMES_A_SAMPLE * min(model_ms, _LONGEST_SAMPLE_MS) / 1000 + 20 * model_ms / 1000
 
 
-def enough_turns(turns: int, spent_s: float) -> bool:
-    """Never by what the turns showed, since stopping at a good moment would bias the interval."""
-    return turns >= _MOST_TURNS or (turns >= _FEWEST_TURNS and spent_s >= _WHOLE_MODEL_S)
+def _is_spent(samples: int, spent_s: float, budget_s: float) -> bool:
+    return samples >= MOST_SAMPLES or (samples > FEWEST_SAMPLES and spent_s >= budget_s)
+
+
+def undecided_share(changes: Iterable[tuple[float, Sequence[float]]]) -> float:
+    """How much of a model's time the changes that are still open might save. Each has its share and its samples."""
+    open_changes = ((share, gain_of(samples)) for share, samples in changes if verdict(samples) == Verdict.OPEN)
+    return sum(share * max(0.0, 1 - 1 / gain.high) for share, gain in open_changes)
+
+
+def enough_of_contest(changes: Sequence[tuple[float, Sequence[float]]], spent_s: float, whole: bool = False) -> bool:
+    """`whole` is for the one change from the default model to the tuned one, on which all the others hang."""
+    count = len(changes[0][1])
+    is_settled = count >= FEWEST_SAMPLES and undecided_share(changes) < _NEGLIGIBLE
+    return is_settled or _is_spent(count, spent_s, _WHOLE_MODEL_S if whole else _CONTEST_S)
+
+
+def enough_to_report(samples: Sequence[float], spent_s: float) -> bool:
+    """By the interval's width and never by its place, since stopping at a good moment would bias it."""
+    is_narrow = len(samples) >= _FEWEST_TO_REPORT and (gain := gain_of(samples)).high / gain.ratio < 1 + _NEGLIGIBLE
+    return is_narrow or _is_spent(len(samples), spent_s, _WHOLE_MODEL_S)
+
+
+def enough_alone(samples: int) -> bool:
+    """Of a model that is compared with nothing, whose time is only shown."""
+    return samples >= FEWEST_SAMPLES
+
+
+def last_phase_s(trials: int) -> float:
+    """Roughly what the contests and the whole model take."""
+    return _CONTEST_S * contest_rounds(trials) + _WHOLE_MODEL_S if trials else _CONTEST_S

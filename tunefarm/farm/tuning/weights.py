@@ -84,10 +84,29 @@ class WeightBound:
         """Negative for a plan that does not fit."""
         return self.most_bytes - self._index_bytes - sum(sizes_bytes)
 
+    def fits(self, plan: Mapping[Task, Option]) -> bool:
+        return self.spare_bytes(one.size_bytes for one in plan.values()) >= 0
+
+    def caps(self, plan: Mapping[Task, Option]) -> dict[Task, int]:
+        """The most that each task's weights may take, while the others are as in the plan."""
+        spare_bytes = max(0, self.spare_bytes(one.size_bytes for one in plan.values()))
+        return {task: one.size_bytes + spare_bytes for task, one in plan.items()}
+
+    def affordable(self, plan: Mapping[Task, Option], wishes: Mapping[Task, Option]) -> dict[Task, Option]:
+        """As many of the wishes as there is room for, the greatest saving first. Any of them may join the plan."""
+        spare_bytes = max(0, self.spare_bytes(one.size_bytes for one in plan.values()))
+        granted = {}
+        for task in sorted(wishes, key=lambda task: wishes[task].cost - plan[task].cost):
+            growth = max(0, wishes[task].size_bytes - plan[task].size_bytes)
+            if growth <= spare_bytes:
+                granted[task] = wishes[task]
+                spare_bytes -= growth
+        return granted
+
     def fastest(self, options: Mapping[Task, Sequence[Option]]) -> dict[Task, Option]:
         """Each task's first option, if those fit together."""
-        if self.spare_bytes(listed[0].size_bytes for listed in options.values()) >= 0:
-            return {task: listed[0] for task, listed in options.items()}
+        if self.fits(firsts := {task: listed[0] for task, listed in options.items()}):
+            return firsts
         least = sum(min(one.size_bytes for one in listed) for listed in options.values())
         if self._stated_bytes and self.spare_bytes([least]) < 0:
             smallest = size_text(least + self._index_bytes)
@@ -101,11 +120,15 @@ class WeightBound:
         """The plan with the best estimate."""
         return self.fastest({task: estimated_options(task, self._device) for task in self._tasks})
 
+    def note_on_defaults(self) -> str | None:
+        unbound = {task: estimated_options(task, self._device)[0] for task in self._tasks}
+        return None if self.fits(unbound) else self.note(self.defaults())
+
     def note(self, plan: Mapping[Task, Option]) -> str | None:
         """For a plan that a bound which the user did not ask for has changed."""
         if self._stated_bytes:
             return None
         bound = f"a quarter of the board's memory, {size_text(self.most_bytes)}"
-        if self.spare_bytes(one.size_bytes for one in plan.values()) < 0:
+        if not self.fits(plan):
             return f"No plan's weights fit {bound}, so the smallest is taken. --max-weights sets another bound."
         return f"Faster kernels are passed over, so that the weights fit {bound}. --max-weights sets another bound."

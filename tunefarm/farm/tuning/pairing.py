@@ -1,0 +1,173 @@
+"""Timing two whole models in turn. Each sample is a process of its own, on whichever of a job's boards is free."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tunefarm.core.arrays import Array, make, mean_error, relative_error
+from tunefarm.core.errors import BoardLost, BoardRefused, HostFault, TunefarmError, Untrusted
+from tunefarm.core.pairs import sample_until
+from tunefarm.core.program import ChosenKernel, SelfTest
+from tunefarm.core.runner import Board, Runner, Turns
+from tunefarm.core.tuning import Task
+from tunefarm.farm.builders import calls
+from tunefarm.farm.fleet.admitted_board import AdmittedBoard
+from tunefarm.farm.fleet.board_work import BoardWork, Followup
+from tunefarm.farm.tuning import timing
+from tunefarm.farm.tuning.kernels import CallAll
+from tunefarm.farm.tuning.pipeline import Pipeline
+
+Kernels = Mapping[Task, ChosenKernel]
+
+_TRIES = 10
+_MEMORY_OVER_BUNDLES = 2
+
+
+class WrongOutput(TunefarmError):
+    pass
+
+
+def wrong_output(test: SelfTest, outputs: Mapping[str, Array]) -> str | None:
+    for name, reference in test.outputs.items():
+        if not (rounding := test.rounding.get(name)):
+            if (error := relative_error(outputs[name], reference)) > test.tolerance:
+                return f"output {name} is off by {error:.2g} of its largest value"
+        elif rounding.limit:
+            error = mean_error(outputs[name], reference, rounding.typical, rounding.unordered)
+            if error > rounding.limit:
+                return f"output {name} is off by {error:.2g}, where rounding explains at most {rounding.limit:.2g},"
+    return None
+
+
+class Sample(NamedTuple):
+    board: str
+    times_ms: list[Array]
+    """For each model, a row for each turn, with the model's time or with each call's."""
+
+
+Enough = Callable[[list[Sample], float], bool]
+"""Is given the samples so far, and the seconds that they took."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The bundles of one model or two, and how to sample them."""
+
+    folders: Sequence[Path]
+    test: SelfTest
+    model_ms: float
+    each_call: bool = False
+
+    def sample(self, runner: Runner, number: int) -> Sample:
+        """The bundles change places with each `number`, since being loaded first may help or harm."""
+        order = -1 if number % 2 else 1
+        turns = self._turns(runner, self.folders[::order])[::order]
+        for one in turns:
+            if fault := wrong_output(self.test, one.outputs):
+                raise WrongOutput(f"{fault} on {runner.board.name}")
+        return Sample(runner.board.identity, [one.times_ms for one in turns])
+
+    def _turns(self, runner: Runner, folders: Sequence[Path]) -> list[Turns]:
+        inputs = {name: make(operand) for name, operand in self.test.inputs.items()}
+        span_ms = timing.sample_span_ms(self.model_ms)
+        needed_bytes = sum(json.loads((one / "graph.json").read_text())["memory"]["bytes"] for one in folders)
+        if _MEMORY_OVER_BUNDLES * needed_bytes <= (runner.board.device.memory_bytes or np.inf):
+            return runner.take_turns(folders, inputs, span_ms, self.each_call)
+        # They do not fit together, so each has one long turn.
+        apart = [runner.take_turns([folder], inputs, span_ms, self.each_call)[0] for folder in folders]
+        return [replace(one, times_ms=np.median(one.times_ms, axis=0, keepdims=True)) for one in apart]
+
+
+class WholeModels:
+    """Writes a job's bundles in `folder` as they are needed, and samples them."""
+
+    def __init__(
+        self, source: calls.JobModel, folder: Path, pipeline: Pipeline, call_all: CallAll, on_seeded: Callable[[], None]
+    ) -> None:
+        """`call_all` has builders that can read the job's folder."""
+        self.source, self._folder, self._pipeline = source, folder, pipeline
+        self._call_all, self._on_seeded = call_all, on_seeded
+        self._tests: dict[Path, SelfTest] = {}
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def sample(self, models: Sequence[Kernels], enough: Enough, each_call: bool = False) -> list[Sample]:
+        """The weights are seeded from the moment that no board may have the user's."""
+        if self._pipeline.has_only_untrusted_boards():
+            self._seed()
+        try:
+            return self._sample(self.pair(models, each_call), enough)
+        except Untrusted:
+            self._seed()
+            return self._sample(self.pair(models, each_call), enough)
+
+    def pair(self, models: Sequence[Kernels], each_call: bool = False) -> Pair:
+        """Only the bundles of the latest pair stay on the disk."""
+        folders = [self._folder / self._name(kernels) for kernels in models]
+        for old in set(self._folder.glob("*")) - set(folders):
+            shutil.rmtree(old)
+            self._tests.pop(old, None)
+        new = {folder: kernels for folder, kernels in zip(folders, models, strict=True) if folder not in self._tests}
+        writes = [partial(calls.write_bundle, self.source, kernels, None, folder) for folder, kernels in new.items()]
+        try:
+            self._tests.update(zip(new, self._call_all(writes), strict=True))
+        except TunefarmError as error:
+            # Their code has run, so it is the host's fault if they cannot be made.
+            if type(error) is TunefarmError:
+                raise HostFault(str(error)) from error
+            raise
+        model_ms = sum(task.calls * (kernel.latency_ms or 0) for task, kernel in models[0].items())
+        return Pair(folders, self._tests[folders[0]], model_ms, each_call)
+
+    def _name(self, kernels: Kernels) -> str:
+        return f"{hash((self.source.seeded, *sorted(kernel.code.hash for kernel in kernels.values()))):x}"
+
+    def _seed(self) -> None:
+        self.source = replace(self.source, seeded=True)
+        self._on_seeded()
+
+    def _sample(self, pair: Pair, enough: Enough) -> list[Sample]:
+        """A sample that a lost link cuts short is taken again, and spends nothing."""
+        took_s: list[float] = []
+
+        def take() -> list[Sample]:
+            taken: list[Sample] = []
+            run = partial(_take_sample, pair, taken, took_s)
+            self._pipeline.measure(BoardWork(run, _give_up, timing.sample_limit_s(pair.model_ms), _TRIES))
+            self._pipeline.drain()
+            return taken
+
+        # The first also sends the bundles.
+        return sample_until(lambda samples: bool(samples) and enough(samples, sum(took_s[1:])), take)
+
+
+def _fail(error: Exception) -> None:
+    raise error
+
+
+def _take_sample(pair: Pair, taken: list[Sample], took_s: list[float], board: AdmittedBoard) -> Followup:
+    try:
+        with board.quiet():
+            started = time.monotonic()
+            taken.append(pair.sample(board.runner, len(took_s)))
+    except (BoardLost, BoardRefused):
+        raise
+    except TunefarmError as error:
+        return partial(_fail, error)
+    return partial(took_s.append, time.monotonic() - started)
+
+
+def _give_up(board: Board, cause: str) -> Followup:
+    message = (
+        f"The whole model takes board {board.name} down each time: {cause} Check its memory and its power supply, "
+        "then resume the job. The trials are kept."
+    )
+    return partial(_fail, TunefarmError(message))
