@@ -5,7 +5,7 @@ import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from typing import Any
 from tunefarm.bundle import read_graph, read_inputs
 from tunefarm.core.comparison import Engine
 from tunefarm.core.errors import TunefarmError
+from tunefarm.core.pairs import sample_of
 from tunefarm.core.runner import Runner
 from tunefarm.device.onboard.power import NO_ENERGY, energy_of
 from tunefarm.device.peers import script, script_result
 from tunefarm.farm.compare.same_board import SameBoard
+from tunefarm.farm.tuning.pairing import turns_of
 
 WARM_S, TIMED_S = 0.5, 2
 _PROGRAM_LIMIT_S = 900
@@ -32,6 +34,8 @@ class Turn:
     median_ms: float
     memory_bytes: int | None
     energy: Mapping[str, float | None]
+    sample: float | None = None
+    """Of the tuned bundle's gain over this engine, if the two could run in one process."""
 
 
 @dataclass
@@ -54,6 +58,8 @@ class Contestant:
 @dataclass(kw_only=True)
 class OurBundle(Contestant):
     folder: Path
+    beside: Path | None = None
+    """The tuned bundle, for the default one."""
 
     def turn(self, runner: Runner) -> Turn:
         inputs = read_inputs(read_graph(self.folder), None)
@@ -62,7 +68,11 @@ class OurBundle(Contestant):
             min(_MOST_RUNS, math.floor(1000 * span_s / max(frame_ms, 1e-3))) for span_s in (WARM_S, TIMED_S)
         )
         ran = runner.run_bundle(self.folder, inputs, warming + max(_LEAST_RUNS, timed), energy=not self.turns)
-        return Turn(statistics.median(ran.samples_ms[warming:]), ran.memory_bytes, ran.energy or NO_ENERGY)
+        turn = Turn(statistics.median(ran.samples_ms[warming:]), ran.memory_bytes, ran.energy or NO_ENERGY)
+        if not self.beside:
+            return turn
+        own, tuned = turns_of(runner, [self.folder, self.beside], inputs, 1000 * WARM_S, swapped=len(self.turns) % 2 == 1)
+        return replace(turn, sample=sample_of(own.times_ms[:, 0], tuned.times_ms[:, 0]))
 
 
 class ProgramFiles:

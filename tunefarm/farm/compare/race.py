@@ -12,8 +12,8 @@ from pathlib import Path
 from tunefarm.boards.session.connect import THIS_MACHINE, Place
 from tunefarm.core.comparison import Comparison, EngineRow
 from tunefarm.core.errors import BoardRefused, InputError, JobConflict, TunefarmError
-from tunefarm.core.model_timing import timed_in_turn
-from tunefarm.core.records import Job
+from tunefarm.core.pairs import gain_of, sample_of
+from tunefarm.core.records import Job, Standing
 from tunefarm.core.runner import Board
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import HostCores, default_builders
@@ -21,14 +21,16 @@ from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.farm.compare.contestants import Contestant, OnnxRuntime, OurBundle
 from tunefarm.farm.compare.same_board import SameBoard
 from tunefarm.farm.compare.tensorrt import TensorRt, cancel_build
-from tunefarm.farm.tuning.selection import Selection, job_model, same_code
+from tunefarm.farm.tuning.choice import choose, default_lineup
+from tunefarm.farm.tuning.kernels import KernelMaker, job_model, same_code
 from tunefarm.models import load_model
 from tunefarm.models.for_peers import peer_model
 from tunefarm.store.database import Database
+from tunefarm.store.jobs import job_tasks
 from tunefarm.store.measurements import keep_measurement
 from tunefarm.store.status import job_status
 
-TURNS = 5
+TURNS = 6
 
 
 @contextmanager
@@ -61,22 +63,23 @@ def _check_fit(job: Job, board: Board) -> None:
 
 def _ours(database: Database, job: Job, folder: Path) -> tuple[list[Contestant], bool]:
     """The tuned bundle and the default one, and whether they are the same code."""
-    with LocalBuilders(default_builders() if job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-        selection = Selection(database, job, builders.call_all)
-        tuned = selection.best()
-        default = selection.defaults() if any(result.best for result in selection.results.values()) else tuned
-        same = default is not None and same_code(default, tuned)
-        for name, kernels in {"tuned": tuned, "default": None if same else default}.items():
-            if kernels:
-                builders.submit(calls.write_bundle, selection.model, kernels, None, folder / name).result()
-    precision = job.settings.precision
+    source, precision = job_model(database, job), job.settings.precision
+    choice = choose(database, job, job_tasks(database, job.id))
+    is_untuned = not any(isinstance(one, Standing) for one in choice.lineup.values())
+    defaults = choice.lineup if is_untuned else default_lineup(database, job)
     first = OurBundle("tunefarm", precision, build_s=job.elapsed_s or None, folder=folder / "tuned")
-    if default is None:
-        return [
-            first,
-            Contestant("tunefarm-default", precision, note="A default schedule does not work, or is untried."),
-        ], False
-    return [first, OurBundle("tunefarm-default", precision, folder=folder / "default")], same
+    with LocalBuilders(default_builders() if job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
+        maker = KernelMaker(database, source.device, builders.call_all)
+        tuned = maker.kernels(choice.lineup)
+        builders.submit(calls.write_bundle, source, tuned, None, first.folder).result()
+        if defaults is None:
+            note = "A default schedule does not work, or is untried."
+            return [first, Contestant("tunefarm-default", precision, note=note)], False
+        default = tuned if is_untuned else maker.kernels(defaults)
+        second = OurBundle("tunefarm-default", precision, folder=folder / "default", beside=first.folder)
+        if not (same := same_code(default, tuned)):
+            builders.submit(calls.write_bundle, source, default, None, second.folder).result()
+    return [first, second], same
 
 
 def _race(board: SameBoard, entrants: Sequence[Contestant], quiet: Callable[[], AbstractContextManager[None]]) -> None:
@@ -94,7 +97,7 @@ def _race(board: SameBoard, entrants: Sequence[Contestant], quiet: Callable[[], 
             entrant.prepare(board)
     for turn in range(TURNS):
         board.say(f"Timing each engine on {board.board.name}: turn {turn + 1} of {TURNS}.")
-        for entrant in (one for one in entrants if not one.failed):
+        for entrant in (one for one in entrants[:: -1 if turn % 2 else 1] if not one.failed):
             with on_its_own_account(entrant), quiet():
                 entrant.turns.append(board.do(entrant.turn))
 
@@ -115,11 +118,12 @@ def _row(entrant: Contestant, tuned: Contestant, simulated: bool) -> EngineRow:
     )
     if tuned.failed:
         return row
-    tuned_ms = [turn.median_ms for turn in tuned.turns]
-    ratio, paired = statistics.median(turns_ms) / statistics.median(tuned_ms), timed_in_turn(tuned_ms, turns_ms)
-    assert paired.speedup and paired.speedup_range
-    low, high = (ratio * end / paired.speedup for end in paired.speedup_range)
-    return replace(row, ratio=ratio, ratio_range=(low, high))
+    samples = [
+        sample_of([theirs.median_ms], [ours.median_ms]) if theirs.sample is None else theirs.sample
+        for theirs, ours in zip(entrant.turns, tuned.turns, strict=True)
+    ]
+    gain = gain_of(samples)
+    return replace(row, ratio=gain.ratio, ratio_range=(gain.low, gain.high))
 
 
 def compare_job(database: Database, job: Job, place: Place | None, say: Callable[[str], None]) -> Comparison:

@@ -1,1 +1,1 @@
-"""A running job: its loop, its trials, its finalists, and the timing of the whole model."""
+"""A running job: its phases, its trials, its contests, and the timing of the whole model."""

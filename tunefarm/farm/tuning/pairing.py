@@ -46,6 +46,25 @@ def wrong_output(test: SelfTest, outputs: Mapping[str, Array]) -> str | None:
     return None
 
 
+def turns_of(
+    runner: Runner,
+    folders: Sequence[Path],
+    inputs: Mapping[str, Array],
+    span_ms: float,
+    *,
+    swapped: bool,
+    each_call: bool = False,
+) -> list[Turns]:
+    """Every other sample should be `swapped`, since being loaded first may help a bundle or harm it."""
+    order = -1 if swapped else 1
+    needed_bytes = sum(json.loads((one / "graph.json").read_text())["memory"]["bytes"] for one in folders)
+    if _MEMORY_OVER_BUNDLES * needed_bytes <= (runner.board.device.memory_bytes or np.inf):
+        return runner.take_turns(folders[::order], inputs, span_ms, each_call)[::order]
+    # They do not fit together, so each has one long turn.
+    apart = [runner.take_turns([folder], inputs, span_ms, each_call)[0] for folder in folders[::order]]
+    return [replace(one, times_ms=np.median(one.times_ms, axis=0, keepdims=True)) for one in apart[::order]]
+
+
 class Sample(NamedTuple):
     board: str
     times_ms: list[Array]
@@ -66,23 +85,13 @@ class Pair:
     each_call: bool = False
 
     def sample(self, runner: Runner, number: int) -> Sample:
-        """The bundles change places with each `number`, since being loaded first may help or harm."""
-        order = -1 if number % 2 else 1
-        turns = self._turns(runner, self.folders[::order])[::order]
+        inputs = {name: make(operand) for name, operand in self.test.inputs.items()}
+        span_ms = timing.sample_span_ms(self.model_ms)
+        turns = turns_of(runner, self.folders, inputs, span_ms, swapped=number % 2 == 1, each_call=self.each_call)
         for one in turns:
             if fault := wrong_output(self.test, one.outputs):
                 raise WrongOutput(f"{fault} on {runner.board.name}")
         return Sample(runner.board.identity, [one.times_ms for one in turns])
-
-    def _turns(self, runner: Runner, folders: Sequence[Path]) -> list[Turns]:
-        inputs = {name: make(operand) for name, operand in self.test.inputs.items()}
-        span_ms = timing.sample_span_ms(self.model_ms)
-        needed_bytes = sum(json.loads((one / "graph.json").read_text())["memory"]["bytes"] for one in folders)
-        if _MEMORY_OVER_BUNDLES * needed_bytes <= (runner.board.device.memory_bytes or np.inf):
-            return runner.take_turns(folders, inputs, span_ms, self.each_call)
-        # They do not fit together, so each has one long turn.
-        apart = [runner.take_turns([folder], inputs, span_ms, self.each_call)[0] for folder in folders]
-        return [replace(one, times_ms=np.median(one.times_ms, axis=0, keepdims=True)) for one in apart]
 
 
 class WholeModels:
