@@ -65,7 +65,8 @@ def gains_in_model(
 ) -> list[list[float]]:
     """For each task: its own calls' gain, and that gain with what the following calls won or lost."""
     old, new = (
-        one.times_ms for one in turns_of(runner, [default, other], model.inputs, _SPAN_MS, swapped=swapped, each_call=True)
+        one.times_ms
+        for one in turns_of(runner, [default, other], model.inputs, _SPAN_MS, swapped=swapped, each_call=True)
     )
     found = []
     for own in map(model.places, tasks):

@@ -28,4 +28,6 @@ def timed_alone(samples_ms: Sequence[float], same_as_default: bool = False) -> M
 def timed_in_pairs(tuned_ms: Sequence[float], samples: Sequence[float]) -> ModelTiming:
     """The default model's time is derived from the ratio, which a board's changes of speed leave alone."""
     alone, gain = timed_alone(tuned_ms), gain_of(samples)
-    return ModelTiming(alone.model_ms, alone.model_range_ms, alone.model_ms * gain.ratio, gain.ratio, (gain.low, gain.high))
+    return ModelTiming(
+        alone.model_ms, alone.model_range_ms, alone.model_ms * gain.ratio, gain.ratio, (gain.low, gain.high)
+    )

@@ -6,7 +6,7 @@ from typing import Callable, List, Sequence
 from tunefarm.device.agent.native import NativeError
 from tunefarm.device.agent.native_calls import Answer
 from tunefarm.device.agent.trial import PREPARE_LIMIT_S, Steps
-from tunefarm.device.agent.wire import Bytes, Message
+from tunefarm.device.agent.wire import Bytes, Fields, Message
 from tunefarm.device.agent.worker import WorkerDied, WorkerTimeout
 
 BUNDLE_LOAD_LIMIT_S = 1800.0
@@ -27,7 +27,7 @@ def run_once(steps: Steps, folder: Path, request: Message) -> Message:
 def run_bundle(steps: Steps, folder: Path, request: Message) -> Answer:
     fields = request.fields
     outputs = run_once(steps, folder, request)
-    answer = dict(outputs.fields, samples_ms=[])
+    answer: Fields = dict(outputs.fields, samples_ms=[])
     limit_s = BUNDLE_RUN_LIMIT_S + 3 * steps.phases_s["run"] * (fields["repeat"] + 2 * fields.get("profile", 0))
     if fields["repeat"]:
         steps.cool()

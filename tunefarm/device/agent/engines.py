@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Dict, List, Optional
 
-from tunefarm.device.agent.programs import NoProgram, log_text, start_program, stop_program
 from tunefarm.device.agent.cache import DIGEST, link_files
+from tunefarm.device.agent.programs import NoProgram, log_text, start_program, stop_program
 from tunefarm.device.agent.wire import Fields
 from tunefarm.device.agent.worker import close_all_but
 

@@ -134,8 +134,10 @@ class NativeCalls:
         """For each loaded bundle, of one or two, its turns. A turn has the model's time, or each call's."""
         turn = self._calls_ms if each_call else self._model_ms
         first, *others = (partial(turn, bundle) for bundle in self._bundles)
-        pairs = pairs_for(span_ms, alternating(first, others[0] if others else list))
-        return {"turns_ms": list(zip(*pairs))[: len(self._bundles)]}, ()
+        pairs = alternating(first, others[0] if others else list)
+        if self._run_ms < LONG_FRAME_MS:
+            next(pairs)  # It meets sleeping cores.
+        return {"turns_ms": list(zip(*pairs_for(span_ms, pairs)))[: len(self._bundles)]}, ()
 
     def _frames_ms(self, bundle: ctypes.c_void_p, count: int) -> List[float]:
         samples_ms = (ctypes.c_double * count)()

@@ -4,10 +4,10 @@ import time
 from pathlib import Path
 from typing import Optional, Tuple
 
+from tunefarm.device.agent.cache import Cache
 from tunefarm.device.agent.engines import Engines
 from tunefarm.device.agent.facts import configuration
 from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent.cache import Cache
 from tunefarm.device.agent.worker import Worker
 from tunefarm.device.onboard.system_files import system_root
 

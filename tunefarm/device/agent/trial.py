@@ -113,7 +113,9 @@ class TrialRun:
         paths = [str(cache.libraries.path(kernel["library"])) for kernel in kernels]
         steps.call("compile", COMPILE_LIMIT_S, "load", paths=paths, kernel=request["kernel"])
         inputs = [kernel["inputs"] for kernel in kernels]
-        steps.call("prepare", PREPARE_LIMIT_S, "prepare", inputs=inputs, outputs=request["outputs"], on_gpu=steps.on_gpu)
+        steps.call(
+            "prepare", PREPARE_LIMIT_S, "prepare", inputs=inputs, outputs=request["outputs"], on_gpu=steps.on_gpu
+        )
         steps.cool()
         first_ms = steps.call("run", request["timeout_s"], "run", fill_ms=0).fields["run_ms"]
         references = [str(cache.data.path(digest)) for digest in request["expected"]]

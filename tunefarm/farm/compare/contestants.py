@@ -71,7 +71,9 @@ class OurBundle(Contestant):
         turn = Turn(statistics.median(ran.samples_ms[warming:]), ran.memory_bytes, ran.energy or NO_ENERGY)
         if not self.beside:
             return turn
-        own, tuned = turns_of(runner, [self.folder, self.beside], inputs, 1000 * WARM_S, swapped=len(self.turns) % 2 == 1)
+        own, tuned = turns_of(
+            runner, [self.folder, self.beside], inputs, 1000 * WARM_S, swapped=len(self.turns) % 2 == 1
+        )
         return replace(turn, sample=sample_of(own.times_ms[:, 0], tuned.times_ms[:, 0]))
 
 

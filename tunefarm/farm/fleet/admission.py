@@ -82,7 +82,10 @@ def _routed(device: Device, wanted: Device | None) -> list[Device]:
 
 
 def _of_class(device: Device, wanted: Device | None) -> Device:
-    if wanted and (differences := device.differences(wanted)):
+    if not wanted:
+        return device
+    device = device.using(wanted.cpu.mattr)
+    if differences := device.differences(wanted):
         raise BoardRefused(
             f"It is not of this job's class: {'; '.join(differences)}. Give it a key of its own, "
             "or move the job to it with `tunefarm resume --retarget`."

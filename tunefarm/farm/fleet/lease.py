@@ -8,8 +8,8 @@ from functools import partial
 
 from tunefarm.core.errors import BoardLost, BoardRefused, Untrusted
 from tunefarm.core.runner import MeasureRequest, Runner
-from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.admitted_board import AdmittedBoard
+from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.members import Members
 
 _MARGIN_S = 15.0

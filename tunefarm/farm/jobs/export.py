@@ -18,7 +18,8 @@ from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.farm.jobs.submit import profile_device
-from tunefarm.farm.tuning.selection import Selection
+from tunefarm.farm.tuning.choice import choose, choose_for, unmerged_tasks
+from tunefarm.farm.tuning.kernels import KernelMaker, job_model
 from tunefarm.models import load_model
 from tunefarm.models.download import Progress
 from tunefarm.models.ends import check_head
@@ -26,6 +27,7 @@ from tunefarm.models.loading import with_local_weights
 from tunefarm.models.metadata import describe
 from tunefarm.models.options import is_download
 from tunefarm.store.database import Database
+from tunefarm.store.jobs import job_tasks
 from tunefarm.store.results import later_news, result_stands
 
 _UNTUNED = (
@@ -92,20 +94,24 @@ def export_job(
         stands = result_stands(connection, job)
         news = None if target else later_news(connection, job)
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-        select = partial(Selection, database, job, builders.call_all, options.max_weights, fit=not target)
-        selection = select()
-        if target and not _merges_carry_over(selection.model.device, target):
-            selection = selection.unmerged
-        source = replace(selection.model, weights=weights, device=target or selection.model.device)
-        timing = job.timing if stands and selection.as_stored and not target else None
+        source = job_model(database, job, weights)
+        tasks = job_tasks(database, job.id)
+        if target and not _merges_carry_over(source.device, target):
+            tasks = unmerged_tasks(database, job)
+        source = replace(source, device=target or source.device)
         may_differ = weights or FORMATS[job.settings.precision].is_narrow
-        if may_differ and (new := builders.submit(calls.replan, source, selection.tasks).result()):
+        new = builders.submit(calls.replan, source, tasks).result() if may_differ else None
+        is_recut = new is not None and _calls(new.tasks) != _calls(tasks)
+        if new:
             source = replace(source, plan=new.plan)
-            if _calls(new.tasks) != _calls(selection.tasks):
-                selection = select(tasks=new.tasks, counterparts=new.counterparts)
-                timing = None
-                notes += [*new.notes, _UNTUNED]
-        kernels = selection.compiled_for(target) if target else selection.best()
+        if new and is_recut:
+            tasks = list(new.tasks)
+            notes += [*new.notes, _UNTUNED]
+        chooser = partial(choose_for, target) if target else choose
+        choice = chooser(database, job, tasks, options.max_weights, new.counterparts if new else None)
+        maker = KernelMaker(database, source.device, builders.call_all)
+        kernels = maker.kernels(choice.lineup, choice.defaults_ms)
+        timing = job.timing if stands and choice.as_stored and not is_recut else None
         test = builders.submit(calls.write_bundle, source, kernels, timing, folder.absolute()).result()
     random = None if model.has_weights else "The weights are random: the bundle's outputs mean nothing."
-    return [*notes, *selection.warnings, *filter(None, (news, random, test.caution))]
+    return [*notes, *choice.warnings, *maker.warnings, *filter(None, (news, random, test.caution))]

@@ -18,7 +18,7 @@ from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.farm.jobs.export import weights_file
 from tunefarm.farm.jobs.shared_history import SharedHistory, SharedTrial, decode_history, shared_trial
-from tunefarm.farm.tuning.selection import job_model
+from tunefarm.farm.tuning.kernels import job_model
 from tunefarm.models import load_model
 from tunefarm.models.download import Progress
 from tunefarm.store import events, standings

@@ -25,7 +25,7 @@ from tunefarm.farm.builders.samples import keep_samples
 from tunefarm.farm.builders.selftests import SelfTestSource
 from tunefarm.farm.jobs.precision import choose_kept
 from tunefarm.farm.jobs.shared_history import SharedHistory
-from tunefarm.farm.tuning.selection import unmerged_tasks
+from tunefarm.farm.tuning.choice import unmerged_tasks
 from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.models import keep_model, load_model
 from tunefarm.models.download import Progress

@@ -38,12 +38,21 @@ class _Entrants:
     led_alone: list[Option]
     """They have lost unless they win here."""
     timed: list[tuple[Option, Result]] = field(default_factory=list)
+    winner: Option | None = None
 
-    def winner(self) -> Option:
-        """Its time is the incumbent's, over what it gained in the model."""
-        won = [(one, result.gain) for one, result in self.timed if result.wins]
-        best, gain = max(won, key=lambda pair: pair[1], default=(self.incumbent, 1.0))
-        return best._replace(standing=replace(_standing(best), latency_ms=_standing(self.incumbent).latency_ms / gain))
+    def held(self) -> Option:
+        return self.winner or self.incumbent
+
+    def take(self, option: Option, gain: float) -> None:
+        """Its time becomes the incumbent's, over what it gained in the model."""
+        standing = replace(_standing(option), latency_ms=_standing(self.incumbent).latency_ms / gain)
+        if standing.latency_ms < _standing(self.held()).latency_ms:
+            self.winner = option._replace(standing=standing)
+
+    def hopeful(self) -> Option | None:
+        """With no winner, the challenger that seemed fastest, if it seemed faster than the incumbent."""
+        option, result = max(self.timed, key=lambda pair: pair[1].gain, default=(None, None))
+        return option if result and result.gain > 1 and not self.winner else None
 
 
 class KernelContest:
@@ -82,47 +91,71 @@ class KernelContest:
             untested = standings.untested_in_model(connection, job, task.workload, _CONTENDER * held.latency_ms)
             unbeaten = standings.unbeaten(connection, job, task.workload)
         distinct = {one.code_hash: one for one in untested if one.code_hash != held.code_hash}
-        waiting = list(islice(self._within_cap(task, distinct.values()), self._rounds))
+        # Another algorithm is likelier than a near twin to fare otherwise in the model.
+        firsts = {one.schedule.variant: one for one in reversed(distinct.values())}
+        ranked = sorted(distinct.values(), key=lambda one: one not in firsts.values())
+        waiting = list(islice(self._within_cap(task, ranked), self._rounds))
         return _Entrants(incumbent, waiting, list(self._within_cap(task, unbeaten)))
 
     def run(self, models: WholeModels, maker: KernelMaker) -> dict[Task, Standing]:
-        """Each task's winner. All rounds meet the same incumbents, so each needs only one new bundle."""
-        incumbents = _standings({task: one.incumbent for task, one in self._entrants.items()})
+        """Each task's winner. Whatever goes wrong with a challenger's model leaves the winners so far."""
         noise = ""
-        for _ in range(self._rounds):
-            if not (entered := self._next_round()):
-                break
-            pair = maker.kernels(incumbents), maker.kernels(incumbents | _standings(entered))
-            try:
-                results = contest(models, *pair, entered)
-            except HostFault:
-                raise
-            except TunefarmError as error:
-                self._note(f"A round of challengers was not timed inside the whole model: {error}")
-                break
-            noise = noise or noise_note(results)
-            for task, result in results.items():
-                self._entrants[task].timed.append((self._entrants[task].waiting.pop(0), result))
+        try:
+            for _ in range(self._rounds):
+                noise = noise_note(self._round(models, maker)) or noise
+            if together := self._hopefuls_together(models, maker):
+                noise = noise_note([together])
+        except HostFault:
+            raise
+        except TunefarmError as error:
+            self._note(f"Some challengers were not timed inside the whole model: {error}")
         return self._record(noise)
 
-    def _next_round(self) -> dict[Task, Option]:
-        """As many as fit the bound beside the winners so far, so that any of them may join those."""
-        winners = {task: one.winner() for task, one in self._entrants.items()}
-        return self._bound.affordable(winners, {task: one.waiting[0] for task, one in self._entrants.items() if one.waiting})
+    def _held(self) -> dict[Task, Option]:
+        return {task: one.held() for task, one in self._entrants.items()}
+
+    def _round(self, models: WholeModels, maker: KernelMaker) -> list[Result]:
+        """Every round meets the same incumbents, so it needs only one new bundle."""
+        waiting = {task: one.waiting[0] for task, one in self._entrants.items() if one.waiting}
+        if not (entered := self._bound.affordable(self._held(), waiting)):
+            return []
+        incumbents = {task: one.incumbent for task, one in self._entrants.items()}
+        old, new = (maker.kernels(_standings(side)) for side in (incumbents, incumbents | entered))
+        results = contest(models, old, new, [[task] for task in entered])
+        for task, result in zip(entered, results, strict=True):
+            entrants = self._entrants[task]
+            entrants.timed.append((entrants.waiting.pop(0), result))
+            if result.wins:
+                entrants.take(entered[task], result.gain)
+        return results
+
+    def _hopefuls_together(self, models: WholeModels, maker: KernelMaker) -> Result | None:
+        """Gains that are too small to show one by one may show in their sum, on fresh samples."""
+        held = self._held()
+        hopefuls = {task: option for task, one in self._entrants.items() if (option := one.hopeful())}
+        if len(entered := self._bound.affordable(held, hopefuls)) < 2:
+            return None
+        old, new = (maker.kernels(_standings(side)) for side in (held, held | entered))
+        (result,) = contest(models, old, new, [entered])
+        for task in entered if result.wins else ():
+            self._entrants[task].take(entered[task], result.gain)
+        return result
 
     def _record(self, noise: str) -> dict[Task, Standing]:
-        winners = _standings({task: one.winner() for task, one in self._entrants.items()})
+        winners = _standings(self._held())
         contested = {task: one for task, one in self._entrants.items() if one.timed}
         for task, entrants in contested.items():
             last = entrants.timed[-1][1]
             samples_ms = {_standing(one).trial_id: result.new_ms for one, result in entrants.timed}
             samples_ms[_standing(entrants.incumbent).trial_id] = last.old_ms
             losers = {*samples_ms, *(_standing(one).trial_id for one in entrants.led_alone)}
-            standings.record_contest(self._trials.database, self._trials.job, winners[task], losers, samples_ms, last.board)
+            standings.record_contest(
+                self._trials.database, self._trials.job, winners[task], losers, samples_ms, last.board
+            )
         if contested:
-            won = sum(winners[task] != one.incumbent.standing for task, one in contested.items())
+            won = sum(one.winner is not None for one in contested.values())
             tasks = "1 task" if len(contested) == 1 else f"{len(contested)} tasks"
-            self._note(f"{tasks} had challengers. Inside the whole model, one was clearly faster in {won}.{noise}")
+            self._note(f"{tasks} had challengers. Inside the whole model, one was faster in {won}.{noise}")
         return winners
 
     def _note(self, message: str) -> None:

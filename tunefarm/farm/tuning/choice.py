@@ -90,7 +90,9 @@ class _Chooser:
             is_verified = best and standings.standing(connection, best.trial_id)
             failure = standings.default_failure(connection, self._job, task.workload)
         if best and standing != best:
-            cause = "was not kept, and this release cannot build it" if is_verified else "has since given a wrong result"
+            cause = (
+                "was not kept, and this release cannot build it" if is_verified else "has since given a wrong result"
+            )
             instead = f"Trial {standing.trial_id}" if standing else "The default schedule"
             self.warnings.append(f"{task.name}: the code of trial {best.trial_id} {cause}. {instead} takes its place.")
         if failure and not chosen:
@@ -104,7 +106,9 @@ class _Chooser:
         """The fastest kernels whose weights fit together."""
         if bound.fits(firsts):
             return firsts
-        rates = [one.cost / estimated_options(task, self._device)[0].cost for task, one in firsts.items() if one.standing]
+        rates = [
+            one.cost / estimated_options(task, self._device)[0].cost for task, one in firsts.items() if one.standing
+        ]
         ms_a_cycle = statistics.median(rates) if rates else 1
         plan = bound.fastest({task: self._ever_smaller(task, first, ms_a_cycle) for task, first in firsts.items()})
         self.warnings += filter(None, [bound.note(plan)])
@@ -161,7 +165,9 @@ def choose(
     chooser, results = _Chooser(database, job), _results(database, job)
     stored = {task: results.get(task.workload, _NO_RESULT) for task in tasks}
     bests = {task: one.best for task, one in stored.items()} | dict(preferred or {})
-    bound, own_bound = (WeightBound(tasks, job.device, size or job.settings.max_weights) for size in (max_weights, None))
+    bound, own_bound = (
+        WeightBound(tasks, job.device, size or job.settings.max_weights) for size in (max_weights, None)
+    )
     if bound.most_bytes > own_bound.most_bytes:
         leaders = {task: one for task in tasks if (one := next(chooser.leading(task), None))}
         bests |= {} if own_bound.fits(leaders) else {task: one.standing for task, one in leaders.items()}

@@ -4,7 +4,7 @@ One run of a model times every call, so one pair of models carries a challenger 
 """
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,14 +50,15 @@ class Result:
         return statistics.median(self.old_ms) * (1 - 1 / self.gain)
 
 
-def change_of(task: Task, plan: Plan, incumbent: Iterable[Task], challenger: Iterable[Task]) -> Change:
+def change_of(tasks: Iterable[Task], plan: Plan, incumbent: Iterable[Task], challenger: Iterable[Task]) -> Change:
     """A task of both models replaces itself, and a merge its layers."""
-    old, new = (plan.taking({one.workload for one in tasks}).calls for tasks in (incumbent, challenger))
-    merged = [merge for merge in plan.merges if merge.call.workload == task.workload]
+    workloads = {task.workload for task in tasks}
+    old, new = (plan.taking({task.workload for task in side}).calls for side in (incumbent, challenger))
+    merged = [merge for merge in plan.merges if merge.call.workload in workloads]
     replaced = {plan.calls[place] for merge in merged for place in merge.replaced}
     return Change(
-        [place for place, call in enumerate(old) if call.workload == task.workload or call in replaced],
-        [place for place, call in enumerate(new) if call.workload == task.workload],
+        [place for place, call in enumerate(old) if call.workload in workloads or call in replaced],
+        [place for place, call in enumerate(new) if call.workload in workloads],
     )
 
 
@@ -75,22 +76,24 @@ def result_of(change: Change, samples: Sequence[Sample]) -> Result:
     )
 
 
-def contest(models: WholeModels, incumbent: Kernels, challenger: Kernels, tasks: Iterable[Task]) -> dict[Task, Result]:
-    """`tasks` are those in which the challenger differs."""
+def contest(
+    models: WholeModels, incumbent: Kernels, challenger: Kernels, groups: Iterable[Iterable[Task]]
+) -> list[Result]:
+    """A result for each group of the tasks in which the challenger differs. A group wins or loses as one."""
     plan = read_plan(models.source.plan)
-    changes = {task: change_of(task, plan, incumbent, challenger) for task in tasks}
+    changes = [change_of(tasks, plan, incumbent, challenger) for tasks in groups]
 
-    def results(samples: Sequence[Sample]) -> dict[Task, Result]:
-        return {task: result_of(change, samples) for task, change in changes.items()}
+    def results(samples: Sequence[Sample]) -> list[Result]:
+        return [result_of(change, samples) for change in changes]
 
     def enough(samples: Sequence[Sample], spent_s: float) -> bool:
-        return timing.enough_of_contest([(one.share, one.samples) for one in results(samples).values()], spent_s)
+        return timing.enough_of_contest([(one.share, one.samples) for one in results(samples)], spent_s)
 
     return results(models.sample([incumbent, challenger], enough, each_call=True))
 
 
-def noise_note(results: Mapping[Task, Result]) -> str:
+def noise_note(results: Iterable[Result]) -> str:
     """Empty unless the board was too noisy to decide much."""
-    if timing.undecided_share((one.share, one.samples) for one in results.values()) < _NOISY:
+    if timing.undecided_share((one.share, one.samples) for one in results) < _NOISY:
         return ""
     return " The board was too noisy to decide the others, so their incumbents stay. Stop its other work, and resume."

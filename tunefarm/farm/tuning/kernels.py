@@ -17,8 +17,8 @@ from tunefarm.core.program import ChosenKernel
 from tunefarm.core.records import Job, Standing
 from tunefarm.core.tuning import KernelCode, Task
 from tunefarm.farm.builders import calls
+from tunefarm.farm.plans import job_plan
 from tunefarm.farm.tuning.choice import Lineup
-from tunefarm.store import jobs
 from tunefarm.store.database import Database
 from tunefarm.store.kernels import kept_code
 
@@ -38,7 +38,7 @@ class CallAll(Protocol):
 def job_model(database: Database, job: Job, weights: str | None = None) -> calls.JobModel:
     if job.device is None:
         raise InputError(f"Job {job.name} has not met a board yet, so its target is unknown. See `tunefarm status`.")
-    return calls.JobModel(job.name, job.model, job.folder, jobs.job_plan(database, job.id), job.device, weights)
+    return calls.JobModel(job.name, job.model, job.folder, job_plan(database, job), job.device, weights)
 
 
 def same_code(one: Mapping[Task, ChosenKernel], other: Mapping[Task, ChosenKernel]) -> bool:
@@ -69,7 +69,9 @@ class KernelMaker:
         kept = {task: code for task, one in measured.items() if (code := kept_code(self._database, one.trial_id))}
         self._not_kept = {task: one.trial_id for task, one in measured.items() if task not in kept}
         missing = [task for task in lineup if task not in kept]
-        builds = self._call_all([partial(calls.build_candidate, task, schedules[task], self._device) for task in missing])
+        builds = self._call_all(
+            [partial(calls.build_candidate, task, schedules[task], self._device) for task in missing]
+        )
         codes = self._range_checked(kept) | {task: build.code for task, build in zip(missing, builds, strict=True)}
         return {
             task: ChosenKernel(

@@ -191,14 +191,18 @@ class _Run:
 
     @cached_property
     def _maker(self) -> KernelMaker:
-        return KernelMaker(self._database, self._models.source.device, partial(self._pipeline.call_all, builders=self._local))
+        return KernelMaker(
+            self._database, self._models.source.device, partial(self._pipeline.call_all, builders=self._local)
+        )
 
     @cached_property
     def _models(self) -> WholeModels:
         job = self._job
         call_all = partial(self._pipeline.call_all, builders=self._local)
         on_seeded = partial(events.note_once, self._database, job.id, _SEEDED)
-        models = WholeModels(job_model(self._database, job), job.folder / "final-run", self._pipeline, call_all, on_seeded)
+        models = WholeModels(
+            job_model(self._database, job), job.folder / "final-run", self._pipeline, call_all, on_seeded
+        )
         self._running.callback(models.close)
         return models
 

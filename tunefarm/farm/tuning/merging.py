@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tunefarm.compiler.graph.merges import find_merges
-from tunefarm.compiler.graph.plan import Merge, Plan, read_plan
+from tunefarm.compiler.graph.plan import Merge, read_plan
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import HostFault, InputError, TunefarmError
 from tunefarm.core.records import Job
 from tunefarm.core.tuning import Task
+from tunefarm.farm.plans import job_plan
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.choice import choose, unmerged_tasks
 from tunefarm.farm.tuning.contest import Result, contest, noise_note
@@ -25,15 +26,9 @@ _HOPELESS = 2
 Offers = Mapping[Task, Sequence[Merge]]
 
 
-def _stored_plan(database: Database, job: Job) -> Plan | None:
-    """A job of format 1 has none, and so no merges."""
-    stored = jobs.job_plan(database, job.id)
-    return read_plan(stored) if stored else None
-
-
 def forget_merges(database: Database, job: Job) -> None:
     """Each layer is a call of its own again, and the job's next run decides anew."""
-    if (plan := _stored_plan(database, job)) and plan.merges:
+    if (plan := read_plan(job_plan(database, job))).merges:
         jobs.set_tasks(
             database, job.id, unmerged_tasks(database, job), replace(plan, merges=(), merged_on="").to_json()
         )
@@ -42,7 +37,7 @@ def forget_merges(database: Database, job: Job) -> None:
 def follow_device(database: Database, job: Job) -> None:
     """Merges hold for the device that chose them. Those of a shared history become the job's first device's."""
     assert job.device is not None
-    if (plan := _stored_plan(database, job)) and plan.merges:
+    if (plan := read_plan(job_plan(database, job))).merges:
         if not plan.merged_on:
             jobs.set_plan(database, job.id, replace(plan, merged_on=job.device.key).to_json())
         elif plan.merged_on != job.device.key:
@@ -60,9 +55,10 @@ def unmeasured_layers(database: Database, job: Job) -> list[Task]:
 
 def untried_merges(database: Database, job: Job) -> Offers:
     """As many as the job's budget warrants, the most promising first."""
-    device, plan, most = job.device, _stored_plan(database, job), timing.merges_worth_trying(job.trials_budget)
-    if not (device and plan and most):
+    device, most = job.device, timing.merges_worth_trying(job.trials_budget)
+    if not (device and most):
         return {}
+    plan = read_plan(job_plan(database, job))
     layers = unmerged_tasks(database, job)
     tried = {merge.call.workload for merge in plan.merges}
 
@@ -90,7 +86,7 @@ def _fits(job: Job, tasks: Sequence[Task]) -> bool:
 
 
 def decide_merges(database: Database, job: Job, offers: Offers, models: WholeModels, maker: KernelMaker) -> None:
-    """The offers' defaults have been measured. Those that are clearly faster than their layers in the model are taken."""
+    """The offers' defaults have been measured. Those that clearly beat their layers in the model are taken."""
     assert job.device is not None
     now, known = jobs.job_tasks(database, job.id), jobs.job_tasks(database, job.id, spare=True)
     with database.reading() as connection:
@@ -110,7 +106,7 @@ def decide_merges(database: Database, job: Job, offers: Offers, models: WholeMod
     if working and _fits(job, tasks_with(working)):
         apart, together = (maker.kernels(choose(database, job, tasks).lineup) for tasks in (now, tasks_with(working)))
         try:
-            results = contest(models, apart, together, working)
+            results = dict(zip(working, contest(models, apart, together, [[task] for task in working]), strict=True))
         except HostFault:
             raise
         except TunefarmError as error:
@@ -118,7 +114,9 @@ def decide_merges(database: Database, job: Job, offers: Offers, models: WholeMod
     taken = [task for task, result in results.items() if result.wins]
     taken = taken if _fits(job, tasks_with(taken)) else []
     jobs.set_tasks(database, job.id, tasks_with(taken), plan.to_json())
-    events.log_event(database, job.id, "note", _summary(len(offers), [results[one] for one in taken]) + noise_note(results))
+    events.log_event(
+        database, job.id, "note", _summary(len(offers), [results[one] for one in taken]) + noise_note(results.values())
+    )
 
 
 def _summary(offered: int, taken: Sequence[Result]) -> str:

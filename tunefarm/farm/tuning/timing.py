@@ -20,7 +20,7 @@ _NEGLIGIBLE = 0.005
 _TRIALS_WORTH_MERGES = 50
 _TRIALS_A_MERGE = 8
 _TRIALS_A_ROUND = 100
-MOST_ROUNDS = 6
+MOST_ROUNDS = 3
 
 
 def timeout_s(settings: JobSettings, default_ms: float | None) -> float:
@@ -86,4 +86,4 @@ def enough_alone(samples: int) -> bool:
 
 def last_phase_s(trials: int) -> float:
     """Roughly what the contests and the whole model take."""
-    return _CONTEST_S * contest_rounds(trials) + _WHOLE_MODEL_S if trials else _CONTEST_S
+    return _CONTEST_S * (1 + contest_rounds(trials)) + _WHOLE_MODEL_S if trials else _CONTEST_S

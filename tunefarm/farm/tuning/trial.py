@@ -18,8 +18,8 @@ from tunefarm.core.runner import Board, Checks, Measurement, MeasureRequest, Tim
 from tunefarm.core.tuning import Build, Outcome, Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import BuilderCrashed, BuilderStarved, BuildTimeout
-from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.fleet.admitted_board import AdmittedBoard
+from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.choice import DEEPEST, measured_options
 from tunefarm.farm.tuning.pipeline import Pipeline
@@ -156,7 +156,9 @@ class Trials:
         def enough(runs: list[Measurement]) -> bool:
             if not runs:
                 return False
-            return not incumbent or runs[-1].outcome != Outcome.OK or timing.enough_of_candidate(_samples(runs), len(runs))
+            return (
+                not incumbent or runs[-1].outcome != Outcome.OK or timing.enough_of_candidate(_samples(runs), len(runs))
+            )
 
         runs = sample_until(enough, lambda: [board.measure_confirmed(request)])
         last, samples = runs[-1], _samples(runs)
@@ -179,7 +181,9 @@ class Trials:
         samples_ms = [sample for run in runs for sample in run.samples_ms]
         median_ms = statistics.median(samples_ms)
         latency_ms = incumbent.latency_ms / gain_of(samples).ratio if incumbent and samples else median_ms
-        trial = replace(trial, latency_ms=latency_ms, samples_ms=samples_ms, drift=median_ms / latency_ms, beaten=not leads)
+        trial = replace(
+            trial, latency_ms=latency_ms, samples_ms=samples_ms, drift=median_ms / latency_ms, beaten=not leads
+        )
         return self._store(proposal, trial, build)
 
     def _request(self, task: Task, build: Build) -> MeasureRequest:

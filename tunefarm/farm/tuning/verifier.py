@@ -88,10 +88,14 @@ class Verifier:
                 return partial(passed.update, {trial_id: build})
             if failure.outcome == Outcome.WRONG_RESULT:
                 standings.strike(self._database, trial_id)
-            return partial(self.note, task, f"trial {trial_id} ended in {failure.outcome} when it ran again. {failure.error}")
+            return partial(
+                self.note, task, f"trial {trial_id} ended in {failure.outcome} when it ran again. {failure.error}"
+            )
 
         def give_up(board: Board, cause: str) -> Followup:
-            return partial(self.note, task, f"trial {trial_id} is passed over, as board {board.name} was lost each time. {cause}")
+            return partial(
+                self.note, task, f"trial {trial_id} is passed over, as board {board.name} was lost each time. {cause}"
+            )
 
         self._pipeline.measure(BoardWork(check, give_up, 2 * self._timeout_s(task), _TRIES))
 

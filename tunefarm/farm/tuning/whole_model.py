@@ -121,7 +121,7 @@ def time_whole_model(
     """The `winners` of a `shared` history stand, and are not compared with the defaults."""
     choice = choose(database, job, jobs.job_tasks(database, job.id), preferred=winners)
     lineup, phase = choice.lineup, _LastPhase(models, maker)
-    kernels = tuned = maker.kernels(lineup)
+    tuned: Kernels = maker.kernels(lineup)
     phase.notes += [*choice.warnings, *maker.warnings]
     defaults = default_lineup(database, job)
     try:

@@ -107,7 +107,7 @@ def _parts(phases_s: dict[str, float], whole: str, rest: str) -> dict[str, float
 
 
 def _wall_parts(job: JobResults) -> dict[str, float]:
-    """Splits the tuning time: before a run's first trial it admits boards, and after its last it times finalists."""
+    """Splits the tuning time: before a run's first trial it admits boards, and after its last it times the model."""
     totals, trials_s = wall_totals(job), wall_s(job, job.trials["measured_at"])
     between_s = 0.0
     for span in spans(job):

@@ -31,7 +31,7 @@ def speed_up_in_full(timed: JobStatus | ModelTiming) -> str:
 
 
 def whole_model(timed: JobStatus | ModelTiming) -> str:
-    spread = timed.model_range_ms and " (turns from {} to {})".format(*map(number, timed.model_range_ms))
+    spread = timed.model_range_ms and " (samples from {} to {})".format(*map(number, timed.model_range_ms))
     return f"{number(timed.model_ms, ' ms')}{spread or ''}"
 
 

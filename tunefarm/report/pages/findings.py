@@ -7,7 +7,6 @@ from tunefarm.report.data import series, timeline, verdicts
 from tunefarm.report.data.quantities import counted, duration, number
 from tunefarm.report.data.results import JobResults
 
-_NOTABLE_DRIFT = 0.05
 _NOISY = 0.1
 _NOTABLE_BUILDERS = 2
 
@@ -44,9 +43,9 @@ def _on_retiming(job: JobResults) -> list[str]:
     if abs(change) < 0.005:
         return []
     if change < 0:
-        cause = "a second timing was faster, or another job on this device found a better kernel"
+        cause = "kernels gained more inside the model, or another job on this device found better ones"
     else:
-        cause = "finalists are timed again, and that timing is the one that counts"
+        cause = "a kernel counts only with what it clearly gains, beside its incumbent and then inside the model"
     first = number(first_ms, " ms")
     text = f"The sum of kernels is {change:+.1%} against that of the fastest first timings, {first}: {cause}."
     return [
@@ -67,7 +66,7 @@ def on_trust(job: JobResults) -> list[str]:
         if abs(status.model_ms / status.latency_ms - 1) > _NOISY:
             found[-1] += (
                 " Go by the whole model, unless the board was busy then: a kernel timed alone has the cache to itself, "
-                "and its time is corrected for a slow board."
+                "and its time goes back to the moment when its task's default was timed."
             )
         found.append(verdicts.speed_up_in_full(status))
     else:
@@ -80,11 +79,6 @@ def on_trust(job: JobResults) -> list[str]:
         )
         if spreads.median() > _NOISY:
             found[-1] += " That is too noisy to rank close schedules: stop the board's other work, or raise --repeats."
-    if drifted := int(((trials["drift"] - 1).abs() > _NOTABLE_DRIFT).sum()):
-        found.append(
-            f"{counted(drifted, 'timing')} came from a board that was more than {_NOTABLE_DRIFT:.0%} off its usual "
-            "speed; latencies are corrected for that."
-        )
     failed = int((job.trials["outcome"] != Outcome.OK).sum())
     found.append(f"Of {counted(len(job.trials), 'schedule')}, {len(job.trials) - failed:,} matched the reference.")
     if failed:
