@@ -142,6 +142,6 @@ def cli():
 @pytest.fixture
 def few_turns(monkeypatch):
     """For a real job in this process whose speed-up is not what is tested."""
-    from tests.rig.few_turns import timing, two_are_enough
+    from tests.rig.few_turns import take_few
 
-    monkeypatch.setattr(timing, "enough_turns", two_are_enough)
+    take_few(monkeypatch.setattr)

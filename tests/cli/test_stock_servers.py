@@ -124,16 +124,14 @@ def test_each_command_that_sends_weights_or_pictures_takes_the_flag(run, command
 
 def test_a_stock_server_tunes_to_the_end_with_seeded_weights(run, here, farm, monkeypatch, few_turns):
     monkeypatch.setattr(loop, "LocalBuilders", BuildersHere)
-    monkeypatch.setattr(timing, "_TRIALS_WORTH_LINEUPS", 1)
+    monkeypatch.setattr(timing, "_TRIALS_WORTH_MERGES", 1)
     monkeypatch.setattr(timing, "_TRIALS_A_MERGE", 1)
-    monkeypatch.setattr(timing, "_TURN_MS", 1)
-    monkeypatch.setattr(timing, "enough_rounds", lambda rounds, spent_s: rounds >= 2)
     stock = stock_server(farm)
     (here / "net.onnx").write_bytes(marked_model().onnx)
     ended = run("submit", "net.onnx", "--key", "k", "--trials", 1, "--min-sample-ms", 1, "--json")
     assert ended.json["state"] == "done" and ended.json["speedup"] > 0
     assert "as one kernel" in ended.err and "with seeded weights" in ended.err and "not profiled" not in ended.err
-    assert b'"run_bundle"' in stock.link.recording() and not saw(stock, WEIGHT)
+    assert b'"take_turns"' in stock.link.recording() and not saw(stock, WEIGHT)
 
 
 def test_a_job_with_no_key_has_no_socket_that_another_process_could_reach(here):

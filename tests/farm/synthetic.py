@@ -24,10 +24,10 @@ from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.compiler.variants.registry import traits_of
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu, Device, tvm_version
-from tunefarm.core.errors import BoardLost, NoBoard, TunefarmError
+from tunefarm.core.errors import BoardLost, NoBoard
 from tunefarm.core.operands import PackedAxis, Packing
 from tunefarm.core.program import SelfTest
-from tunefarm.core.runner import Board, BundleRun, Check, Checks, Expected, Measurement, Sensors
+from tunefarm.core.runner import Board, Check, Checks, Expected, Measurement, Sensors, Turns
 from tunefarm.core.tuning import Build, KernelCode, Outcome
 from tunefarm.farm.builders.local import Builders
 from tunefarm.farm.tuning.loop import Parts
@@ -98,12 +98,10 @@ class SyntheticBuilders(Builders):
     def write_bundle(self, source, kernels, timing, folder):
         """The bundle is only a list of calls, with their times."""
         folder.mkdir(parents=True)
-        listed = [(task, one) for task, one in kernels.items() for _ in range(task.calls)]
-        if source.plan:
-            by_workload = {task.workload: (task, one) for task, one in listed}
-            listed = [by_workload[call.workload] for call in read_plan(source.plan).taking(by_workload).calls]
+        by_workload = {task.workload: (task, one) for task, one in kernels.items()}
+        listed = [by_workload[call.workload] for call in read_plan(source.plan).taking(by_workload).calls]
         calls = [{"kernel": task.kernel, **_kernel(one.code.host_object)} for task, one in listed]
-        (folder / "graph.json").write_text(json.dumps({"calls": calls, "seeded": source.seeded}))
+        (folder / "graph.json").write_text(json.dumps({"calls": calls, "seeded": source.seeded, "memory": {"bytes": 1000}}))
         return SelfTest({}, {"output": np.ones(1)}, 0)
 
 
@@ -113,17 +111,18 @@ class SyntheticBoard:
     def __init__(self, name, device=DEVICE, trial_s=0.0, slowdown=1.0, behave=None):
         self.board = Board(name, name, name, "agent", device, is_host=False)
         self.trial_s, self.slowdown, self.behave = trial_s, slowdown, behave
-        self.can_profile = False
         self.requests, self.busy = [], []
         self.register, self.wrong_when_flat = None, set()
 
     def in_model_ms(self, call):
         return call["ms"] * self.slowdown
 
-    def run_bundle(self, folder, inputs, repeat):
-        times_ms = [self.in_model_ms(call) for call in json.loads((folder / "graph.json").read_text())["calls"]]
-        profile = {"calls": [{"ms": ms} for ms in times_ms]}
-        return BundleRun({"output": np.ones(1)}, (sum(times_ms),) * repeat, profile=profile)
+    def take_turns(self, folders, inputs, span_ms, each_call):
+        found = []
+        for folder in folders:
+            times_ms = [self.in_model_ms(call) for call in json.loads((folder / "graph.json").read_text())["calls"]]
+            found.append(Turns({"output": np.ones(1)}, np.array([times_ms if each_call else [sum(times_ms)]])))
+        return found
 
     def measure(self, request):
         kernel = _kernel(request.library)
@@ -136,7 +135,9 @@ class SyntheticBoard:
             time.sleep(self.trial_s)
             self.requests.append((kernel["name"], request.timing, request.timeout_s))
             self.busy.append((started, time.monotonic()))
-        return Measurement(Outcome.OK, (kernel["ms"] * self.slowdown,) * request.timing.samples)
+        samples = max(1, request.timing.samples)
+        ratios = (kernel["ms"] / _kernel(request.incumbent.library)["ms"],) * samples if request.incumbent else ()
+        return Measurement(Outcome.OK, (kernel["ms"] * self.slowdown,) * samples, ratios=ratios)
 
 
 class _Lease:
@@ -156,10 +157,8 @@ class _Lease:
             raise BoardLost("The lease was closed.")
         return self._source.measure(request)
 
-    def run_bundle(self, folder, inputs, repeat, profile=0):
-        if profile and not self._source.can_profile:
-            raise TunefarmError("This board gives no profile.")
-        return self._source.run_bundle(folder, inputs, repeat)
+    def take_turns(self, folders, inputs, span_ms, each_call=False):
+        return self._source.take_turns(folders, inputs, span_ms, each_call)
 
     def close(self):
         if self._open.acquire(blocking=False):

@@ -70,16 +70,17 @@ class History:
         jobs.heartbeat(self.database, self.job.id, elapsed_s, None)
 
     def time_again(self, task, latencies_ms):
-        """By trial id."""
+        """Inside the model, by trial id. The fastest wins."""
+        trial_id = min(latencies_ms, key=latencies_ms.get)
         with self.database.reading() as connection:
-            chosen_at = standings.cutoff(connection)
-        results = [standings.Retiming(id_, [ms], ms, KernelCode("k", b"")) for id_, ms in latencies_ms.items()]
-        standings.record_finalists(self.database, self.job, task, chosen_at, results, board="board", drift=1)
+            winner = replace(standings.standing(connection, trial_id), latency_ms=latencies_ms[trial_id])
+        samples_ms = {id_: [ms] for id_, ms in latencies_ms.items()}
+        standings.record_contest(self.database, self.job, winner, latencies_ms, samples_ms, "board")
 
     def finish(self, timing):
         with self.database.reading() as connection:
-            timed = task_results(connection, self.job)
-        finish(self.database, self.job.id, timed, timing)
+            bests = {workload: one.best for workload, one in task_results(connection, self.job).items() if one.best}
+        finish(self.database, self.job, bests, timing)
         return self
 
     def profile(self, calls_ms):

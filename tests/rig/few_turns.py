@@ -1,14 +1,21 @@
-"""The command line, with a job's whole model timed in two turns. The full twelve are most of a small job's time."""
+"""The command line, with as few and as short samples of a whole model as decide anything.
+
+A job's full samples are most of a small job's time.
+"""
 
 from tunefarm.cli.main import main
+from tunefarm.core.pairs import FEWEST_SAMPLES
 from tunefarm.farm.tuning import timing
 
+FEW = {"MOST_SAMPLES": FEWEST_SAMPLES, "MOST_ROUNDS": 1, "_SHORTEST_SAMPLE_MS": 10, "_LONGEST_SAMPLE_MS": 10}
 
-def two_are_enough(turns, spent_s):
-    return turns >= 2
+
+def take_few(set_attribute):
+    for name, value in FEW.items():
+        assert hasattr(timing, name)
+        set_attribute(timing, name, value)
 
 
 if __name__ == "__main__":
-    assert callable(timing.enough_turns)
-    timing.enough_turns = two_are_enough
+    take_few(setattr)
     main()

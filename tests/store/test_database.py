@@ -13,7 +13,7 @@ from tunefarm.core.device import Cpu, Device, Gpu
 from tunefarm.core.errors import InputError, StoreUnavailable, UnknownJob
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.operands import PackedAxis, Packing
-from tunefarm.core.records import JobState, Trial, TrialKind
+from tunefarm.core.records import JobState, Standing, Trial, TrialKind
 from tunefarm.core.runner import Board, Sensors
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import DeviceCode, KernelCode, Outcome, Resources, Schedule, Task
@@ -89,16 +89,10 @@ def add_job_with(database, name, default_ms, latencies_ms):
     return job, ids + [add_trial(database, job, ids[0] + place, ms) for place, ms in enumerate(latencies_ms)]
 
 
-def now(database):
-    with database.reading() as connection:
-        return standings.cutoff(connection)
-
-
-def time_again(database, job, latencies_ms, chosen_at=None, absent=()):
-    results = [standings.Retiming(id_, [ms], ms, KernelCode("k", b"", None)) for id_, ms in latencies_ms.items()]
+def contest(database, job, winner_id, latency_ms, losers):
     note_board(database, job.id, "key", Board("board", "left", "127.0.0.1:9090", "agent", DEVICE, False), "idle")
-    chosen_at = chosen_at or now(database)
-    standings.record_finalists(database, job, "w", chosen_at, results, board="board", drift=1.0, absent=absent)
+    winner = Standing(winner_id, Schedule("v", {}), latency_ms, None)
+    standings.record_contest(database, job, winner, losers, dict.fromkeys([winner_id, *losers], (1.0,)), "board")
 
 
 def test_another_jobs_later_finds_are_not_this_ones_recent_gain(database):
@@ -109,42 +103,34 @@ def test_another_jobs_later_finds_are_not_this_ones_recent_gain(database):
     assert (status.latency_ms, status.recent_gain) == (8, 0)
 
 
-def test_a_gain_must_show_in_first_timings_and_in_the_standings(database):
-    job, (default, leader, *_) = add_job_with(database, "job", 10.0, [6, 9, 9])
-    time_again(database, job, {default: 10.0, leader: 8.0})
-    add_trial(database, job, 100, 7.0)
-    assert job_status(database, job).recent_gain == 0
-    lucky = add_trial(database, job, 101, 3.0)
-    assert job_status(database, job).recent_gain == 0.5
-    time_again(database, job, {default: 10.0, leader: 8.0, lucky: 8.5})
-    assert job_status(database, job).recent_gain == 0
+def test_only_a_clear_win_leads_and_the_model_has_the_last_word(database):
+    job, (default, *_) = add_job_with(database, "job", 10.0, [])
+    tied = [add_trial(database, job, number, 9.0, beaten=True) for number in range(100, 103)]
+    assert job_status(database, job).latency_ms == 20
+    leader = add_trial(database, job, 103, 9.5)
+    assert job_status(database, job).recent_gain == pytest.approx(0.05)
+    contest(database, job, default, 10.0, [tied[0], leader])
+    assert (job_status(database, job).latency_ms, job_status(database, job).recent_gain) == (20, 0)
+    with database.reading() as connection:
+        assert [one.trial_id for one in standings.model_winners(connection, job, "w")] == [default]
+        assert [one.trial_id for one in standings.untested_in_model(connection, job, "w", 11)] == tied[1:]
 
 
-def test_the_default_is_taken_from_the_round_that_timed_the_best(database):
-    first, (default, leader) = add_job_with(database, "first", 10.0, [8])
-    time_again(database, first, {default: 11.0, leader: 9.0})
+def test_a_default_that_was_timed_on_a_busy_board_promises_no_gain(database):
+    add_job_with(database, "first", 10.0, [8])
     second, _ = add_job_with(database, "on a busy board", 30.0, [])
     status = job_status(database, second)
-    assert (status.baseline_ms, status.latency_ms) == (22, 18)
+    assert (status.baseline_ms, status.latency_ms) == (20, 16)
     alone = replace(second, settings=JobSettings(trials=8, history=False))
     assert job_status(database, alone).baseline_ms == 60
 
 
 def test_only_those_that_took_part_can_lose(database):
     job, (default, leader, unbuilt) = add_job_with(database, "job", 3.0, [1.9, 1.95])
-    chosen_at = now(database)
     _, (_, meanwhile) = add_job_with(database, "other", 3.0, [1.0])
-    time_again(database, job, {default: 3.0, leader: 2.0}, chosen_at, absent=[unbuilt])
+    contest(database, job, leader, 2.0, [default])
     with database.reading() as connection:
         assert [one.trial_id for one in standings.leaders(connection, job, "w", 3)] == [meanwhile, unbuilt, leader]
-
-
-def test_the_winner_of_another_jobs_round_does_not_lose_one_that_it_was_not_in(database):
-    job, (default, leader, outsider) = add_job_with(database, "job", 3.0, [1.9, 2.5])
-    chosen_at = now(database)
-    time_again(database, add_job(database, "other"), {default: 3.0, outsider: 1.0})
-    time_again(database, job, {default: 3.0, leader: 2.0}, chosen_at)
-    assert job_status(database, job).tasks[0].best_ms == 1.0
 
 
 def test_the_least_of_several_timings_of_one_code_is_no_gain(database):

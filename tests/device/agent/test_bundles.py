@@ -45,7 +45,19 @@ def test_a_bundle_stays_loaded_until_it_changes(agent, library, tmp_path):
         assert client.measure(request(library, "crashes")).outcome == "run_error"
         check_run(client, folder, model, repeat=1)
         check_run(client, folder, export(folder, client.board.device, seed=1), repeat=1)
-    assert len(list(agent.cache.glob("*/*/*/bundles/*"))) == 1
+    assert len(list(agent.cache.glob("*/*/*/bundles/*"))) == 2
+
+
+@pytest.mark.parametrize("each_call", [False, True])
+def test_two_bundles_take_turns_in_a_process_that_ends_with_them(agent, client, tmp_path, each_call):
+    folders, inputs = [tmp_path / "one", tmp_path / "other"], {"input0": make(INPUT)}
+    models = [export(folder, client.board.device, seed) for seed, folder in enumerate(folders)]
+    turns = client.take_turns(folders, inputs, 5, each_call)
+    assert turns[0].times_ms.shape == turns[1].times_ms.shape == (len(turns[0].times_ms), 1)
+    for one, model in zip(turns, models, strict=True):
+        ((name, wanted),) = model_outputs(model, inputs).items()
+        assert relative_error(one.outputs[name], wanted) < TOLERANCES["float32"] and one.times_ms.min() > 0
+    assert agent.children == [] and len(client.take_turns(folders[:1], inputs, 0, each_call)) == 1
 
 
 def test_what_is_wrong_with_a_bundle_or_its_inputs_is_said(client, tmp_path):

@@ -13,8 +13,8 @@ from tests.device.agent.rig import Counting, request, until
 from tunefarm.boards.session import conversation
 from tunefarm.boards.session.client import BoardClient
 from tunefarm.core.errors import BoardLost, BoardRefused
-from tunefarm.core.runner import Timing
-from tunefarm.device.agent.shelves import Shelf, open_cache
+from tunefarm.core.runner import UNTIMED
+from tunefarm.device.agent.cache import FileCache, open_cache
 from tunefarm.device.agent.wire import frame_bytes, read_frame
 
 
@@ -43,11 +43,16 @@ def test_a_kernel_that_passes_and_damages_its_input_fails_no_other(client, libra
     assert client.measure(request(library, "good")).outcome == "ok"
 
 
-def test_a_hopeless_kernel_runs_once(client, library):
-    hopeless = client.measure(request(library, "slow", timing=Timing(cutoff_ms=1)))
-    assert len(hopeless.samples_ms) == 1 and hopeless.samples_ms[0] >= 60
-    assert client.measure(request(library, "slow_then_hangs", timing=Timing(cutoff_ms=1))).outcome == "ok"
-    assert len(client.measure(request(library, "slow", timing=Timing(cutoff_ms=1e4))).samples_ms) == 3
+def test_a_kernel_is_timed_beside_its_incumbent_and_only_its_own_output_counts(client, library):
+    other_inputs = request(library, "good", seed=2)
+    paired = client.measure(replace(request(library, "good"), incumbent=other_inputs))
+    assert (paired.outcome, len(paired.ratios)) == ("ok", len(paired.samples_ms)) and min(paired.ratios) > 0
+    assert client.measure(replace(request(library, "good"), incumbent=request(b"no library", "good"))).outcome != "ok"
+
+
+def test_an_untimed_kernel_runs_once(client, library):
+    untimed = client.measure(request(library, "slow_then_hangs", timing=UNTIMED))
+    assert (untimed.outcome, len(untimed.samples_ms), untimed.ratios) == ("ok", 1, ())
 
 
 def test_a_trial_is_one_round_trip_and_a_new_lease_sends_nothing_again(agent, library):
@@ -102,15 +107,15 @@ def test_candidates_do_not_pile_up_or_push_references_out(agent, client, library
 
 
 def test_a_shelf_drops_what_was_used_longest_ago_but_not_what_is_needed(tmp_path):
-    shelf = Shelf(tmp_path, max_files=10, max_bytes=30)
+    files = FileCache(tmp_path, max_files=10, max_bytes=30)
 
     def put(letter, needed=()):
-        shelf.put(letter * 10, needed, lambda: None)
+        files.put(letter * 10, needed, lambda: None)
         return {path.read_bytes()[:1]: path.name for path in tmp_path.iterdir()}
 
     put(b"a"), put(b"b")
     names = put(b"c")
-    assert shelf.holds(names[b"a"], lambda: None)
+    assert files.holds(names[b"a"], lambda: None)
     assert set(put(b"d")) == {b"a", b"c", b"d"}
     assert set(put(b"e", needed=[names[b"c"]])) == {b"c", b"d", b"e"}
 

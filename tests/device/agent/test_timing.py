@@ -1,38 +1,56 @@
+from types import SimpleNamespace
+
 import pytest
 
-from tunefarm.device.agent import trial
+from tunefarm.device.agent import timing, trial
 from tunefarm.device.agent.sensors import Reading
-from tunefarm.device.agent.timing import is_hopeless, take_samples
 from tunefarm.device.agent.wire import Message
 
 
-class Kernel:
-    def __init__(self, run_ms, wake_ms=0.0):
-        self.runs, self._run_ms, self._wake_ms = 0, run_ms, wake_ms
+class Board:
+    """Its clock follows the kernels that it runs. `slowdown(now_ms)` is its speed's course."""
 
-    def __call__(self, count):
-        self.runs += count
-        return self._wake_ms + count * self._run_ms
+    def __init__(self, monkeypatch, slowdown=lambda _: 1):
+        self.now_ms, self.order, self._slowdown = 0.0, [], slowdown
+        monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: self.now_ms / 1000))
+
+    def kernel(self, name, run_ms):
+        def run(count):
+            took_ms = count * run_ms * self._slowdown(self.now_ms)
+            self.now_ms += took_ms
+            self.order += [name] * count
+            return took_ms
+
+        return run
 
 
 @pytest.mark.parametrize(
-    ("run_ms", "cutoff_ms", "samples", "runs"),
-    [(2, None, 3, 15), (2, 3, 3, 16), (2, 1.5, 1, 2), (5, 1.5, 1, 1), (50, None, 3, 3), (50, 60, 3, 3), (50, 40, 1, 1)],
+    "slowdown", [lambda ms: 1 + ms / 200, lambda ms: 3 if 20 < ms < 26 else 1], ids=["heat", "a burst"]
 )
-def test_only_contenders_are_repeated(run_ms, cutoff_ms, samples, runs):
-    kernel = Kernel(run_ms)
-    assert take_samples(kernel, run_ms * 1.5, 3, 10, cutoff_ms) == [run_ms] * samples
-    assert kernel.runs == runs
+def test_a_boards_changes_of_speed_leave_the_ratio_alone(monkeypatch, slowdown):
+    board = Board(monkeypatch, slowdown)
+    _, ratios = timing.samples_in_pairs(board.kernel("C", 0.97), board.kernel("I", 1), 3, 10)
+    assert ratios == pytest.approx([0.97] * 3, abs=0.005)
+    assert "".join(board.order).startswith("II" + "CIIC" * 5)
 
 
-def test_a_tiny_kernel_does_not_lose_by_the_cost_of_starting_it():
-    samples_ms = take_samples(Kernel(0.01, wake_ms=0.05), 0.5, 3, 10, cutoff_ms=0.02)
-    assert samples_ms == pytest.approx([0.01] * 3, rel=0.05)
+@pytest.mark.parametrize(("run_ms", "incumbent_ms", "samples", "runs"), [(1.2, 1, 3, 32), (2, 1, 1, 2), (99, 1, 1, 1), (600, 700, 1, 2)])
+def test_only_contenders_are_repeated(monkeypatch, run_ms, incumbent_ms, samples, runs):
+    board = Board(monkeypatch)
+    found = timing.samples_in_pairs(board.kernel("C", run_ms), board.kernel("I", incumbent_ms), 3, 10)
+    assert found == (pytest.approx([run_ms] * samples), pytest.approx([run_ms / incumbent_ms] * samples))
+    assert board.order.count("C") == runs
 
 
-def test_a_cold_start_is_not_taken_for_a_hopeless_kernel():
-    assert not is_hopeless(15, 1) and not is_hopeless(250, 100) and not is_hopeless(1e6, None)
-    assert is_hopeless(400, 100)
+def test_a_contender_is_not_dropped_for_the_time_that_its_cores_took_to_wake(monkeypatch):
+    board = Board(monkeypatch, lambda ms: 5 if ms == 2 else 1)
+    assert timing.samples_in_pairs(board.kernel("C", 1), board.kernel("I", 1), 3, 10)[1] == [1] * 3
+
+
+def test_a_kernel_alone_fills_each_sample_and_a_very_slow_one_gets_one(monkeypatch):
+    board = Board(monkeypatch)
+    assert timing.samples_alone(board.kernel("quick", 2), 3, 3, 10) == [2] * 3 and board.order.count("quick") == 15
+    assert timing.samples_alone(board.kernel("slow", 600), 600, 3, 10) == [600]
 
 
 class ScriptedBoard:
@@ -60,15 +78,5 @@ class ScriptedBoard:
 @pytest.mark.parametrize(("bad", "attempts", "ms", "flagged"), [(0, 1, 1, False), (2, 3, 1, False), (9, 3, 1.8, True)])
 def test_what_was_timed_while_throttled_is_timed_again(bad, attempts, ms, flagged):
     board = ScriptedBoard(bad)
-    timing = {"samples": 1, "min_sample_ms": 1, "cutoff_ms": None}
-    samples_ms, _, throttled = trial.Steps(board, board, True, board).sample(timing, 1, 10)
-    assert (board.attempts, samples_ms, throttled) == (attempts, [pytest.approx(ms)], flagged)
-
-
-def test_a_contender_is_not_dropped_for_the_time_that_its_cores_took_to_wake():
-    waking_ms = [0.9]
-
-    def run(count):
-        return count * 1.0 + (waking_ms.pop() if waking_ms else 0)
-
-    assert take_samples(run, first_ms=2.0, samples=3, min_sample_ms=10, cutoff_ms=1.25) == [1.0] * 3
+    answer, sensors = trial.Steps(board, board, True, board).timed(10, "sample")
+    assert (board.attempts, answer["samples_ms"], sensors["throttled"]) == (attempts, [pytest.approx(ms)], flagged)

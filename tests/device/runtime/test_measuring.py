@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -171,3 +172,17 @@ def test_a_weight_comes_round_again_only_after_the_models_other_weights(runtime,
                     seen.append(tuple(runtime.read(output, found)))
             assert len(set(seen)) == places and seen[:places] == seen[places : 2 * places]
             assert {(address % 64, value) for address, value in seen} == {(0, make(operand)[999])}
+
+
+def test_two_kernels_in_turn_each_go_round_a_ring_of_their_own_weights(runtime, kernels):
+    found, operands, seen = np.zeros(2), [Operand((1000,), seed) for seed in (1, 2)], [set(), set()]
+    with ExitStack() as held:
+        run, output = held.enter_context(runtime.kernel(kernels, "locate")), held.enter_context(runtime.tensor(found))
+        weights = [held.enter_context(runtime.tensor(np.zeros(1000, "float32"))) for _ in operands]
+        for weight, operand in zip(weights, operands, strict=True):
+            runtime.call("tf_tensor_fill", weight, json.dumps({**asdict(operand), "reuse_bytes": 5 * 4096}).encode())
+        for side in [0, 1, 1, 0] * 5:
+            run(weights[side], output)
+            seen[side].add(tuple(runtime.read(output, found)))
+    for places, operand in zip(seen, operands, strict=True):
+        assert len(places) == 5 and {value for _, value in places} == {make(operand)[999]}

@@ -14,7 +14,7 @@ import tunefarm
 from tests.device.agent.trees import XAVIER, write_tree
 from tests.farm.conftest import network
 from tests.rig.farm import Rig
-from tests.rig.few_turns import two_are_enough
+from tests.rig.few_turns import take_few
 from tests.rig.processes import eventually
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.boards.session.connect import Place, wait_for_board
@@ -23,7 +23,6 @@ from tunefarm.core.comparison import Comparison, EngineRow
 from tunefarm.core.errors import BoardRefused
 from tunefarm.core.model import ModelSpec
 from tunefarm.farm.compare import contestants, race, tensorrt
-from tunefarm.farm.tuning import timing
 from tunefarm.models import load_model
 from tunefarm.models.for_peers import as_float16, peer_model
 from tunefarm.report.data.comparison import sentences
@@ -38,7 +37,7 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compare")
     (folder / "net.cfg").write_text(network(16, depth=1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timing, "enough_turns", two_are_enough)
+        take_few(patch.setattr)
         tunefarm.submit(folder / "net.cfg", results=folder / "results", trials=4)
     return folder / "results"
 

@@ -1,4 +1,4 @@
-"""What a job makes of boards that fail, differ, drift or are wanted by others. The boards are synthetic."""
+"""What a job makes of boards that fail, differ, heat up or are wanted by others. The boards are synthetic."""
 
 import itertools
 import time
@@ -9,12 +9,12 @@ import pytest
 
 from tests.farm.synthetic import DEVICE, SyntheticBoard, true_ms
 from tests.rig.processes import eventually
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import BoardLost
 from tunefarm.core.runner import Measurement
 from tunefarm.core.tuning import Outcome, Schedule
-from tunefarm.farm.fleet import drift, health, leasing
-from tunefarm.farm.tuning import loop
-from tunefarm.store.devices import list_boards, norm_ms
+from tunefarm.farm.fleet import health, leasing
+from tunefarm.store.devices import list_boards
 from tunefarm.store.jobs import job_tasks
 
 
@@ -102,17 +102,14 @@ def test_a_board_without_the_stated_arch_is_refused_before_any_trial(lab):
     assert not board.requests
 
 
-def test_heat_and_unequal_boards_leave_the_latencies_unchanged(lab, monkeypatch):
-    monkeypatch.setattr(drift, "_CHECK_EVERY_S", 0)
-    monkeypatch.setattr(drift, "_CHECK_SHARE", float("inf"))
-
+def test_heat_and_unequal_boards_leave_the_latencies_unchanged(lab):
     def heats_up(board, name):
-        board.slowdown = 1.8 if 10 <= len(board.requests) < 25 else 1.0
+        board.slowdown = 1.8 if 15 <= len(board.requests) < 30 else 1.0
 
     lab.farm.add(SyntheticBoard("a", trial_s=0.02, behave=heats_up))
     job = lab.submit(trials=90)
     running = lab.start(job)
-    eventually(lambda: lab.trials(job, ["default"]), "the first board")
+    eventually(lambda: lab.trials(job), "the defaults")
     lab.farm.add(SyntheticBoard("b", trial_s=0.02, slowdown=1.3))
     assert running.result(timeout=60) == "done"
     tasks = {task.name: task for task in job_tasks(lab.database, job.id)}
@@ -122,54 +119,21 @@ def test_heat_and_unequal_boards_leave_the_latencies_unchanged(lab, monkeypatch)
         assert one["latency_ms"] == pytest.approx(true_ms(tasks[one["task"]], Schedule(one["variant"], one["knobs"])))
 
 
-def test_the_jobs_own_work_does_not_slow_the_board_while_its_norm_is_taken(lab, monkeypatch):
-    board = SyntheticBoard("a")
-    measure, restore = board.measure, loop.restore
+def test_one_lucky_sample_does_not_make_a_leader(lab):
+    lucky = []
 
-    def slow_to_start(request):
-        time.sleep(0 if norm_ms(lab.database, DEVICE) else 0.4)
-        return measure(request)
+    def once_lucky(board, name):
+        if not lucky and len(board.requests) > 12:
+            lucky.append(name)
+            return Measurement(Outcome.OK, (0.001,), ratios=(0.001,))
+        return None
 
-    def taking_a_core(*arguments):
-        board.slowdown = 1.6
-        eventually(lambda: norm_ms(lab.database, DEVICE), "the norm")
-        board.slowdown = 1.0
-        return restore(*arguments)
-
-    monkeypatch.setattr(drift, "_CHECK_EVERY_S", 0)
-    monkeypatch.setattr(drift, "_CHECK_SHARE", float("inf"))
-    monkeypatch.setattr(board, "measure", slow_to_start)
-    monkeypatch.setattr(loop, "restore", taking_a_core)
-    lab.farm.add(board)
-    job = lab.submit(trials=4)
-    assert lab.run(job) == "done"
-    assert [one["drift"] for one in lab.trials(job)] == [1.0] * 4
-
-
-@pytest.mark.parametrize("spell", [0.75, 1.6])
-def test_a_passing_spell_at_the_start_does_not_become_the_norm(lab, monkeypatch, spell):
-    board, calls = SyntheticBoard("a"), itertools.count()
-    measure = board.measure
-
-    def unsettled(request):
-        board.slowdown = spell if next(calls) < 10 else 1.0
-        return measure(request)
-
-    monkeypatch.setattr(drift, "_NORM_S", float("inf"))
-    monkeypatch.setattr(board, "measure", unsettled)
-    lab.farm.add(board)
-    job = lab.submit(trials=4)
-    assert lab.run(job) == "done"
-    assert [one["drift"] for one in lab.trials(job)] == [1.0] * 4
-
-
-def test_one_lucky_timing_does_not_win(lab):
-    calls = itertools.count()
-    lab.farm.add(SyntheticBoard("a", behave=lambda *_: next(calls) == 9 and Measurement(Outcome.OK, (0.001,))))
+    lab.farm.add(SyntheticBoard("a", behave=once_lucky))
     job = lab.submit(trials=30)
-    lab.run(job)
-    assert min(one["latency_ms"] for one in lab.trials(job)) == 0.001
-    assert min(task.best_ms for task in lab.status(job).tasks) >= 1
+    lab.run(job, ms=lambda task, schedule: 1 if schedule == space_for(task, DEVICE).default() else 1.05)
+    (trial,) = [one for one in lab.trials(job) if lucky[0].endswith(one["schedule_hash"]) and one["latency_ms"] < 1]
+    assert len(trial["samples_ms"]) > 3, "it seemed to win, so it was sampled again"
+    assert [task.best_ms for task in lab.status(job).tasks] == [1] * 4
 
 
 def test_the_time_out_follows_a_slow_baseline(lab):

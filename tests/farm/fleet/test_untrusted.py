@@ -15,12 +15,12 @@ class Watched(SyntheticBoard):
         self.board = replace(self.board, trusted=trusted)
         self.seeded = set()
 
-    def run_bundle(self, folder, inputs, repeat):
-        seeded = json.loads((folder / "graph.json").read_text())["seeded"]
+    def take_turns(self, folders, *rest):
+        seeded = json.loads((folders[0] / "graph.json").read_text())["seeded"]
         if not (seeded or self.board.trusted):
             raise Untrusted("It is not trusted.")
         self.seeded.add(seeded)
-        return super().run_bundle(folder, inputs, repeat)
+        return super().take_turns(folders, *rest)
 
 
 def test_a_trusted_board_checks_the_real_weights_while_the_others_only_tune(lab):
@@ -38,7 +38,7 @@ def test_a_job_that_loses_its_trusted_board_at_the_end_finishes_with_seeded_weig
         lab.farm.add(stock)
         raise BoardLost("It was switched off.")
 
-    agent.run_bundle = go_down
+    agent.take_turns = go_down
     job = lab.submit(trials=0)
     assert lab.run(job) == "done" and lab.status(job).model_ms
     assert stock.seeded == {True} and any("seeded weights" in note for note in lab.events(job, "note"))

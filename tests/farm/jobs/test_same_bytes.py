@@ -16,7 +16,7 @@ from tunefarm.core.settings import JobSettings
 from tunefarm.farm.builders.planning import PlannedModel
 from tunefarm.farm.builders.selftests import SelfTestSource
 from tunefarm.farm.jobs.submit import create_job
-from tunefarm.farm.tuning.selection import job_model
+from tunefarm.farm.tuning.kernels import job_model
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
 

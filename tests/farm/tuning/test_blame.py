@@ -28,7 +28,7 @@ from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import BuilderCrashed, LocalBuilders
 from tunefarm.farm.fleet import health, leasing
 from tunefarm.farm.jobs import control
-from tunefarm.farm.tuning import finalists
+from tunefarm.farm.tuning import loop, verifier
 from tunefarm.sim import environment
 from tunefarm.store import schema
 
@@ -51,9 +51,9 @@ def standings(lab):
         return connection.execute(select(schema.trials.c.standing_ms)).scalars().all()
 
 
-def at_the_finalists(monkeypatch, action):
-    start = finalists.Finalists.start
-    monkeypatch.setattr(finalists.Finalists, "start", lambda self: (action(), start(self)))
+def at_the_contest(monkeypatch, action):
+    contest = loop.KernelContest
+    monkeypatch.setattr(loop, "KernelContest", lambda *given: (action(), contest(*given))[1])
 
 
 def test_a_toolchain_that_goes_away_pauses_the_job_and_spends_nothing(real_lab, tmp_path, monkeypatch):
@@ -157,7 +157,7 @@ def test_a_failure_that_does_not_recur_is_not_stored(lab):
     assert (lab.run(job), outcomes(lab, job)) == ("done", {"ok": 14})
 
 
-def test_a_worker_that_is_killed_among_the_finalists_strikes_no_kernel(real_lab, monkeypatch):
+def test_a_worker_that_is_killed_during_the_contest_strikes_no_kernel(real_lab, monkeypatch):
     lab = real_lab()
     job = lab.submit(layer("head"), trials=6)
 
@@ -167,50 +167,60 @@ def test_a_worker_that_is_killed_among_the_finalists_strikes_no_kernel(real_lab,
                 with suppress(psutil.NoSuchProcess):
                     worker.send_signal(signal.SIGKILL)
 
-    at_the_finalists(monkeypatch, partial(lab.threads.submit, kill_workers))
+    at_the_contest(monkeypatch, partial(lab.threads.submit, kill_workers))
     assert lab.run(job) == "done"
     assert "SIGKILL" in lab.events(job, "board_lost")[0]
     assert outcomes(lab, job) == {"ok": 7} and all(standings(lab))
 
 
-def test_a_finalist_that_crashes_keeps_its_standing_and_a_wrong_one_loses_it(lab, monkeypatch):
+def test_a_leader_that_crashes_keeps_its_standing_and_a_wrong_one_loses_it(lab):
     board = lab.farm.add(SyntheticBoard("a"))
-    first, second = lab.submit(trials=20), lab.submit(trials=20)
-    lab.run(first)
+    first, second = lab.submit(trials=20), lab.submit(trials=4)
+    lab.run(first, ms=planted_gain)
     before = lab.status(first)
+    known = {f"{one['workload']}-{one['schedule_hash']}" for one in lab.trials(first)}
     ending = [Outcome.RUN_ERROR]
-    at_the_finalists(monkeypatch, lambda: setattr(board, "behave", lambda *_: Measurement(ending[0], error="Oh.")))
-    assert lab.run(second) == "done"
+    board.behave = lambda _, name: name in known and Measurement(ending[0], error="Oh.")
+    assert lab.run(second, ms=planted_gain) == "done"
+    assert outcomes(lab, second) == {"ok": 4}, "no candidate is blamed for its incumbent"
     assert all(standings(lab)) and lab.status(first).tasks == before.tasks
-    assert any("run_error as a finalist. Oh." in note for note in lab.events(second, "note"))
-    ending[0], board.behave = Outcome.WRONG_RESULT, None
-    lab.run(control.resume(lab.database, second, {"trials": 21}))
+    assert any("run_error when it ran again. Oh." in note for note in lab.events(second, "note"))
+    ending[0] = Outcome.WRONG_RESULT
+    lab.run(control.resume(lab.database, second, {"trials": 5}), ms=planted_gain)
     assert "since given a wrong result" in lab.status(first).reason
 
 
-def test_finalists_that_are_not_timed_leave_an_event_with_the_cause(lab, monkeypatch):
+def test_a_candidate_is_not_blamed_for_an_incumbent_that_fails_beside_it(lab):
+    board = lab.farm.add(SyntheticBoard("a"))
+    measure = board.measure
+    board.measure = lambda request: Measurement(Outcome.RUN_ERROR) if request.incumbent else measure(request)
+    job = lab.submit(trials=6)
+    assert (lab.run(job), outcomes(lab, job)) == ("done", {"ok": 10})
+
+
+def test_challengers_that_are_not_checked_leave_an_event_with_the_cause(lab, monkeypatch):
     board, state = lab.farm.add(SyntheticBoard("a")), []
 
     def brown_out(*_):
         raise BoardLost("The power failed.")
 
     def sabotage(task, schedule):
-        if state == ["finalists"]:
+        if state == ["contest"]:
             state.append("refused one")
             raise CompileError("It has an error.")
 
     def begin():
-        if not state:
-            state.append("finalists")
-            board.behave = lambda _, name: name.startswith(victim) and brown_out()
-            with lab.database.writing() as connection:
-                connection.execute(delete(schema.kernels))
+        state.append("contest")
+        board.behave = lambda _, name: name.startswith(victim) and brown_out()
+        with lab.database.writing() as connection:
+            connection.execute(delete(schema.kernels))
 
-    monkeypatch.setattr(finalists, "_TRIES", 1)
-    at_the_finalists(monkeypatch, begin)
+    monkeypatch.setattr(verifier, "_TRIES", 1)
+    monkeypatch.setattr(verifier.Verifier, "remember", lambda *_: None)
+    at_the_contest(monkeypatch, begin)
     job = lab.submit(trials_per_task=6)
     victim = lab.status(job).tasks[1].workload
-    assert lab.run(job, workers=1, sabotage=sabotage) == "done"
+    assert lab.run(job, workers=1, sabotage=sabotage, ms=planted_gain) == "done"
     notes = " ".join(lab.events(job, "note"))
     assert "did not build. It has an error." in notes and "was lost each time. The power failed." in notes
 

@@ -8,7 +8,6 @@ from tests.compiler.graphs import mobile_blocks
 from tests.farm.synthetic import DEVICE, SyntheticBoard, true_ms
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.examples import Graph
-from tunefarm.compiler.graph.plan import Merge, Plan, PlannedCall
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.runner import Measurement
 from tunefarm.core.settings import JobSettings
@@ -18,8 +17,7 @@ from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.shared_history import history_of
 from tunefarm.farm.jobs.submit import create_job
 from tunefarm.farm.tuning import timing
-from tunefarm.farm.tuning.merging import compare_merges
-from tunefarm.farm.tuning.selection import job_model
+from tunefarm.farm.tuning.kernels import job_model
 from tunefarm.store.jobs import job_tasks
 
 BLOCK, EXPANDED, EXCITED = "fused 3×3 8→24→8 @12×10 +add", "fused 5×5/2 24→32 @12×10", "fused mul 32→12 @6×5"
@@ -36,7 +34,6 @@ class Profiling(SyntheticBoard):
 
     def __init__(self, device=DEVICE):
         super().__init__(device.model, device)
-        self.can_profile = True
 
     def in_model_ms(self, call):
         return {1.5: 2.5, 2.5: 1.5}.get(round(call["ms"], 1), call["ms"])
@@ -44,7 +41,7 @@ class Profiling(SyntheticBoard):
 
 @pytest.fixture(autouse=True)
 def _short_jobs(monkeypatch):
-    monkeypatch.setattr(timing, "_TRIALS_WORTH_LINEUPS", 8)
+    monkeypatch.setattr(timing, "_TRIALS_WORTH_MERGES", 8)
     monkeypatch.setattr(timing, "_TRIALS_A_MERGE", 2)
 
 
@@ -85,16 +82,7 @@ def test_what_gains_inside_the_model_is_taken_and_counts_towards_the_speed_up(la
     assert run(lab, shared, trials=1).default_model_ms == pytest.approx(status.default_model_ms)
 
 
-@pytest.mark.parametrize("luck", [0.8, 1, 1.25])
-def test_a_process_that_runs_every_call_faster_or_slower_does_not_decide_a_merge(luck):
-    plan = Plan(tuple(PlannedCall("layer", (), (str(place),)) for place in range(12)), {})
-    offer = Merge((0, 1), PlannedCall("both", (), ("1",)))
-    without = {call.outputs: 1.0 for call in plan.calls}
-    together = {call.outputs: luck for call in plan.calls[2:]} | {offer.call.outputs: 1.8 * luck}
-    assert compare_merges(plan, {"both": [offer]}, [(without, together)])["both"] == pytest.approx((2, 0.9))
-
-
-def test_a_board_that_cannot_profile_goes_by_the_kernels_alone_and_a_wrong_one_is_left_out(lab):
+def test_a_merge_that_is_wrong_is_left_out(lab):
     def behave(board, name):
         wrong = [task.workload for task in job_tasks(lab.database, job.id, spare=True) if task.name == BLOCK]
         return Measurement(Outcome.WRONG_RESULT) if name.startswith(tuple(wrong)) else None
@@ -108,7 +96,7 @@ def test_a_board_that_cannot_profile_goes_by_the_kernels_alone_and_a_wrong_one_i
 @pytest.mark.parametrize(("budget", "more", "total"), [("trials", 30, 30), ("trials_per_task", 2, None)])
 def test_a_short_job_merges_once_it_is_given_more_and_keeps_its_count_of_trials(lab, monkeypatch, budget, more, total):
     lab.farm.add(Profiling())
-    monkeypatch.setattr(timing, "_TRIALS_WORTH_LINEUPS", 16)
+    monkeypatch.setattr(timing, "_TRIALS_WORTH_MERGES", 16)
     job = submit(lab, **{budget: more // 2})
     before = run(lab, job)
     assert merged(lab, job) == []
@@ -124,7 +112,6 @@ def test_another_device_decides_for_itself(lab):
     first = lab.farm.add(Profiling())
     job = submit(lab, trials=12)
     run(lab, job)
-    first.can_profile = False
     first.board = replace(first.board, device=replace(DEVICE, model="another"))
     first.in_model_ms = lambda call: call["ms"]
     assert lab.run(control.resume(lab.database, job, {}, retarget=True), ms=planted_ms) == "done"
@@ -133,7 +120,9 @@ def test_another_device_decides_for_itself(lab):
 
 def test_merges_that_make_the_whole_model_slower_are_given_up(lab):
     board = lab.farm.add(SyntheticBoard("plain"))
-    board.in_model_ms = lambda call: call["ms"] ** 3
+    cubic, take_turns = SyntheticBoard("cubic"), board.take_turns
+    cubic.in_model_ms = lambda call: call["ms"] ** 3
+    board.take_turns = lambda *given: (take_turns if given[-1] else cubic.take_turns)(*given)
     job = submit(lab, trials=12)
     status = run(lab, job)
     assert merged(lab, job) == [] and (status.model_ms, status.speedup) == pytest.approx((12, 1), rel=1e-3)

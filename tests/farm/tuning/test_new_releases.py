@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from sqlalchemy import delete, select
+from sqlalchemy import delete
 
 from tests.device.runtime.bundles import run_py
 from tunefarm.compiler.graph import partition
@@ -62,11 +62,6 @@ def exported(lab, job, **options):
     return (folder / "lib.so").read_bytes(), graph["kernels"], graph["verified"], warnings
 
 
-def reference_rows(lab):
-    with lab.database.reading() as connection:
-        return [connection.execute(select(table)).all() for table in (schema.devices, schema.reference_kernels)]
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -78,7 +73,7 @@ def reference_rows(lab):
 def test_a_new_knob_or_estimate_loses_no_trial(tuned, change_direct, fields):
     lab, job = tuned
     (task,) = job_tasks(lab.database, job.id)
-    trials, before, reference = lab.trials(job, EVERY_KIND), exported(lab, job), reference_rows(lab)
+    trials, before = lab.trials(job, EVERY_KIND), exported(lab, job)
     change_direct(**fields)
     space = space_for(task, job.device)
     assert all(space.applies(Schedule("direct", one["knobs"], VARIANTS["direct"].revision)) for one in trials)
@@ -92,14 +87,13 @@ def test_a_new_knob_or_estimate_loses_no_trial(tuned, change_direct, fields):
     assert not {one["schedule_hash"] for one in trials} & {
         one["schedule_hash"] for one in lab.trials(second, EVERY_KIND)
     }
-    assert reference_rows(lab) == reference
 
 
 def test_after_a_new_revision_the_old_job_exports_its_code_and_a_new_one_starts_afresh(
     tuned, change_direct, monkeypatch
 ):
     lab, job = tuned
-    before, status, reference = exported(lab, job), lab.status(job), reference_rows(lab)
+    before, status = exported(lab, job), lab.status(job)
     winner = next(one for one in lab.trials(job, EVERY_KIND) if one["id"] == before[1][0]["trial_id"])
 
     def with_a_spare_panel(body, conv, width):
@@ -114,7 +108,7 @@ def test_after_a_new_revision_the_old_job_exports_its_code_and_a_new_one_starts_
     assert [one["outcome"] for one in fresh] == ["ok"] * 5
     assert winner["knobs"] in [one["knobs"] for one in fresh], "the old winner is a hint"
     assert exported(lab, second)[1][0]["trial_id"] in [one["id"] for one in fresh]
-    assert (exported(lab, job), lab.status(job), reference_rows(lab)) == (before, status, reference)
+    assert (exported(lab, job), lab.status(job)) == (before, status)
 
     assert lab.resume(job, trials=9) == "done"
     assert lab.status(job).trials_done == 9

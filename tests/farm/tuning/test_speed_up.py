@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.farm.synthetic import SyntheticBoard, planted_gain
+from tests.farm.synthetic import DEVICE, SyntheticBoard, planted_gain
 from tunefarm.core.errors import BoardLost, JobConflict, TunefarmError
-from tunefarm.core.model_timing import timed_in_turn
-from tunefarm.core.runner import BundleRun
+from tunefarm.core.pairs import FEWEST_SAMPLES
+from tunefarm.core.runner import Turns
 from tunefarm.farm.fleet import leasing
 from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.export import export_job
+from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.report.data.verdicts import speed_up_in_full
 
 
@@ -22,16 +23,21 @@ def _quick_surveys(monkeypatch):
 
 
 class NoisyBoard(SyntheticBoard):
-    """Each timing is off by about 15%. `on_turn(board, bundle)` sees each turn first, and may stand in for it."""
+    """Its speed differs by about 15% from sample to sample, and by `noise` between the two models of a sample.
 
-    def __init__(self, on_turn=lambda *_: None):
+    `on_sample(board, folders, each_call)` sees each sample first, and may stand in for it.
+    """
+
+    def __init__(self, on_sample=lambda *_: None, noise=0.01, seed=0):
         super().__init__("noisy")
-        self.turns, self._on_turn, self._rng = [], on_turn, random.Random(0)
+        self.samples, self._on_sample, self._noise, self._rng = [], on_sample, noise, random.Random(seed)
 
-    def run_bundle(self, folder, inputs, repeat):
-        self.turns.append(folder.name)
+    def take_turns(self, folders, inputs, span_ms, each_call):
+        self.samples.append(folders)
         self.slowdown = self._rng.lognormvariate(0, 0.15)
-        return self._on_turn(self, folder.name) or super().run_bundle(folder, inputs, repeat)
+        turns = self._on_sample(self, folders, each_call) or super().take_turns(folders, inputs, span_ms, each_call)
+        self.slowdown = 1
+        return [replace(one, times_ms=one.times_ms * self._rng.lognormvariate(0, self._noise)) for one in turns]
 
 
 def test_in_twenty_jobs_that_change_no_kernel_none_claims_a_gain(lab):
@@ -45,12 +51,12 @@ def test_in_twenty_jobs_that_change_no_kernel_none_claims_a_gain(lab):
         assert status.model_range_ms[0] < status.model_ms < status.model_range_ms[1]
         assert speed_up_in_full(status).startswith("No gain was measured")
     assert not lab.trials(jobs[1], ["default"]), "a known default is not measured again"
-    assert set(board.turns) == {"tuned"}
+    assert set(map(len, board.samples)) == {1}
 
 
 def test_the_interval_holds_a_planted_gain_through_lost_links(lab):
-    def drops(board, _):
-        if len(board.turns) in (4, 11):
+    def drops(board, *_):
+        if len(board.samples) in (2, 6, 11):
             raise BoardLost("The link went silent.")
 
     board = lab.farm.add(NoisyBoard(drops))
@@ -60,18 +66,40 @@ def test_the_interval_holds_a_planted_gain_through_lost_links(lab):
     low, high = status.speedup_range
     assert 1 < low < status.baseline_ms / status.latency_ms < high
     assert status.speedup == pytest.approx(status.default_model_ms / status.model_ms)
-    assert board.turns[-6:] == ["tuned", "default"] * 3
+    assert len(lab.events(job, "board_lost")) == 3 and status.trials_done == status.trials_budget
+    assert board.samples[-1] == board.samples[-2][::-1], "the bundles take turns at being loaded first"
 
 
-@pytest.mark.parametrize("pairs", [5, 12])
-def test_the_interval_is_right_95_times_in_100_on_a_board_that_wanders(pairs):
-    rng, held = random.Random(pairs), 0
-    for _ in range(2000):
-        speeds = [rng.lognormvariate(0, 0.3) for _ in range(pairs)]
-        tuned, default = ([ms * speed * rng.lognormvariate(0, 0.05) for speed in speeds] for ms in (10, 12))
-        low, high = timed_in_turn(tuned, default).speedup_range
-        held += low <= 1.2 <= high
-    assert 0.935 < held / 2000 < 0.965
+def test_a_loss_on_the_fresh_samples_is_stored_as_one(lab):
+    whole = []
+
+    def turns_against_it(board, folders, each_call):
+        whole.extend([] if each_call else [folders])
+        if len(whole) > FEWEST_SAMPLES:
+            board.in_model_ms = lambda call: 1 if call["ms"] == 4 else 1.25
+
+    lab.farm.add(NoisyBoard(turns_against_it, noise=1e-4))
+    job = lab.submit(trials_per_task=4)
+    assert lab.run(job, ms=planted_gain) == "done"
+    assert lab.status(job).speedup == pytest.approx(0.8, rel=1e-3)
+    assert speed_up_in_full(lab.status(job)).startswith("Tuning made it slower")
+
+
+def test_a_board_too_noisy_to_decide_keeps_the_defaults_and_says_so(lab):
+    lab.farm.add(NoisyBoard(noise=1.0, seed=1))
+    job = lab.submit(trials_per_task=4)
+    assert lab.run(job, ms=lambda task, one: 1 + planted_gain(task, one) / 100) == "done"
+    status = lab.status(job)
+    assert (status.speedup_range, status.latency_ms) == ((1, 1), status.baseline_ms)
+    assert any("too noisy" in note for note in lab.events(job, "note"))
+
+
+def test_models_that_do_not_fit_together_are_loaded_one_at_a_time(lab):
+    board = lab.farm.add(NoisyBoard())
+    board.board = replace(board.board, device=replace(DEVICE, memory_bytes=3000))
+    job = lab.submit(trials_per_task=4, max_weights="1GB")
+    assert lab.run(job, ms=planted_gain) == "done"
+    assert lab.status(job).speedup > 2 and set(map(len, board.samples)) == {1}
 
 
 def test_a_finished_jobs_figures_stay_and_say_that_there_are_better_kernels(lab):
@@ -87,8 +115,8 @@ def test_a_finished_jobs_figures_stay_and_say_that_there_are_better_kernels(lab)
     assert (lab.status(first).latency_ms, lab.status(first).reason) == (lab.status(second).latency_ms, "")
 
 
-def wrong(board, bundle):
-    return BundleRun({"output": np.zeros(1)}, (1.0,) * 200)
+def wrong(board, folders, each_call):
+    return [Turns({"output": np.zeros(1)}, np.ones((1, 1)))] * len(folders)
 
 
 def test_a_model_that_failed_its_check_is_not_exported_until_it_passes(lab, tmp_path):
@@ -98,14 +126,14 @@ def test_a_model_that_failed_its_check_is_not_exported_until_it_passes(lab, tmp_
     assert lab.run(job) == "failed"
     control.resume(lab.database, job, {})
     with pytest.raises(JobConflict, match="Do not deploy it"):
-        export_job(lab.database, lab.job(job), tmp_path / "bundle", random_weights=True)
+        export_job(lab.database, lab.job(job), tmp_path / "bundle", ExportOptions(random_weights=True))
     faults.clear()
     assert (lab.run(job), lab.job(job).wrong_output) == ("done", None)
 
 
 def test_defaults_that_do_not_run_cost_only_the_comparison(lab):
-    def too_large(board, bundle):
-        if bundle == "default":
+    def too_large(board, folders, each_call):
+        if len(folders) == 2 and not each_call:
             raise TunefarmError("out of memory")
 
     lab.farm.add(NoisyBoard(too_large))

@@ -21,17 +21,14 @@ from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.byte_sizes import size_text
 from tunefarm.core.config import check
 from tunefarm.core.errors import InputError
-from tunefarm.core.records import Trial, TrialKind
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import KernelCode, Outcome, Schedule
+from tunefarm.core.tuning import Schedule
 from tunefarm.device.agent.facts import board_facts
 from tunefarm.farm.jobs import control
-from tunefarm.farm.tuning.fitting import Fitting
-from tunefarm.farm.tuning.selection import Selection, sum_ms
+from tunefarm.farm.tuning.choice import choose, choose_for, default_lineup
+from tunefarm.farm.tuning.kernels import KernelMaker
 from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes, weight_bytes
-from tunefarm.store import jobs, standings
-from tunefarm.store.devices import note_board
-from tunefarm.store.trials import add_trial
+from tunefarm.store import jobs
 
 BOUND = 800_000
 """The test network takes 0.34 MB as it is, and 1.3 MB with the larger Winograd."""
@@ -45,10 +42,18 @@ def run(lab, job):
     return lab.run(job, ms=winograd_is_fast)
 
 
-def selection(lab, job, *more, **named):
+def kernels_of(lab, lineup, device=DEVICE):
     with SyntheticBuilders(ms=winograd_is_fast) as builders:
-        chosen = Selection(lab.database, lab.job(job), builders.call_all, *more, **named)
-        return chosen, chosen.best()
+        return KernelMaker(lab.database, device, builders.call_all).kernels(lineup)
+
+
+def selection(lab, job, bound=None):
+    chosen = choose(lab.database, lab.job(job), jobs.job_tasks(lab.database, job.id), bound)
+    return chosen, kernels_of(lab, chosen.lineup)
+
+
+def sum_ms(kernels):
+    return sum(task.calls * kernel.latency_ms for task, kernel in kernels.items())
 
 
 def size(kernels):
@@ -97,11 +102,17 @@ def test_a_job_tunes_within_its_bound_and_exports_what_it_timed(lab):
     assert run(lab, job) == "done"
     chosen, kernels = selection(lab, job)
     assert chosen.as_stored and not chosen.warnings
-    assert size(kernels) <= BOUND and size(chosen.defaults()) <= BOUND
+    assert size(kernels) <= BOUND and size(kernels_of(lab, default_lineup(lab.database, lab.job(job)))) <= BOUND
     assert lab.status(job).model_ms == pytest.approx(sum_ms(kernels))
 
+
+def test_a_tighter_export_takes_the_fastest_mix_of_measured_kernels(lab):
+    lab.farm.add(SyntheticBoard("a"))
+    job = lab.submit(side=128, trials=52)
+    assert run(lab, job) == "done"
+    kernels = selection(lab, job)[1]
     measured = {task: {} for task in kernels}
-    for trial in lab.trials(job, ["search", "default", "recheck"]):
+    for trial in lab.trials(job, ["search", "default"]):
         task = next(task for task in kernels if task.workload == trial["workload"])
         schedule = Schedule(trial["variant"], trial["knobs"], lab.job(job).revisions[trial["variant"]])
         own = schedule_bytes(task, schedule, DEVICE)
@@ -113,44 +124,21 @@ def test_a_job_tunes_within_its_bound_and_exports_what_it_timed(lab):
         spare = WeightBound(list(kernels), DEVICE, bound).spare_bytes([])
         again, others = selection(lab, job, bound)
         assert sum_ms(others) == pytest.approx(min(ms for size_bytes, ms in plans if size_bytes <= spare))
-        assert again.as_stored == (bound == BOUND) and size(others) <= bound
-
-    with lab.database.reading() as connection:
-        for task, by_size in measured.items():
-            (leader,) = standings.leaders(connection, lab.job(job), task.workload, 1)
-            assert task.calls * leader.latency_ms == pytest.approx(min(by_size.values())), "the history is harmed"
+        assert again.as_stored == (bound == 10**7) and size(others) <= bound
 
 
-def test_a_tighter_export_takes_a_trial_that_was_no_finalist_but_not_a_lucky_one(lab):
-    job = lab.submit(side=128, trials=0)
-    jobs.set_device(lab.database, job.id, DEVICE)
-    job, task = lab.job(job), max(jobs.job_tasks(lab.database, job.id), key=lambda one: one.flops)
-    unpadded = [one for one in space_for(task, DEVICE).everything() if one.knobs["columns"] == 8]
-    direct, small, large = (
-        [one for one in unpadded if one.variant == name and one.knobs.get("panels", 1) == 1]
-        for name in ("direct", "winograd2", "winograd4")
-    )
-    ids = [
-        add_trial(lab.database, Trial(job.id, task.workload, TrialKind.SEARCH, one, Outcome.OK, latency_ms=ms), DEVICE)
-        for one, ms in ((large[0], 1.0), (small[0], 2.0), (direct[0], 3.0), (direct[1], 3.1))
-    ]
-    with lab.database.reading() as connection:
-        cutoff = standings.cutoff(connection)
-    again = [standings.Retiming(ids[at], [ms], ms, KernelCode("k", b"")) for at, ms in ((0, 1.0), (2, 3.3))]
-    board = SyntheticBoard("a").board
-    note_board(lab.database, job.id, None, board, "idle")
-    standings.record_finalists(lab.database, job, task.workload, cutoff, again, board=board.identity, drift=1)
-    for fitting_schedule, winner in ((small[0], ids[1]), (direct[0], ids[2])):
-        bound = WeightBound([task], DEVICE, schedule_bytes(task, fitting_schedule, DEVICE) + 10_000)
-        fitting = Fitting(lab.database, job, bound)
-        assert fitting.fastest({task: next(fitting.measured(task))})[task].standing.trial_id == winner
+def test_a_bound_job_neither_takes_nor_harms_the_historys_larger_winners(lab):
+    lab.farm.add(SyntheticBoard("a"))
+    free, bound, again = (lab.submit(side=128, **one) for one in ({"trials": 24}, {"trials": 24, "max_weights": BOUND}, {"trials": 0}))
+    assert [run(lab, job) for job in (free, bound, again)] == ["done"] * 3
+    assert size(selection(lab, bound)[1]) <= BOUND < size(selection(lab, free)[1])
+    assert lab.status(again).model_ms <= lab.status(free).model_ms < lab.status(bound).model_ms
 
 
 def test_the_budget_goes_to_schedules_that_can_be_exported(lab):
     lab.farm.add(SyntheticBoard("a"))
     job = lab.submit(side=128, trials=60, max_weights="360kB")
     assert run(lab, job) == "done"
-    assert "winograd4" in {one["variant"] for one in lab.trials(job, ["recheck"])}
     assert [one["variant"] for one in lab.trials(job)] == ["direct"] * 60
 
 
@@ -174,9 +162,9 @@ def test_export_takes_unverified_kernels_only_where_no_measured_ones_fit(lab):
     assert size(kernels) <= BOUND and not chosen.as_stored
     assert sum(kernel.trial_id is None for kernel in kernels.values()) == 1
     assert "no board has verified" in chosen.warnings[0]
-    with SyntheticBuilders() as builders:
-        other = Selection(lab.database, lab.job(job), builders.call_all, BOUND, fit=False)
-        assert size(other.compiled_for(profile("jetson-nano"))) <= BOUND
+    nano = profile("jetson-nano")
+    other = choose_for(nano, lab.database, lab.job(job), list(kernels), BOUND)
+    assert size(kernels_of(lab, other.lineup, nano)) <= BOUND
 
 
 def test_a_bound_that_nothing_meets_names_the_smallest_size(lab):

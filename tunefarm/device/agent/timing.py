@@ -11,6 +11,8 @@ Run = Callable[[int], float]
 KERNEL_TURN_MS = 0.5
 CLEAR_LOSS = 1.25
 """A candidate that takes so many times its incumbent's time, in both of its first two turns, gets no more."""
+HOPELESS, WAKING_MS = 3.0, 20.0
+"""One turn is enough to drop one that takes so many times as long, beyond what a cold start may cost."""
 LONG_SAMPLE_MS = 500.0
 """A sample this long is a request's last. The host asks again if it needs more."""
 QUICKEST_RUN_MS = 1e-5
@@ -66,8 +68,11 @@ def samples_in_pairs(
         return max(run(count) / count, QUICKEST_RUN_MS)
 
     pairs = alternating(lambda: turn_ms(candidate), lambda: turn_ms(incumbent))
-    taken = [[next(pairs), next(pairs)]]
-    if min(ours / theirs for ours, theirs in taken[0]) < CLEAR_LOSS and guess_ms < LONG_SAMPLE_MS:
+    probes = [next(pairs)]
+    if probes[0][0] < HOPELESS * probes[0][1] + WAKING_MS:
+        probes.append(next(pairs))
+    taken = [probes]
+    if min(ours / theirs for ours, theirs in probes) < CLEAR_LOSS and guess_ms < LONG_SAMPLE_MS:
         taken = [pairs_for(2 * min_sample_ms, pairs) for _ in range(samples)]
     samples_ms = [statistics.median(ours for ours, _ in sample) for sample in taken]
     return samples_ms, [statistics.median(ours / theirs for ours, theirs in sample) for sample in taken]

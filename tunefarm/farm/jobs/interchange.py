@@ -18,12 +18,13 @@ from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
 from tunefarm.farm.jobs.export import weights_file
 from tunefarm.farm.jobs.shared_history import SharedHistory, SharedTrial, decode_history, shared_trial
+from tunefarm.farm.plans import job_plan
 from tunefarm.farm.tuning.kernels import job_model
 from tunefarm.models import load_model
 from tunefarm.models.download import Progress
 from tunefarm.store import events, standings
 from tunefarm.store.database import Database
-from tunefarm.store.jobs import job_plan, job_tasks
+from tunefarm.store.jobs import job_tasks
 
 
 def _records(database: Database, job: Job, device: Device, task: Task, top: int) -> list[tuple[Task, Schedule, float]]:
@@ -75,9 +76,8 @@ def export_history(
 def suggestions_for(database: Database, job: Job, shared: SharedHistory) -> list[tuple[str, Schedule]]:
     """A history's schedules for the job's tasks. An older one names those with trained scalars differently."""
     tasks = job_tasks(database, job.id)
-    stored = job_plan(database, job.id)
-    if stored and any(task.workload not in shared.trials for task in tasks):
-        plan = read_plan(stored)
+    if any(task.workload not in shared.trials for task in tasks):
+        plan = read_plan(job_plan(database, job))
         network = Network(load_model(job.model, base=job.folder).onnx, plan.widened)
         workloads = {task.workload for task in tasks}
         pairs = former_workloads(network, job.settings.precision, plan.kept)
