@@ -101,7 +101,9 @@ class SyntheticBuilders(Builders):
         by_workload = {task.workload: (task, one) for task, one in kernels.items()}
         listed = [by_workload[call.workload] for call in read_plan(source.plan).taking(by_workload).calls]
         calls = [{"kernel": task.kernel, **_kernel(one.code.host_object)} for task, one in listed]
-        (folder / "graph.json").write_text(json.dumps({"calls": calls, "seeded": source.seeded, "memory": {"bytes": 1000}}))
+        (folder / "graph.json").write_text(
+            json.dumps({"calls": calls, "seeded": source.seeded, "memory": {"bytes": 1000}})
+        )
         return SelfTest({}, {"output": np.ones(1)}, 0)
 
 

@@ -11,7 +11,7 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import Trial, TrialKind
 from tunefarm.core.runner import Board
 from tunefarm.core.settings import JobSettings
-from tunefarm.core.tuning import KernelCode, Outcome, Schedule, Task
+from tunefarm.core.tuning import Outcome, Schedule, Task
 from tunefarm.store import jobs, schema, standings
 from tunefarm.store.devices import note_board
 from tunefarm.store.measurements import keep_measurement

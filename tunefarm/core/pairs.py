@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 FEWEST_SAMPLES = 3
 _REPORTING = 0.95
-_DECIDING = 0.98
+_DECIDING = 0.99
 """Stricter, since a decision looks at the interval after each sample, and every look is a chance to be misled."""
 _SHORTEST_MS = 1e-9
 

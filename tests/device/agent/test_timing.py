@@ -34,7 +34,9 @@ def test_a_boards_changes_of_speed_leave_the_ratio_alone(monkeypatch, slowdown):
     assert "".join(board.order).startswith("II" + "CIIC" * 5)
 
 
-@pytest.mark.parametrize(("run_ms", "incumbent_ms", "samples", "runs"), [(1.2, 1, 3, 32), (2, 1, 1, 2), (99, 1, 1, 1), (600, 700, 1, 2)])
+@pytest.mark.parametrize(
+    ("run_ms", "incumbent_ms", "samples", "runs"), [(1.2, 1, 3, 32), (2, 1, 1, 2), (99, 1, 1, 1), (600, 700, 1, 2)]
+)
 def test_only_contenders_are_repeated(monkeypatch, run_ms, incumbent_ms, samples, runs):
     board = Board(monkeypatch)
     found = timing.samples_in_pairs(board.kernel("C", run_ms), board.kernel("I", incumbent_ms), 3, 10)

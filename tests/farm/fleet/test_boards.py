@@ -1,7 +1,6 @@
 """What a job makes of boards that fail, differ, heat up or are wanted by others. The boards are synthetic."""
 
 import itertools
-import time
 from collections import Counter
 from dataclasses import replace
 

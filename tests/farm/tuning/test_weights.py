@@ -129,7 +129,9 @@ def test_a_tighter_export_takes_the_fastest_mix_of_measured_kernels(lab):
 
 def test_a_bound_job_neither_takes_nor_harms_the_historys_larger_winners(lab):
     lab.farm.add(SyntheticBoard("a"))
-    free, bound, again = (lab.submit(side=128, **one) for one in ({"trials": 24}, {"trials": 24, "max_weights": BOUND}, {"trials": 0}))
+    free, bound, again = (
+        lab.submit(side=128, **one) for one in ({"trials": 24}, {"trials": 24, "max_weights": BOUND}, {"trials": 0})
+    )
     assert [run(lab, job) for job in (free, bound, again)] == ["done"] * 3
     assert size(selection(lab, bound)[1]) <= BOUND < size(selection(lab, free)[1])
     assert lab.status(again).model_ms <= lab.status(free).model_ms < lab.status(bound).model_ms

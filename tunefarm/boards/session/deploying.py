@@ -13,8 +13,8 @@ from tunefarm.bundle import our_errors, read_graph, target_of
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError
 from tunefarm.core.runner import Runner
+from tunefarm.device.agent.cache import CHUNK_BYTES
 from tunefarm.device.agent.deployment import bundle_id, is_plain_path
-from tunefarm.device.agent.shelves import CHUNK_BYTES
 from tunefarm.device.onboard import members
 
 Result = Literal["deployed", "rolled back", "unchanged", "other kind", "away", "not trusted", "failed"]

@@ -103,8 +103,8 @@ class KernelContest:
         try:
             for _ in range(self._rounds):
                 noise = noise_note(self._round(models, maker)) or noise
-            if together := self._hopefuls_together(models, maker):
-                noise = noise_note([together])
+            if self._hopefuls_together(models, maker):
+                noise = ""
         except HostFault:
             raise
         except TunefarmError as error:
@@ -129,17 +129,17 @@ class KernelContest:
                 entrants.take(entered[task], result.gain)
         return results
 
-    def _hopefuls_together(self, models: WholeModels, maker: KernelMaker) -> Result | None:
-        """Gains that are too small to show one by one may show in their sum, on fresh samples."""
+    def _hopefuls_together(self, models: WholeModels, maker: KernelMaker) -> bool:
+        """Gains that are too small to show one by one may show in their sum, on fresh samples. Says if they did."""
         held = self._held()
         hopefuls = {task: option for task, one in self._entrants.items() if (option := one.hopeful())}
         if len(entered := self._bound.affordable(held, hopefuls)) < 2:
-            return None
+            return False
         old, new = (maker.kernels(_standings(side)) for side in (held, held | entered))
         (result,) = contest(models, old, new, [entered])
         for task in entered if result.wins else ():
             self._entrants[task].take(entered[task], result.gain)
-        return result
+        return result.wins
 
     def _record(self, noise: str) -> dict[Task, Standing]:
         winners = _standings(self._held())

@@ -138,7 +138,7 @@ def time_whole_model(
         lineup = defaults
         forget_merges(database, job)
     for note in phase.notes:
-        events.log_event(database, job.id, "note", note)
+        events.note_once(database, job.id, note)
     keep_measurement(database, job.id, "profile", profile)
     timed = {task.workload: one for task, one in lineup.items() if isinstance(one, Standing)}
     results.finish(database, job, timed, measured)
