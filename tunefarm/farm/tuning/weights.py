@@ -27,7 +27,7 @@ def weight_bytes(task: Task, packings: Mapping[str, Packing]) -> int:
     definition, total = definition_of(task), 0
     for argument in definition.inputs:
         if packing := packings.get(argument.name):
-            total += math.prod(axis.size for axis in packing.axes) * np.dtype(definition.weights.dtype).itemsize
+            total += math.prod(axis.size for axis in packing.axes) * definition.weight_format.bytes
         elif argument.weight:
             total += argument.size * np.dtype(argument.stored_as).itemsize
     return task.calls * total
@@ -36,7 +36,7 @@ def weight_bytes(task: Task, packings: Mapping[str, Packing]) -> int:
 def schedule_bytes(task: Task, schedule: Schedule, device: Device) -> int:
     """The same, with no build, for a schedule that applies."""
     added = round(space_for(task, device).estimate(schedule).added_weights)
-    return weight_bytes(task, {}) + task.calls * added * definition_of(task).weights.bytes
+    return weight_bytes(task, {}) + task.calls * added * definition_of(task).weight_format.bytes
 
 
 def _index_bytes(tasks: Iterable[Task]) -> int:
