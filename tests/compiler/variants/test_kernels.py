@@ -136,3 +136,33 @@ def test_every_knob_changes_the_program(device, name):
     schedules = [space.default(), *space.neighbours(space.default())]
     programs = {tvm_ffi.structural_hash(kernel_for(task, each, device).scheduled().mod) for each in schedules}
     assert len(programs) == len(schedules) > 2
+
+
+def _swish(g, x):
+    return g.op("Mul", x, g.op("Sigmoid", x))
+
+
+def _gated_block(g):
+    wide = _swish(g, g.conv(g.image(1, 8, 7, 9), 8, 24, (1, 1)))
+    return g.last(g.conv(_swish(g, g.conv(wide, 24, 24, group=24)), 24, 12, (1, 1)))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        LAYERS["mish and residual"],
+        LAYERS["wide depthwise"],
+        lambda g: g.op("Gelu", g.op("Add", g.op("MatMul", g.input(2, 7, 24), g.weight(24, 29)), g.weight(29))),
+        _gated_block,
+    ],
+    ids=["steps after", "depthwise", "steps before", "chain"],
+)
+def test_an_activation_over_several_registers_gives_the_same(runtime, monkeypatch, nodes, precision):
+    monkeypatch.setitem(LAYERS, "case", nodes)
+    task = layer_task("case", precision)
+    space = space_for(task, HOST)
+    assert "finish_vectors" not in space.default().knobs
+    wide = random.Random(0).choice([one for one in space.everything() if "finish_vectors" in one.knobs])
+    built = build_candidate(task, wide, HOST)
+    assert all(board.error_of(runtime, built, check) < max(CLOSE, check.tolerance / 5) for check in checks_of(task))

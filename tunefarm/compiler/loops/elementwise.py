@@ -7,12 +7,12 @@ from functools import reduce
 
 from tvm import tirx
 
+from tunefarm.compiler.graph.activation import EXPONENTIAL
 from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.nest import ZERO, Expr, Nest, number
 from tunefarm.core.precision import Format
 
-_EXPONENTIAL = frozenset({"Elu", "Erf", "Exp", "Gelu", "Mish", "Sigmoid", "Softplus", "Tanh", "TanhOfSoftplus"})
 _MOST_CHEAP_STEPS = 4
 _MOST_COPIED_STEPS = 8
 _SOFTPLUS_IS_LINEAR = 20.0
@@ -24,7 +24,7 @@ def _clamp(value: Expr, low: float, high: float) -> Expr:
 
 def is_costly(steps: Sequence[Node]) -> bool:
     """Whether copies of these steps in an unrolled loop would take long to compile."""
-    return len(steps) > _MOST_CHEAP_STEPS or any(step.op in _EXPONENTIAL for step in steps)
+    return len(steps) > _MOST_CHEAP_STEPS or any(step.op in EXPONENTIAL for step in steps)
 
 
 def _joined(steps: Sequence[Node], on_gpu: bool) -> list[Node]:
@@ -54,7 +54,7 @@ def _shared_results(steps: Sequence[Node]) -> set[str]:
     shared = set()
     for step in steps:
         name = step.outputs[0]
-        own = _MOST_CHEAP_STEPS + 1 if step.op in _EXPONENTIAL else 1
+        own = _MOST_CHEAP_STEPS + 1 if step.op in EXPONENTIAL else 1
         length = own + _repeats(step) * sum(lengths[each] for each in step.inputs)
         if length > _MOST_CHEAP_STEPS and length * (reads[name] - 1) > _MOST_COPIED_STEPS:
             shared.add(name)
@@ -65,7 +65,7 @@ def _shared_results(steps: Sequence[Node]) -> set[str]:
 
 def _repeats(step: Node) -> int:
     """Roughly how often a step's expression holds its operand."""
-    if step.op in _EXPONENTIAL:
+    if step.op in EXPONENTIAL:
         return 3
     return 2 if step.op in ("Abs", "HardSwish", "LeakyRelu", "PRelu") else 1
 

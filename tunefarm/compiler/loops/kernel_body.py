@@ -1,17 +1,21 @@
 """What every kernel of ours starts from: its arguments, and the fused steps that end it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tunefarm.compiler.graph.activation import Steps, around_activation
 from tunefarm.compiler.graph.definition import Argument, Conv, Definition, Join, Pool, in_part
 from tunefarm.compiler.loops.elementwise import Elementwise, is_costly
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, declare, load, number, smaller
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, declare, load, number, smaller, spread
 from tunefarm.core.device import Device
 from tunefarm.core.operands import PackedAxis, Packing
-from tunefarm.target.limits import ceil_div
+from tunefarm.target.limits import ceil_div, vector_unit
+
+Place = tuple[Expr, Expr, Expr]
+"""A batch, a pixel and a channel."""
 
 
 @dataclass(frozen=True)
@@ -83,23 +87,60 @@ class KernelBody:
 
     def finish(self, value: Expr, batch: Expr, pixel: Expr, channel: Expr) -> Expr:
         """Adds the bias to one result of the operator, and applies the elementwise steps."""
-        definition, operator = self.definition, self.definition.operator
-        if isinstance(operator, Conv) and operator.bias:
-            shape = None if operator.matrix else (operator.filters, 1, 1)
-            value = value + self._view(definition.argument(operator.bias), shape).at(batch, pixel, channel)
-        if not definition.steps:
+        place = batch, pixel, channel
+        return self._stepped(Steps(self.definition.result, self.definition.steps), self._biased(value, place), place)
+
+    def _biased(self, value: Expr, place: Place) -> Expr:
+        operator = self.definition.operator
+        if not (isinstance(operator, Conv) and operator.bias):
             return value
-        read = {name for step in definition.steps for name in step.inputs}
-        values = {each.name: number(each.values[0]) for each in definition.constants if each.name in read}
-        for argument in definition.inputs:
-            if argument.name in read and argument.name != definition.result:
-                values[argument.name] = self.nest.let(self._view(argument).at(batch, pixel, channel))
-        values[definition.result] = self.nest.let(value)
-        return self.elementwise.run(definition.steps, values)
+        shape = None if operator.matrix else (operator.filters, 1, 1)
+        return value + self._view(self.definition.argument(operator.bias), shape).at(*place)
+
+    def _stepped(self, steps: Steps, value: Expr, place: Place) -> Expr:
+        if not steps.nodes:
+            return value
+        read = {name for step in steps.nodes for name in step.inputs}
+        values = {each.name: number(each.values[0]) for each in self.definition.constants if each.name in read}
+        for argument in self.definition.inputs:
+            if argument.name in read and argument.name != steps.source:
+                values[argument.name] = self.nest.let(self._view(argument).at(*place))
+        values[steps.source] = self.nest.let(value)
+        return self.elementwise.run(steps.nodes, values)
 
     def write(self, value: Expr, batch: Expr, pixel: Expr, channel: Expr) -> None:
         value = self.finish(value, batch, pixel, channel)
         self.nest.store(self.output.buffer, self.output.index(batch, pixel, channel), value)
+
+    def finish_vectors(self, knobs: Mapping[str, int]) -> int:
+        """Above 1, results go through `write_tile`. A part of a chain that has no activation ignores the knob."""
+        return knobs.get("finish_vectors", 1) if around_activation(self.definition) else 1
+
+    def write_tile(self, sums: Callable[[Expr, Expr], Expr], shape: tuple[int, int], corner: Place, vectors: int) -> None:
+        """Writes so many pixels and channels on a CPU, and takes the activation through `vectors` registers at once.
+
+        An exponential is one long chain of instructions, and a processor may overlap several.
+        """
+        parts = around_activation(self.definition)
+        assert parts is not None
+        before, activation, after = parts
+        nest, lanes = self.nest, vector_unit(self.device.cpu).lanes
+        pixels, channels = shape
+        values = nest.scratch("values", pixels * channels)
+
+        def cells() -> Iterator[tuple[Expr, Expr, Place]]:
+            with nest.unrolled(pixels) as pixel:
+                for channel, _ in spread(nest, channels, lanes, "unroll"):
+                    yield pixel, channel, (corner[0], corner[1] + pixel, corner[2] + channel)
+
+        for pixel, channel, place in cells():
+            value = self._stepped(before, self._biased(sums(pixel, channel), place), place)
+            nest.store(values, pixel * channels + channel, value)
+        for at, _ in spread(nest, pixels * channels, vectors * lanes, "serial"):
+            nest.store(values, at, self._stepped(activation, values[at], corner))
+        for pixel, channel, place in cells():
+            value = self._stepped(after, values[pixel * channels + channel], place)
+            nest.store(self.output.buffer, self.output.index(*place), value)
 
     @contextmanager
     def thread_each(self, count: int, threads: int) -> Iterator[Expr]:

@@ -185,5 +185,16 @@ class Nest:
         return tirx.stmt_seq(*(self._bodies.pop() or [tirx.Evaluate(0)]))
 
 
+def spread(nest: Nest, count: int, lanes: int, how: str) -> Iterator[tuple[Expr, Expr]]:
+    """Opens loops over `range(count)` in whole vectors and then one narrower one. Gives the position and its lane."""
+    whole, rest = divmod(count, lanes)
+    if whole:
+        with nest.loop(whole, how) as vector, nest.vector(lanes) as lane:
+            yield vector * lanes + lane, lane
+    if rest:
+        with nest.vector(rest) as lane:
+            yield whole * lanes + lane, lane
+
+
 def _block(name: str, body: Any) -> Any:
     return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], name, body))

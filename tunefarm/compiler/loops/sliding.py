@@ -26,6 +26,7 @@ class SlidingWindow:
     def __init__(self, body: KernelBody, operator: Conv | Pool, knobs: Mapping[str, int], lanes: int) -> None:
         self.body, self.nest, self.operator, self.window = body, body.nest, operator, operator.window
         self.run, self.lanes, self.by_rows = knobs["run"], lanes, knobs.get("by_rows")
+        self.finish_vectors = body.finish_vectors(knobs)
         self.runs = ceil_div(self.window.output[1], self.run)
         self.source = body.image(operator.source)
         self.mode = operator.mode if isinstance(operator, Pool) else "weighted"
@@ -39,13 +40,25 @@ class SlidingWindow:
         def put(value: Expr, step: Expr, lane: Expr) -> None:
             self.body.write(value, batch, y * width + x + step, first_channel + lane)
 
-        self.compute_from(batch, y, x, first_channel, put, find)
+        if self.finish_vectors == 1:
+            self.compute_from(batch, y, x, first_channel, put, find)
+            return
+        with self._summed(batch, y, x, first_channel, find) as (results, _):
+            pass
+        corner = batch, y * width + x, first_channel
+        self.body.write_tile(lambda step, lane: results[step * self.lanes + lane], (self.run, self.lanes), corner, self.finish_vectors)
 
     def first_column(self, run: Expr) -> Expr:
         return moved_back(run, self.run, self.window.output[1])
 
     def compute_from(self, batch: Expr, y: Expr, x: Expr, first_channel: Expr, put: Put, find: Find | None) -> None:
         """With `find`, the source is not the task's argument but some of its pixels, kept elsewhere."""
+        with self._summed(batch, y, x, first_channel, find) as (results, lane), self.nest.loop(self.run, self.body.finishing) as step:
+            put(self._average(results[step * self.lanes + lane], y, x + step), step, lane)
+
+    @contextmanager
+    def _summed(self, batch: Expr, y: Expr, x: Expr, first_channel: Expr, find: Find | None) -> Iterator[tuple[Buffer, Expr]]:
+        """Gives a run's sums and their lane, while the loop over the lanes is still open."""
         nest, window = self.nest, self.window
         results = nest.scratch("results", self.run * self.lanes)
         rows = nest.scratch("rows", self.run * self.lanes) if self.by_rows else None
@@ -65,8 +78,7 @@ class SlidingWindow:
                 exists = both(*inside(row, -window.pad[0], lowest, window.image[0]))
                 with nest.when(exists), self._row_sums(results, rows, lane) as sums:
                     self._add_row(sums, lane, partial(find or in_source, ky), ky, x, channel)
-            with nest.loop(self.run, self.body.finishing) as step:
-                put(self._average(results[step * self.lanes + lane], y, x + step), step, lane)
+            yield results, lane
 
     @contextmanager
     def _row_sums(self, results: Buffer, rows: Buffer | None, lane: Expr) -> Iterator[Buffer]:

@@ -108,7 +108,8 @@ _SIZE, _SWITCH = Knob(), Knob(0, 1)
 _TILE = {"rows": _SIZE, "columns": _SIZE}
 _SHARED = {"parallel": _SWITCH}
 _BLOCKED = {**_TILE, "block": _SIZE, "staged": _SWITCH, **_SHARED}
-_DIRECT = {**_BLOCKED, "unroll": _SIZE}
+_FINISH = {"finish_vectors": Knob(1, 8, neutral=1)}
+_DIRECT = {**_BLOCKED, "unroll": _SIZE, **_FINISH}
 _WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
 _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
 _BY_ROWS = {"by_rows": Knob(0, 1, neutral=0)}
@@ -121,7 +122,7 @@ _PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SI
 _PRODUCT |= {"prefetch": Knob(0, max(Prefetch)), "stages": Knob(1, 4)}
 _CHAIN = {**_TILE, "expand_rows": _SIZE, "run": _SIZE}
 _CPU_CHAIN = {**_CHAIN, "expand_columns": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, "strips": _SIZE}
-_CPU_CHAIN |= {"by_panel": _SWITCH}
+_CPU_CHAIN |= {"by_panel": _SWITCH, **_FINISH}
 _GPU_CHAIN = {**_CHAIN, "height": _SIZE, "width": _SIZE, "step": _SIZE, **_THREADS}
 _METHODS = {
     GpuConv: (_conv, {**_PRODUCT, "split": Knob(1, 16)}, "cuda.conv.loops:kernel"),
@@ -145,7 +146,7 @@ _ALL = (
     Variant("direct", 2, _conv, _DIRECT, Direct, "cpu.direct.loops:kernel"),
     Variant("winograd2", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=2), "cpu.winograd.loops:kernel"),
     Variant("winograd4", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=4), "cpu.winograd.loops:kernel", _single),
-    Variant("depthwise", 2, _depthwise, _SLIDING, Sliding, "cpu.sliding.loops:kernel"),
+    Variant("depthwise", 2, _depthwise, {**_SLIDING, **_FINISH}, Sliding, "cpu.sliding.loops:kernel"),
     Variant("pool", 2, _pool, {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),
     Variant("copy", 2, _join, _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
     Variant("norm", 1, _norm, {"lanes": Knob(1, 256), **_SHARED}, Normalising, "cpu.norm.loops:kernel"),

@@ -47,6 +47,8 @@ class Traits(NamedTuple):
     staged: float = 0
     prefetch: float = 0
     by_channel: float = 0
+    finish_vectors: float = 0
+    """The registers that a CPU takes through an activation at once."""
     inner_footprint: float = 0
     """What the innermost loops reuse, over the first-level cache; shared memory over its limit on a GPU."""
     outer_footprint: float = 0

@@ -10,7 +10,7 @@ from functools import partial
 from tunefarm.compiler.variants.known_answers import trial_of
 from tunefarm.core.device import Device
 from tunefarm.core.errors import CompileError, Rejected
-from tunefarm.core.precision import Precision
+from tunefarm.core.precision import FORMATS, Precision
 from tunefarm.core.runner import UNTIMED, Measurement, MeasureRequest
 from tunefarm.core.tuning import Outcome
 from tunefarm.farm.builders import calls
@@ -36,7 +36,7 @@ class InstructionTrials:
     ) -> Device:
         """Without each instruction that this precision's kernels would use and that fails on the board."""
         while device.gpu:
-            used = [Instruction.CP_ASYNC, half_multiplier(device.gpu) if self._precision == "float16" else None]
+            used = [Instruction.CP_ASYNC, half_multiplier(device.gpu) if FORMATS[self._precision].is_narrow else None]
             works = partial(self._works, board, device, measure, builders)
             failed = next((each for each in instructions_of(device.gpu) if each in used and not works(each)), None)
             if failed is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
+from tunefarm.compiler.graph.activation import around_activation
 from tunefarm.compiler.graph.definition import Definition
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.core.device import Cpu, Device
@@ -23,6 +24,7 @@ _CHEAP_ROWS = 8
 _ROW_PENALTY = 0.05
 _MOST_ROWS = 12
 """Each row of a tile may need a general register for its address."""
+_FINISH_VECTORS = 4
 UNROLL = 4
 """The steps of a sum that are written out in one turn of its loop, where they divide it."""
 
@@ -140,6 +142,12 @@ class OnCpu(Generic[Operator]):
     @cached_property
     def machine(self) -> Machine:
         return Machine(self.device.cpu)
+
+    @cached_property
+    def finishings(self) -> tuple[int, ...]:
+        """The values of `finish_vectors`. Whether more than one pays depends on the core, so no estimate says."""
+        parts = self.definition.parts or (self.definition,)
+        return (1, _FINISH_VECTORS) if any(map(around_activation, parts)) else (1,)
 
     def is_legal(self, knobs: Knobs) -> bool:
         return True

@@ -6,7 +6,7 @@ from operator import add
 
 from tvm import tirx
 
-from tunefarm.compiler.loops.nest import Expr, Nest
+from tunefarm.compiler.loops.nest import Expr, Nest, spread
 from tunefarm.compiler.variants.cpu.machine import Atom
 from tunefarm.compiler.variants.variant import Knobs
 
@@ -17,17 +17,6 @@ Element = Callable[[Expr, Expr], Expr]
 def sharing(knobs: Knobs) -> str:
     """How a loop over jobs runs."""
     return "parallel" if knobs["parallel"] else "serial"
-
-
-def spread(nest: Nest, count: int, lanes: int, how: str) -> Iterator[tuple[Expr, Expr]]:
-    """Opens loops over `range(count)` in whole vectors and then one narrower one. Gives the position and its lane."""
-    whole, rest = divmod(count, lanes)
-    if whole:
-        with nest.loop(whole, how) as vector, nest.vector(lanes) as lane:
-            yield vector * lanes + lane, lane
-    if rest:
-        with nest.vector(rest) as lane:
-            yield whole * lanes + lane, lane
 
 
 def each_cell(nest: Nest, rows: int, columns: int, lanes: int, how: str, down: bool) -> Iterator[tuple[Expr, Expr]]:

@@ -10,10 +10,10 @@ from tunefarm.compiler.graph.definition import Attention, BatchedProduct
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.matrices import finished, index_in
-from tunefarm.compiler.loops.nest import ZERO, Expr, load, number
+from tunefarm.compiler.loops.nest import ZERO, Expr, load, number, spread
 from tunefarm.compiler.variants.cpu.batched.space import Batched
 from tunefarm.compiler.variants.cpu.norm.loops import Lanes
-from tunefarm.compiler.variants.cpu.register_tile import Element, RegisterTile, each_cell, panel_widths, sharing, spread
+from tunefarm.compiler.variants.cpu.register_tile import Element, RegisterTile, each_cell, panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 

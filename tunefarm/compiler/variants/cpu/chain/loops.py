@@ -4,11 +4,10 @@ from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.merges import source_of
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, PartedBody, moved_back, unravel
-from tunefarm.compiler.loops.nest import Buffer, Expr, both, either
+from tunefarm.compiler.loops.nest import Buffer, Expr, both, either, spread
 from tunefarm.compiler.loops.sliding import Find, SlidingWindow
 from tunefarm.compiler.variants.cpu.chain.space import Chained, tile_knobs
 from tunefarm.compiler.variants.cpu.direct.loops import DirectLoops
-from tunefarm.compiler.variants.cpu.register_tile import spread
 from tunefarm.compiler.variants.cpu.sliding.loops import each_run
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div

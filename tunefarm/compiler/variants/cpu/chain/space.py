@@ -18,7 +18,8 @@ _UNUSED = 1
 def tile_knobs(knobs: Knobs, prefix: str) -> dict[str, int]:
     """Those of a direct convolution, for the chain's first or last."""
     rows, columns = knobs[f"{prefix}rows"], knobs[f"{prefix}columns"]
-    return {"rows": rows, "columns": columns, "unroll": UNROLL, "block": 1, "staged": 1, "parallel": 0}
+    fixed = {"unroll": UNROLL, "block": 1, "staged": 1, "parallel": 0}
+    return {"rows": rows, "columns": columns, "finish_vectors": knobs["finish_vectors"], **fixed}
 
 
 class Chained(OnCpu[Chain]):
@@ -60,11 +61,12 @@ class Chained(OnCpu[Chain]):
         batch, _, height, _ = self.size
         runs = [{"run": _UNUSED, "lanes": _UNUSED, "by_channel": 0}]
         if self.sliding:
-            runs = [{name: one[name] for name in runs[0]} for one in self.sliding.members() if not one["parallel"]]
+            runs = [{name: one[name] for name in runs[0]} for one in self.sliding.runs() if not one["parallel"]]
         even = self.machine.cpu.cores // math.gcd(self.machine.cpu.cores, batch)
         strips = sorted({ceil_div(height, ceil_div(height, wanted)) for wanted in (1, even, 2 * even)})
         jobs = combinations({}, strips=strips, by_panel=(0,) if self.operator.project else (0, 1))
-        return Factors([self._tiles("expand_"), runs, self._tiles(""), jobs])
+        finishings = combinations({}, finish_vectors=self.finishings)
+        return Factors([self._tiles("expand_"), runs, self._tiles(""), jobs, finishings])
 
     def panels(self, knobs: Knobs) -> int:
         """Among how many jobs a strip's channels are shared."""
@@ -97,6 +99,7 @@ class Chained(OnCpu[Chain]):
             step=knobs["run"],
             row_waste=knobs["strips"] * rows / height,
             by_channel=knobs["by_channel"],
+            finish_vectors=knobs["finish_vectors"],
             inner_footprint=width * channels / panels * FLOAT_BYTES / machine.cpu.l1_bytes,
             added_weights=sum(one.added_weights(tile_knobs(knobs, at)) for at, one in self.products.items()),
             **machine.tile_traits(last["rows"], last["columns"]),

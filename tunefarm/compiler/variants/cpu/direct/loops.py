@@ -7,9 +7,9 @@ from tvm import tirx
 from tunefarm.compiler.graph.sizes import band_rows
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, moved_back, unravel
-from tunefarm.compiler.loops.nest import ZERO, Expr, both, load
+from tunefarm.compiler.loops.nest import ZERO, Expr, both, load, spread
 from tunefarm.compiler.variants.cpu.direct.space import Direct
-from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, sharing, spread
+from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
 
 
@@ -19,6 +19,7 @@ class DirectLoops:
         self.body, self.nest, self.conv, self.window = body, body.nest, conv, conv.window
         self.rows, self.columns, self.unroll = knobs["rows"], knobs["columns"], knobs["unroll"]
         self.block = knobs["block"]
+        self.finish_vectors = body.finish_vectors(knobs)
         self.sharing = sharing(knobs)
         self.atom = choices.machine.atom
         self.pixels, self.tile_pixels = conv.stored[0] * conv.stored[1], self.rows // conv.fold
@@ -106,6 +107,10 @@ class DirectLoops:
         origin = image.index(batch, -top * self.pitch, group * (conv.channels // conv.groups))
         tile = self._multiply(image, origin, first, panel)
         for width in panel_widths(nest, part, self.columns, self.filters):
+            if self.finish_vectors > 1:
+                corner = batch, first, group * self.filters + part * self.columns
+                self.body.write_tile(tile.at, (self.rows, width), corner, self.finish_vectors)
+                continue
             for pixel, column in each_cell(nest, self.tile_pixels, width, self.atom.lanes, how, planar):
                 sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
                 channel = group * self.filters + part * self.columns + column

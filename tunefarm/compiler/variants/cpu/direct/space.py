@@ -44,7 +44,7 @@ class Direct(OnCpu[Conv]):
                 counts = self.counts(fixed)
                 jobs = conv.batch * counts.blocks * (conv.groups * counts.panels if staged else 1)
                 if staged or jobs > 1:
-                    found += combinations(fixed, unroll=unrolls, parallel=machine.sharings(jobs))
+                    found += combinations(fixed, unroll=unrolls, parallel=machine.sharings(jobs), finish_vectors=self.finishings)
         return found
 
     def _padding_cycles(self, block_rows: int, blocks: int, staged: int) -> float:
@@ -93,6 +93,7 @@ class Direct(OnCpu[Conv]):
             row_waste=row_waste,
             column_waste=column_waste,
             staged=staged,
+            finish_vectors=knobs.get("finish_vectors", 1),
             inner_footprint=panel_bytes / machine.cpu.l1_bytes,
             outer_footprint=block_bytes / machine.cpu.l2_bytes,
             weight_footprint=panels * panel_bytes / machine.cpu.l2_bytes,

@@ -13,9 +13,9 @@ from tunefarm.compiler.loops.generic import extent, generic_function, inlined_bl
 from tunefarm.compiler.loops.join import copy_element, placed
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
-from tunefarm.compiler.loops.nest import Expr
+from tunefarm.compiler.loops.nest import Expr, spread
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
-from tunefarm.compiler.variants.cpu.register_tile import sharing, spread
+from tunefarm.compiler.variants.cpu.register_tile import sharing
 from tunefarm.compiler.variants.variant import Knobs
 
 _FUNCTIONS: dict[str, Callable[[Expr, transcendental.Let], Expr]] = {

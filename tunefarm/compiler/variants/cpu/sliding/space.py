@@ -5,7 +5,7 @@ from itertools import product
 from tunefarm.compiler.graph.definition import Conv, Pool
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES, WIDEST_UNROLLED_WINDOW, summing_knobs
 from tunefarm.compiler.variants.cpu.machine import FMA_LATENCY, OnCpu, power_of_two_within
-from tunefarm.compiler.variants.variant import Knobs, Traits
+from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 from tunefarm.target.limits import ceil_div
 
 
@@ -14,6 +14,11 @@ class Sliding(OnCpu[Conv | Pool]):
         return knobs["run"] <= self.operator.window.output[1] and knobs["lanes"] <= self.operator.channels
 
     def members(self) -> list[dict[str, int]]:
+        if isinstance(self.operator, Pool):
+            return [{**knobs, **summing_knobs(self.operator)} for knobs in self.runs()]
+        return [one for knobs in self.runs() for one in combinations(knobs, finish_vectors=self.finishings)]
+
+    def runs(self) -> list[dict[str, int]]:
         unit, channels, (height, width) = self.machine.unit, self.operator.channels, self.operator.window.output
         widest = power_of_two_within(channels)
         found = []
@@ -25,7 +30,7 @@ class Sliding(OnCpu[Conv | Pool]):
             for run, parallel in product(sorted(runs), self.machine.sharings(self.operator.batch * height)):
                 orders = (0, 1) if run < width and lanes < channels else (0,)
                 found += [{"run": run, "lanes": lanes, "by_channel": order, "parallel": parallel} for order in orders]
-        return [{**knobs, **summing_knobs(self.operator)} for knobs in found]
+        return found
 
     def estimate(self, knobs: Knobs) -> Traits:
         machine, window, channels = self.machine, self.operator.window, self.operator.channels
@@ -51,6 +56,7 @@ class Sliding(OnCpu[Conv | Pool]):
             row_waste=row_waste,
             column_waste=column_waste,
             by_channel=knobs["by_channel"],
+            finish_vectors=knobs.get("finish_vectors", 1),
             inner_footprint=row_bytes / machine.cpu.l1_bytes,
             memory_share=waiting / (cycles + waiting),
         )

@@ -4,9 +4,9 @@ import math
 
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
-from tunefarm.compiler.loops.nest import Buffer, Expr, load, smaller
+from tunefarm.compiler.loops.nest import Buffer, Expr, load, smaller, spread
 from tunefarm.compiler.loops.winograd import Slots, Winograd
-from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, panel_widths, sharing, spread
+from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, panel_widths, sharing
 from tunefarm.compiler.variants.cpu.winograd import space
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
