@@ -10,6 +10,8 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+from tunefarm.farm.fleet.drift import AdmittedBoard
+
 from benchmarks.layers import this_machine
 from tests.device.runtime.bundles import bundle_of_model, graph_of, rewrite_graph
 from tunefarm.bundle import read_graph, read_inputs
@@ -18,7 +20,6 @@ from tunefarm.core.model_timing import timed_in_turn
 from tunefarm.core.operands import Operand
 from tunefarm.core.program import SelfTest
 from tunefarm.farm.fleet.board_work import BoardWork
-from tunefarm.farm.fleet.drift import AdmittedBoard
 from tunefarm.farm.fleet.health import BoardHealth
 from tunefarm.farm.tuning.whole_model import InTurn
 from tunefarm.models import load_model

@@ -25,7 +25,9 @@ def around_activation(definition: Definition) -> tuple[Steps, Steps, Steps] | No
     if not isinstance(conv, Conv) or conv.pooled or is_planar(definition, definition.outputs[0].name):
         return None
     names = [definition.result, *(step.outputs[0] for step in steps)]
-    cuts = [at for at in range(len(names)) if set(names[:at]).isdisjoint(name for one in steps[at:] for name in one.inputs)]
+    cuts = [
+        at for at in range(len(names)) if set(names[:at]).isdisjoint(name for one in steps[at:] for name in one.inputs)
+    ]
     arguments = {argument.name for argument in definition.inputs} - {definition.result}
     for first, end in sorted(combinations(cuts, 2), key=lambda pair: pair[1] - pair[0]):
         own = steps[first:end]

@@ -336,10 +336,6 @@ class Definition:
         """The format of its convolutions' weights. A kernel may round its input and its partial sums to it too."""
         return next((self.argument(name).format for name in self.convolutions), FLOAT32)
 
-    @property
-    def weights(self) -> Format:
-        return self.weight_format
-
     def to_json(self) -> str:
         return json.dumps(_canonical(self), sort_keys=True, separators=(",", ":"))
 

@@ -116,7 +116,9 @@ class KernelBody:
         """Above 1, results go through `write_tile`. A part of a chain that has no activation ignores the knob."""
         return knobs.get("finish_vectors", 1) if around_activation(self.definition) else 1
 
-    def write_tile(self, sums: Callable[[Expr, Expr], Expr], shape: tuple[int, int], corner: Place, vectors: int) -> None:
+    def write_tile(
+        self, sums: Callable[[Expr, Expr], Expr], shape: tuple[int, int], corner: Place, vectors: int
+    ) -> None:
         """Writes so many pixels and channels on a CPU, and takes the activation through `vectors` registers at once.
 
         An exponential is one long chain of instructions, and a processor may overlap several.

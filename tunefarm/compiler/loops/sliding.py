@@ -46,18 +46,25 @@ class SlidingWindow:
         with self._summed(batch, y, x, first_channel, find) as (results, _):
             pass
         corner = batch, y * width + x, first_channel
-        self.body.write_tile(lambda step, lane: results[step * self.lanes + lane], (self.run, self.lanes), corner, self.finish_vectors)
+        self.body.write_tile(
+            lambda step, lane: results[step * self.lanes + lane], (self.run, self.lanes), corner, self.finish_vectors
+        )
 
     def first_column(self, run: Expr) -> Expr:
         return moved_back(run, self.run, self.window.output[1])
 
     def compute_from(self, batch: Expr, y: Expr, x: Expr, first_channel: Expr, put: Put, find: Find | None) -> None:
         """With `find`, the source is not the task's argument but some of its pixels, kept elsewhere."""
-        with self._summed(batch, y, x, first_channel, find) as (results, lane), self.nest.loop(self.run, self.body.finishing) as step:
+        with (
+            self._summed(batch, y, x, first_channel, find) as (results, lane),
+            self.nest.loop(self.run, self.body.finishing) as step,
+        ):
             put(self._average(results[step * self.lanes + lane], y, x + step), step, lane)
 
     @contextmanager
-    def _summed(self, batch: Expr, y: Expr, x: Expr, first_channel: Expr, find: Find | None) -> Iterator[tuple[Buffer, Expr]]:
+    def _summed(
+        self, batch: Expr, y: Expr, x: Expr, first_channel: Expr, find: Find | None
+    ) -> Iterator[tuple[Buffer, Expr]]:
         """Gives a run's sums and their lane, while the loop over the lanes is still open."""
         nest, window = self.nest, self.window
         results = nest.scratch("results", self.run * self.lanes)

@@ -44,7 +44,9 @@ class Direct(OnCpu[Conv]):
                 counts = self.counts(fixed)
                 jobs = conv.batch * counts.blocks * (conv.groups * counts.panels if staged else 1)
                 if staged or jobs > 1:
-                    found += combinations(fixed, unroll=unrolls, parallel=machine.sharings(jobs), finish_vectors=self.finishings)
+                    found += combinations(
+                        fixed, unroll=unrolls, parallel=machine.sharings(jobs), finish_vectors=self.finishings
+                    )
         return found
 
     def _padding_cycles(self, block_rows: int, blocks: int, staged: int) -> float:
