@@ -19,7 +19,7 @@ from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc.handshake import greet
 from tunefarm.core.errors import Untrusted
 from tunefarm.device.agent.serving import agent_context
-from tunefarm.device.agent.settings import Settings
+from tunefarm.device.shared.settings import Settings
 from tunefarm.sim.kernels import THIS_CPU
 from tunefarm.target.cross_compiler import cached_shared
 

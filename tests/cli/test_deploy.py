@@ -19,8 +19,9 @@ from tests.rig.farm import Rig, queue_of
 from tests.rig.processes import eventually
 from tunefarm.boards.session.connect import Place, connect
 from tunefarm.boards.session.deploying import CheckedBundle, Recipient
-from tunefarm.device.agent.cache import CHUNK_BYTES
-from tunefarm.device.agent.deployment import Deployment, DeployRefused, bundle_id
+from tunefarm.device.agent.deployment import Deployment, DeployRefused
+from tunefarm.device.shared.bundle_folder import bundle_id
+from tunefarm.device.shared.wire import CHUNK_BYTES
 
 
 def test_the_version_is_printed(run):

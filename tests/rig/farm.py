@@ -23,7 +23,7 @@ from tunefarm.boards.session.token import load_token
 from tunefarm.boards.tvm_rpc.tracker import Queue, summary
 from tunefarm.core.address import Address
 from tunefarm.core.errors import NoBoard
-from tunefarm.device.agent.settings import Settings
+from tunefarm.device.shared.settings import Settings
 
 LOOPBACK = "127.0.0.1"
 RELAYED_HOST = "127.0.0.2"

@@ -14,8 +14,8 @@ from tunefarm.boards.session.connect import Place, wait_for_board
 from tunefarm.boards.tvm_rpc.services import start_proxy, start_tracker
 from tunefarm.core.address import Address
 from tunefarm.core.errors import InputError
-from tunefarm.device.agent.facts import board_facts
 from tunefarm.device.agent.sensors import SensorFiles
+from tunefarm.device.shared.facts import board_facts
 from tunefarm.sim import environment
 
 ANY_PORT = Address("127.0.0.1", 0)

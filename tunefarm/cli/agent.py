@@ -13,7 +13,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.staging import replacing
 
 if TYPE_CHECKING:
-    from tunefarm.device.agent.settings import Settings
+    from tunefarm.device.shared.settings import Settings
 
 commands = typer.Typer()
 
@@ -43,7 +43,7 @@ def agent(
     from tunefarm.boards.agent_file import agent_source
     from tunefarm.boards.session.keys import with_keys
     from tunefarm.boards.session.token import load_token
-    from tunefarm.device.agent.settings import Settings, check_settings
+    from tunefarm.device.shared.settings import Settings, check_settings
 
     if [tracker is not None, proxy is not None, no_tracker].count(True) > 1:
         raise InputError("Give only one of --tracker, --proxy and --no-tracker. A proxy has its own tracker.")
@@ -65,7 +65,7 @@ def agent(
 def _tracker_for_boards(flag: str | None) -> tuple[Address, bool]:
     """The address, and whether it is this host's own. Loopback means nothing to a board unless the flag says so."""
     from tunefarm.core.config import stated_tracker
-    from tunefarm.device.agent.settings import is_loopback
+    from tunefarm.device.shared.settings import is_loopback
 
     stated = stated_tracker(flag)
     if stated and stated.host in ("0.0.0.0", "::"):
@@ -109,7 +109,7 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def _next_steps(settings: "Settings", output: Path, own_tracker: Address | None) -> str:
-    from tunefarm.device.agent.settings import is_loopback, listen_host, split_address
+    from tunefarm.device.shared.settings import is_loopback, listen_host, split_address
 
     steps = [f"On the board, after copying the file there:\n  python3 {shlex.quote(output.name)}"]
     reach = f"--key {shlex.quote(settings.key)}"

@@ -24,7 +24,7 @@ Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on
 
 
 def _host_until_stopped(service: "Service", what: str) -> None:
-    from tunefarm.device.agent.settings import is_loopback
+    from tunefarm.device.shared.settings import is_loopback
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with service:

@@ -24,7 +24,7 @@ def _agent_command(
     from tunefarm.boards.session.token import load_token
     from tunefarm.core.address import Address
     from tunefarm.core.config import tracker_address
-    from tunefarm.device.agent.settings import Settings
+    from tunefarm.device.shared.settings import Settings
     from tunefarm.sim import write_whole
 
     interpreter = shutil.which(python or sys.executable)

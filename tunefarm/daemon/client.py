@@ -26,7 +26,7 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, JobStatus
 from tunefarm.daemon import handshake
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, TrialPage
-from tunefarm.device.agent.settings import is_loopback
+from tunefarm.device.shared.settings import is_loopback
 from tunefarm.report.plots.formats import FigureFormat
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ from tunefarm.daemon.presence import sole_daemon
 from tunefarm.daemon.supervisor import Supervisor
 from tunefarm.daemon.transfers import remove_stale
 from tunefarm.daemon.webhooks import Webhooks
-from tunefarm.device.agent.settings import is_loopback
+from tunefarm.device.shared.settings import is_loopback
 from tunefarm.farm.jobs.job_file import job_defaults
 from tunefarm.store.database import Database
 from tunefarm.store.disks import keep_reserve

@@ -12,7 +12,7 @@ from tunefarm.boards.catalog.jetsons import recognise
 from tunefarm.boards.catalog.profiles import disagreements, profile, profile_names
 from tunefarm.core.device import Gpu
 from tunefarm.core.errors import BoardRefused, InputError
-from tunefarm.device.agent.facts import board_facts, hardware_identity
+from tunefarm.device.shared.facts import board_facts, hardware_identity
 
 ARM, ARM32, X86 = "aarch64-linux-gnu", "armv7l-linux-gnueabihf", "x86_64-linux-gnu"
 V2 = "sse2 cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"

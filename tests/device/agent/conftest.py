@@ -10,7 +10,7 @@ from tests.device.agent.rig import TOKEN, Agent
 from tunefarm.boards.agent_file import agent_source
 from tunefarm.boards.session.keys import with_keys
 from tunefarm.core.device import Cpu
-from tunefarm.device.agent.settings import Settings
+from tunefarm.device.shared.settings import Settings
 from tunefarm.target import runtime
 from tunefarm.target.cross_compiler import cached_shared
 

@@ -6,9 +6,10 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -21,24 +22,21 @@ from tunefarm.boards.session.token import load_token, token_path
 from tunefarm.cli import agent as agent_command
 from tunefarm.core.errors import InputError
 from tunefarm.device.agent.main import systemd_unit
-from tunefarm.device.agent.settings import Settings, listen_host
+from tunefarm.device.shared.settings import Settings, listen_host
 
 
-def test_the_joined_modules_need_only_the_standard_library_and_share_no_name():
-    tree = ast.parse(agent_source(), feature_version=(3, 6))
-    imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-    imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names
-    names = Counter()
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names[node.name] += 1
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            names.update(alias.name for alias in node.names)
-        else:
-            stores = [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-            names.update(name.id for name in stores)
-    assert [name for name, count in names.items() if count > 1] == []
+def test_the_files_modules_need_only_the_standard_library_and_one_another(agent_file):
+    known = set(sys.stdlib_module_names)
+    for name, text in runpy.run_path(str(agent_file))["MODULES"].items():
+        assert text == Path(find_spec(name).origin).read_text()
+        for node in ast.walk(ast.parse(text, feature_version=(3, 6))):
+            if isinstance(node, ast.Import):
+                assert {alias.name for alias in node.names} <= known
+            elif isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + node.module, name.rpartition(".")[0])
+                assert {source, source.partition(".")[0]} & known
+        known.add(name)
+    assert "tunefarm.device.agent.main" in known
 
 
 def test_the_written_file_serves_under_python_36(cli, start, python36, tmp_path, free_port):

@@ -15,7 +15,7 @@ from tunefarm.boards.session.client import BoardClient
 from tunefarm.core.errors import BoardLost, BoardRefused
 from tunefarm.core.runner import UNTIMED
 from tunefarm.device.agent.cache import FileCache, open_cache
-from tunefarm.device.agent.wire import frame_bytes, read_frame
+from tunefarm.device.shared.wire import frame_bytes, read_frame
 
 
 def test_each_kind_of_failure_is_named_and_the_next_kernel_passes(client, library):

@@ -16,9 +16,9 @@ from tunefarm.boards.session.keys import with_keys
 from tunefarm.core.errors import BoardLost, BoardRefused
 from tunefarm.device.agent.callers import MOST_CALLERS
 from tunefarm.device.agent.registration import RPC_MAGIC, pack_int, pack_text
-from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent.tls import pinned_context
-from tunefarm.device.agent.wire import (
+from tunefarm.device.shared.settings import Settings
+from tunefarm.device.shared.tls import pinned_context
+from tunefarm.device.shared.wire import (
     LAST,
     PIECE_BYTES,
     Hangup,

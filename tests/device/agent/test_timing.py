@@ -4,7 +4,7 @@ import pytest
 
 from tunefarm.device.agent import timing, trial
 from tunefarm.device.agent.sensors import Reading
-from tunefarm.device.agent.wire import Message
+from tunefarm.device.shared.wire import Message
 
 
 class Board:

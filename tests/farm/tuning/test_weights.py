@@ -23,7 +23,7 @@ from tunefarm.core.config import check
 from tunefarm.core.errors import InputError
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule
-from tunefarm.device.agent.facts import board_facts
+from tunefarm.device.shared.facts import board_facts
 from tunefarm.farm.jobs import control
 from tunefarm.farm.tuning.choice import choose, choose_for, default_lineup
 from tunefarm.farm.tuning.kernels import KernelMaker

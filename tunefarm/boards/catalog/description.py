@@ -12,8 +12,8 @@ from tunefarm.boards.catalog.jetsons import CACHE_KIB, LEAST_MEMORY_GIB, Jetson,
 from tunefarm.core.device import Cpu, Device, Gpu, tvm_version
 from tunefarm.core.errors import BoardRefused
 from tunefarm.core.runner import Board
-from tunefarm.device.agent.facts import BOOT_ID
 from tunefarm.device.onboard.system_files import read_system_file
+from tunefarm.device.shared.facts import BOOT_ID
 from tunefarm.target.cross_compiler import OLDEST_GLIBC
 
 NO_GPU = "Its GPU cannot be opened"

@@ -8,7 +8,7 @@ from tunefarm.boards.session.keys import host_context
 from tunefarm.boards.session.token import token_path
 from tunefarm.boards.tvm_rpc.handshake import reason
 from tunefarm.core.errors import BoardLost, Untrusted
-from tunefarm.device.agent.wire import Hangup, frame_bytes, read_frame
+from tunefarm.device.shared.wire import Hangup, frame_bytes, read_frame
 
 PROOF_TIMEOUT_S = 10.0
 """For the whole handshake."""

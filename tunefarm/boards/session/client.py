@@ -20,9 +20,8 @@ from tunefarm.core.errors import BoardLost, BoardRefused, InputError, OutOfRange
 from tunefarm.core.operands import Operand
 from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport, Turns
 from tunefarm.core.tuning import Outcome
-from tunefarm.device.agent.asking import Files, FilesLost, ask_supplying
-from tunefarm.device.agent.native import OVERFLOW
-from tunefarm.device.agent.wire import Bytes, Fields, Message
+from tunefarm.device.shared.asking import Files, FilesLost, ask_supplying
+from tunefarm.device.shared.wire import OVERFLOW, Bytes, Fields, Message
 from tunefarm.target.runtime import runtime_library
 
 _USER_ERRORS = (1, 2, 3)

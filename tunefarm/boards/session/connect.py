@@ -21,8 +21,8 @@ from tunefarm.core.address import DEFAULT_TRACKER, Address
 from tunefarm.core.config import tracker_address, trusts_stock_servers
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError, NoBoard, Untrusted
 from tunefarm.core.runner import Runner, Transport
-from tunefarm.device.agent.settings import is_loopback
-from tunefarm.device.agent.wire import PROTOCOL
+from tunefarm.device.shared.settings import is_loopback
+from tunefarm.device.shared.wire import PROTOCOL
 
 ANSWER_S = 5.0
 _SHORTEST_WAIT_S = 1.0

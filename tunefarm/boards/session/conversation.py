@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from tunefarm.core.errors import BoardLost, InputError
 from tunefarm.core.runner import Transport
-from tunefarm.device.agent.asking import exchange_message
-from tunefarm.device.agent.wire import (
+from tunefarm.device.shared.asking import exchange_message
+from tunefarm.device.shared.wire import (
     MAX_MESSAGE_BYTES,
     MORE,
     Bytes,

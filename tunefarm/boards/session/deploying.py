@@ -13,9 +13,9 @@ from tunefarm.bundle import our_errors, read_graph, target_of
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardLost, BoardRefused, InputError
 from tunefarm.core.runner import Runner
-from tunefarm.device.agent.cache import CHUNK_BYTES
-from tunefarm.device.agent.deployment import bundle_id, is_plain_path
 from tunefarm.device.onboard import members
+from tunefarm.device.shared.bundle_folder import bundle_id, is_plain_path
+from tunefarm.device.shared.wire import CHUNK_BYTES
 
 Result = Literal["deployed", "rolled back", "unchanged", "other kind", "away", "not trusted", "failed"]
 Verdict = Literal["passed", "inconclusive", "failed"]

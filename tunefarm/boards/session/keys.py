@@ -12,9 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tunefarm.device.agent.facts import hardware_identity
-from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent.tls import pinned_context
+from tunefarm.device.shared.facts import hardware_identity
+from tunefarm.device.shared.settings import Settings
+from tunefarm.device.shared.tls import pinned_context
 
 # The widest span that X.509 can state, so that no clock matters.
 _VALID_FROM = datetime(1950, 1, 1, tzinfo=UTC)

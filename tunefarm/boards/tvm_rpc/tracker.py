@@ -14,7 +14,7 @@ from typing import Any
 from tunefarm.boards.tvm_rpc.handshake import WrongPeer, dial, reason, receive_int, receive_sized, send, sized
 from tunefarm.core.address import Address
 from tunefarm.core.errors import NoBoard
-from tunefarm.device.agent.settings import is_loopback
+from tunefarm.device.shared.settings import is_loopback
 
 ANSWER_S = 5.0
 _MAGIC = 0x2F271

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.staging import copy_access, replacing, set_aside, staging_in
-from tunefarm.device.agent.user_files import bundle_entries
 from tunefarm.device.onboard import BundleError, members
+from tunefarm.device.shared.bundle_folder import bundle_entries
 
 PACKAGE = "tunefarm_board"
 _EDITABLE = (".py", ".cpp", ".h")

@@ -1,5 +1,5 @@
-"""What runs on a board: Python 3.6 and its standard library only.
+"""What runs on a board: Python 3.6 and its standard library only. No host code imports it.
 
-`tunefarm.boards.agent_file` joins these modules into one file, so their top-level names must all differ, and they
-import one another, and the few that they share with a bundle, only as `from MODULE import NAME`.
+`tunefarm.boards.agent_file` puts these modules into one file. It follows only imports of the form
+`from MODULE import NAME`, at a module's top level.
 """

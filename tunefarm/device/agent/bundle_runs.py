@@ -6,8 +6,8 @@ from typing import Callable, List, Sequence
 from tunefarm.device.agent.native import NativeError
 from tunefarm.device.agent.native_calls import Answer
 from tunefarm.device.agent.trial import PREPARE_LIMIT_S, Steps
-from tunefarm.device.agent.wire import Bytes, Fields, Message
 from tunefarm.device.agent.worker import WorkerDied, WorkerTimeout
+from tunefarm.device.shared.wire import Bytes, Fields, Message
 
 BUNDLE_LOAD_LIMIT_S = 1800.0
 """A bundle that holds only source compiles every kernel on the board."""

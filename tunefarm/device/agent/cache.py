@@ -11,11 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable, Container, Dict, Iterator, List, Sequence, Set, Tuple
 
-from tunefarm.device.agent.wire import Bytes
+from tunefarm.device.shared.wire import CHUNK_BYTES, Bytes
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 PARTIAL = "partial"
-CHUNK_BYTES = 4 << 20
 KEPT_BUNDLES = 2
 
 

@@ -19,8 +19,8 @@ from tunefarm.device.agent.registration import (
     parse_client_key,
     server_greeting,
 )
-from tunefarm.device.agent.settings import Settings
-from tunefarm.device.agent.wire import Hangup
+from tunefarm.device.shared.settings import Settings
+from tunefarm.device.shared.wire import Hangup
 
 MOST_CALLERS = 128
 

@@ -8,8 +8,8 @@ from typing import Callable, List, Optional, Tuple
 from tunefarm.device.agent.deployment import Deployment, DeployRefused, deploy_folder
 from tunefarm.device.agent.programs import NoProgram, run_program
 from tunefarm.device.agent.state import AgentState
-from tunefarm.device.agent.wire import Fields, Message
 from tunefarm.device.onboard.power import PowerRail
+from tunefarm.device.shared.wire import Fields, Message
 
 SELFTEST_LIMIT_S = 1200
 """A Nano may first have to compile every kernel."""

@@ -15,36 +15,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Callable, Dict, List, Optional
 
-from tunefarm.device.agent.cache import CHUNK_BYTES, file_digest
-from tunefarm.device.agent.user_files import (
+from tunefarm.device.agent.cache import file_digest
+from tunefarm.device.shared.bundle_folder import (
+    PLAIN_NAME,
     UNFINISHED_SUFFIX,
+    Members,
     bundle_entries,
+    bundle_id,
     carry_over,
+    is_plain_path,
     is_real_folder,
     move_over_nothing,
 )
-from tunefarm.device.agent.wire import Bytes, Fields
+from tunefarm.device.shared.wire import CHUNK_BYTES, Bytes, Fields
 
-PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 BUNDLE_ID = re.compile(r"[0-9a-f]{12}")
 SPARE_BYTES = 16 << 20
 """Left free for the board's own programs."""
 LOCK_POLL_S = 0.05
 
-Members = Dict[str, str]
-"""A bundle's files, as their digests by their paths."""
-
 
 class DeployRefused(Exception):
     """The stable path is as it was."""
-
-
-def bundle_id(members: Members) -> str:
-    return hashlib.sha256(json.dumps(sorted(members.items())).encode()).hexdigest()[:12]
-
-
-def is_plain_path(name: str) -> bool:
-    return all(PLAIN_NAME.fullmatch(part) for part in name.split("/"))
 
 
 def deploy_folder() -> Path:

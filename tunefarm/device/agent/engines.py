@@ -12,8 +12,8 @@ from typing import Dict, List, Optional
 
 from tunefarm.device.agent.cache import DIGEST, link_files
 from tunefarm.device.agent.programs import NoProgram, log_text, start_program, stop_program
-from tunefarm.device.agent.wire import Fields
 from tunefarm.device.agent.worker import close_all_but
+from tunefarm.device.shared.wire import Fields
 
 KEPT_ENGINES = 4
 BUILD_LIMIT_S = 4 * 3600

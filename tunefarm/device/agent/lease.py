@@ -6,7 +6,6 @@ from typing import Callable, Dict, List
 
 from tunefarm.device.agent.bundle_runs import answer_or_error, run_bundle, take_turns
 from tunefarm.device.agent.deploying import DeploySteps
-from tunefarm.device.agent.facts import board_facts
 from tunefarm.device.agent.health import cool_down, was_throttled
 from tunefarm.device.agent.link import Link
 from tunefarm.device.agent.native_calls import Answer
@@ -14,8 +13,9 @@ from tunefarm.device.agent.programs import NoProgram, program_command, run_progr
 from tunefarm.device.agent.sensors import SensorFiles
 from tunefarm.device.agent.state import AgentState
 from tunefarm.device.agent.trial import COOL_LIMIT_S, Steps, TrialRun
-from tunefarm.device.agent.wire import Fields, Hangup, Message, Stream, pack_message
 from tunefarm.device.agent.worker import BoardFault, WorkerDied, WorkerTimeout
+from tunefarm.device.shared.facts import board_facts
+from tunefarm.device.shared.wire import Fields, Hangup, Message, Stream, pack_message
 
 OPEN_LIMIT_S = 60.0
 

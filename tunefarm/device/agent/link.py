@@ -4,7 +4,7 @@ import select
 import time
 from typing import Optional
 
-from tunefarm.device.agent.wire import (
+from tunefarm.device.shared.wire import (
     MORE,
     Hangup,
     Message,

@@ -14,9 +14,9 @@ from typing import List
 from tunefarm.device.agent.cache import open_cache
 from tunefarm.device.agent.registration import log
 from tunefarm.device.agent.serving import serve_port, serve_proxy, serve_stdio
-from tunefarm.device.agent.settings import Settings, check_settings
 from tunefarm.device.agent.state import AgentState
 from tunefarm.device.onboard.system_files import system_root
+from tunefarm.device.shared.settings import Settings, check_settings
 
 DRIVER_CACHE_BYTES = 64 << 20
 UNIT = """\

@@ -1,14 +1,6 @@
 """How much memory a process takes at its peak, measured alike for a bundle and for another engine."""
 
-import re
-from pathlib import Path
-
-from tunefarm.device.onboard.system_files import read_system_file
-
-
-def stated_bytes(file: str, name: str) -> int:
-    found = re.search(name + r":\s*(\d+) kB", read_system_file(Path(file)))
-    return 1024 * int(found.group(1)) if found else 0
+from tunefarm.device.shared.facts import stated_bytes
 
 
 def available_bytes() -> int:

@@ -6,7 +6,6 @@ from typing import Any, Dict, Tuple
 NO_GPU = 4
 NO_MEMORY = 5
 COMPILE_FAILED = 6
-OVERFLOW = 8
 
 
 class NativeError(Exception):

@@ -10,10 +10,10 @@ from typing import Dict, List, Sequence, Tuple
 
 from tunefarm.device.agent.native import GpuRecord, NativeError, Runtime
 from tunefarm.device.agent.timing import Run, alternating, mean_run_ms, pairs_for, samples_alone, samples_in_pairs
-from tunefarm.device.agent.wire import Bytes, Fields
 from tunefarm.device.onboard.call_times import time_calls
 from tunefarm.device.onboard.power import PowerRail, frame_energy
 from tunefarm.device.onboard.system_files import system_root
+from tunefarm.device.shared.wire import Bytes, Fields
 
 Answer = Tuple[Fields, Sequence[Bytes]]
 

@@ -14,9 +14,9 @@ from typing import Callable, Dict, List, Optional
 
 from tunefarm.device.agent.cache import link_files
 from tunefarm.device.agent.memory import MemoryWatch
-from tunefarm.device.agent.wire import Fields
 from tunefarm.device.agent.worker import end_with_parent
 from tunefarm.device.onboard.power import BUSY_READINGS, IDLE_READINGS, PowerRail
+from tunefarm.device.shared.wire import Fields
 
 TRTEXEC = "usr/src/tensorrt/bin/trtexec"
 BUSY_FROM = "Starting inference"

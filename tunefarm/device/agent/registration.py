@@ -9,8 +9,8 @@ import time
 from contextlib import suppress
 from typing import Any, Callable, List, Optional, Tuple
 
-from tunefarm.device.agent.settings import Settings, split_address
-from tunefarm.device.agent.wire import PROTOCOL, Hangup, Stream
+from tunefarm.device.shared.settings import Settings, split_address
+from tunefarm.device.shared.wire import PROTOCOL, Hangup, Stream
 
 RPC_MAGIC = 0xFF271
 RPC_MISMATCH = RPC_MAGIC + 2

@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 from typing import NamedTuple, Optional, Tuple
 
-from tunefarm.device.agent.facts import (
+from tunefarm.device.onboard.power import PowerRail
+from tunefarm.device.onboard.system_files import read_number, read_system_file
+from tunefarm.device.shared.facts import (
     gpu_clock_folder,
     over_current_counters,
     over_current_events,
     power_mode,
     power_modes,
 )
-from tunefarm.device.onboard.power import PowerRail
-from tunefarm.device.onboard.system_files import read_number, read_system_file
 
 CHIP_ZONES = re.compile(r"[bm]?cpu|gpu|soc|tj|x86_pkg", re.IGNORECASE)
 PLAUSIBLE_C = (-40, 150)

@@ -24,10 +24,10 @@ from tunefarm.device.agent.registration import (
     read_text,
     server_greeting,
 )
-from tunefarm.device.agent.settings import Settings, listen_host, split_address
 from tunefarm.device.agent.state import AgentState
-from tunefarm.device.agent.tls import TlsStream, pinned_context
-from tunefarm.device.agent.wire import Hangup, Stream
+from tunefarm.device.shared.settings import Settings, listen_host, split_address
+from tunefarm.device.shared.tls import TlsStream, pinned_context
+from tunefarm.device.shared.wire import Hangup, Stream
 
 DEFAULT_PORTS = range(9090, 9190)
 

@@ -6,10 +6,10 @@ from typing import Optional, Tuple
 
 from tunefarm.device.agent.cache import Cache
 from tunefarm.device.agent.engines import Engines
-from tunefarm.device.agent.facts import configuration
-from tunefarm.device.agent.settings import Settings
 from tunefarm.device.agent.worker import Worker
 from tunefarm.device.onboard.system_files import system_root
+from tunefarm.device.shared.facts import configuration
+from tunefarm.device.shared.settings import Settings
 
 KERNELS_PER_WORKER = 500
 """Drivers and loaders leak a little with every library."""

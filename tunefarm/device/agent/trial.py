@@ -9,8 +9,8 @@ from tunefarm.device.agent.link import Link
 from tunefarm.device.agent.native import COMPILE_FAILED, NO_GPU, NO_MEMORY, NativeError
 from tunefarm.device.agent.sensors import Reading, SensorFiles
 from tunefarm.device.agent.state import AgentState
-from tunefarm.device.agent.wire import Bytes, Fields, Message
 from tunefarm.device.agent.worker import BoardFault, Worker, WorkerDied, WorkerTimeout
+from tunefarm.device.shared.wire import Bytes, Fields, Message
 
 COMPILE_LIMIT_S = 120.0
 PREPARE_LIMIT_S = 120.0

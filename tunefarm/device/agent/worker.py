@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Callable, Optional, Sequence
 
 from tunefarm.device.agent.memory import MemoryWatch
-from tunefarm.device.agent.native import OVERFLOW, NativeError
+from tunefarm.device.agent.native import NativeError
 from tunefarm.device.agent.native_calls import NativeCalls
-from tunefarm.device.agent.wire import (
+from tunefarm.device.shared.wire import (
     MAX_MESSAGE_BYTES,
+    OVERFLOW,
     Bytes,
     Fields,
     Hangup,

@@ -10,12 +10,12 @@ from array import array
 from functools import partial
 from typing import Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
-from tunefarm.device.agent.asking import Files
-from tunefarm.device.agent.wire import Fields, Message
 from tunefarm.device.kit.figures import layer_figures, nearest_rated
 from tunefarm.device.onboard import members, peaks
 from tunefarm.device.onboard.executor import PICTURE_LIMIT
 from tunefarm.device.peers import script_result
+from tunefarm.device.shared.asking import Files
+from tunefarm.device.shared.wire import Fields, Message
 
 REPORT_FORMAT = 1
 FULL_S, QUICK_S = 440.0, 50.0

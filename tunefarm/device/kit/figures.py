@@ -3,7 +3,7 @@
 import math
 from typing import List, Optional, Sequence
 
-from tunefarm.device.agent.wire import Fields
+from tunefarm.device.shared.wire import Fields
 
 
 def nearest_rated(rated: Sequence[Fields], gpu: Fields) -> int:

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Sequence
 
-from tunefarm.device.agent.wire import Fields
 from tunefarm.device.kit.examination import Examination, Failed
 from tunefarm.device.kit.own_agent import OwnAgent
 from tunefarm.device.kit.summary import figure_lines
 from tunefarm.device.onboard.outputs import Draft, overwritten, replacing
 from tunefarm.device.onboard.terminal import discard_output, run_command
+from tunefarm.device.shared.wire import Fields
 
 
 class Unusable(Exception):

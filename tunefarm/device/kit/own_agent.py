@@ -6,9 +6,9 @@ import sys
 from functools import partial
 from typing import Callable, Optional, Sequence
 
-from tunefarm.device.agent.asking import Files, FilesLost, ask_supplying, exchange_message
-from tunefarm.device.agent.wire import Bytes, Fields, Hangup, Message, Stream, frame_bytes, pack_message, read_frame
 from tunefarm.device.kit.examination import Failed
+from tunefarm.device.shared.asking import Files, FilesLost, ask_supplying, exchange_message
+from tunefarm.device.shared.wire import Bytes, Fields, Hangup, Message, Stream, frame_bytes, pack_message, read_frame
 
 _SILENCE_S = 60.0
 

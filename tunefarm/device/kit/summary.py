@@ -2,8 +2,8 @@
 
 from typing import List, Optional, Sequence
 
-from tunefarm.device.agent.wire import Fields
 from tunefarm.device.onboard.peaks import peaks_line
+from tunefarm.device.shared.wire import Fields
 
 
 def _cell(value: Optional[float], form: str) -> str:

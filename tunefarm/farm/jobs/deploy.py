@@ -12,7 +12,7 @@ from tunefarm.boards.session.rounds import visit_each
 from tunefarm.boards.tvm_rpc.tracker import summary
 from tunefarm.core.address import DEFAULT_TRACKER
 from tunefarm.core.errors import BoardRefused, InputError, NoBoard, StoreUnavailable
-from tunefarm.device.agent.deployment import PLAIN_NAME
+from tunefarm.device.shared.bundle_folder import PLAIN_NAME
 from tunefarm.store.database import Database
 from tunefarm.store.roster import KnownBoard, forget_boards, known_boards, note_seen
 

@@ -19,8 +19,8 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.precision import Precision
 from tunefarm.core.runner import Check, Timing
 from tunefarm.core.tuning import Build, Schedule, Task
-from tunefarm.device.agent.wire import Fields
 from tunefarm.device.peers import script
+from tunefarm.device.shared.wire import Fields
 from tunefarm.farm.builders.calls import checks_of
 from tunefarm.farm.kit import calls
 from tunefarm.farm.kit.scope import FIRST_WITH_HALF2, Generation, Scope, checked_schedules, runnable_on, timed_schedules

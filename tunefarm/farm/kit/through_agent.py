@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
 from tunefarm.core.runner import Runner
-from tunefarm.device.agent.asking import Files
-from tunefarm.device.agent.wire import Fields, Message
 from tunefarm.device.kit.examination import Examination
+from tunefarm.device.shared.asking import Files
+from tunefarm.device.shared.wire import Fields, Message
 from tunefarm.farm.kit.contents import Kit, driver_number, make_kit
 from tunefarm.farm.kit.scope import Scope, scope_for
 from tunefarm.target.gpu_code import release

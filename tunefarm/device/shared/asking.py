@@ -1,8 +1,8 @@
-"""The host's end of a request, which the kit shares. It is no part of the agent's file."""
+"""The host's end of a request, which the kit shares."""
 
 from typing import Callable, Mapping, Sequence
 
-from tunefarm.device.agent.wire import MORE, Bytes, Fields, Message, add_piece, split_message, unpack_message
+from tunefarm.device.shared.wire import MORE, Bytes, Fields, Message, add_piece, split_message, unpack_message
 
 ATTEMPTS = 3
 

@@ -5,7 +5,7 @@ import ssl
 from contextlib import contextmanager
 from typing import Iterator, List
 
-from tunefarm.device.agent.wire import Stream
+from tunefarm.device.shared.wire import Stream
 
 
 @contextmanager

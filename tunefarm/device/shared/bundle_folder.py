@@ -1,16 +1,30 @@
-"""Telling a bundle's own files from those that a user has put among them, and moving the user's out of harm's way."""
+"""A bundle's folder: its id, which files in it are its own, and moving a user's out of harm's way."""
 
+import hashlib
 import itertools
+import json
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Collection, Iterator, Tuple
+from typing import Collection, Dict, Iterator, Tuple
 
+PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 UNFINISHED_SUFFIX = ".tunefarm~"
 CACHE_FOLDER = re.compile(r"compiled|(.*/)?__pycache__")
 CACHE_FILE = re.compile(r"compiled/[0-9a-f]{32}-[0-9a-f]{8}-sm_[\d.-]+|(.*/)?__pycache__/[^/]+\.pyc(\.\d+)?")
 """What running a bundle leaves in it."""
+
+Members = Dict[str, str]
+"""A bundle's files, as their digests by their paths."""
+
+
+def bundle_id(members: Members) -> str:
+    return hashlib.sha256(json.dumps(sorted(members.items())).encode()).hexdigest()[:12]
+
+
+def is_plain_path(name: str) -> bool:
+    return all(PLAIN_NAME.fullmatch(part) for part in name.split("/"))
 
 
 def is_real_folder(path: Path) -> bool:

@@ -8,12 +8,16 @@ import struct
 from pathlib import Path
 from typing import Dict, List, Optional, Tuple
 
-from tunefarm.device.agent.memory import stated_bytes
-from tunefarm.device.agent.wire import Fields
 from tunefarm.device.onboard.system_files import is_simulated, read_number, read_system_file
+from tunefarm.device.shared.wire import Fields
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 GPU_CLOCK_NODES = re.compile(r".*\.(gpu|g[a-z]\d\d[a-z])|gpu-gpc-0")
+
+
+def stated_bytes(file: str, name: str) -> int:
+    found = re.search(name + r":\s*(\d+) kB", read_system_file(Path(file)))
+    return 1024 * int(found.group(1)) if found else 0
 
 
 def power_modes(root: Path) -> Dict[int, str]:
