@@ -15,12 +15,10 @@ from tunefarm.core.errors import TunefarmError
 if TYPE_CHECKING:
     from tunefarm.farm.accuracy.check import Accuracy
 
-commands = typer.Typer()
 
 _COUNTED = {"boxes": "confident boxes", "classes": "top classes", "values": "output values"}
 
 
-@commands.command()
 def accuracy(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle, as `tunefarm export` writes it.")],
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Pictures like those that the model will see.")],

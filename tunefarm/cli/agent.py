@@ -15,13 +15,11 @@ from tunefarm.core.staging import replacing
 if TYPE_CHECKING:
     from tunefarm.device.shared.settings import Settings
 
-commands = typer.Typer()
 
 _FIRST_PORT = 9090
 _SHORT_TOKEN = 20
 
 
-@commands.command()
 def agent(
     key: Annotated[str, typer.Option(help="The key that the board registers under.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("agent.py"),

@@ -10,10 +10,7 @@ from tunefarm.cli.farms import server_url
 from tunefarm.cli.text import one_line, plain, print_json, print_table, say
 from tunefarm.core.errors import InputError
 
-commands = typer.Typer()
 
-
-@commands.command()
 def compare(
     job: options.JobName,
     key: options.Key = None,

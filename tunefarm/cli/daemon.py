@@ -15,8 +15,6 @@ from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.options import Results
 from tunefarm.cli.text import one_line, say
 
-commands = typer.Typer()
-
 
 def _log(message: str) -> None:
     # Losing its terminal, or the disk under its log, must not stop the daemon.
@@ -35,7 +33,6 @@ def _make_log_private() -> bool:
     return os.environ.get("JOURNAL_STREAM") != f"{log.st_dev}:{log.st_ino}"
 
 
-@commands.command()
 def daemon(flags: Annotated[Given, flags_of("tunefarm.core.config:DaemonConfig")], results: Results = None) -> None:
     """Run queued jobs, take over interrupted ones, and serve the API and the dashboard."""
     stop, received = threading.Event(), []
@@ -57,7 +54,6 @@ def daemon(flags: Annotated[Given, flags_of("tunefarm.core.config:DaemonConfig")
         raise typer.Exit(130)
 
 
-@commands.command("sign-in")
 def sign_in(
     server: Server = None,
     header: Annotated[bool, typer.Option("--header", help="Print an Authorization header for curl instead.")] = False,

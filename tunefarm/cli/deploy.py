@@ -12,18 +12,15 @@ from tunefarm.core.errors import InputError
 if TYPE_CHECKING:
     from tunefarm.boards.session.deploying import Outcome
 
-commands = typer.Typer()
-
 
 def _as_json(one: "Outcome") -> dict[str, Any]:
     note = " ".join(filter(None, (f"{one.result.capitalize()}.", one.note, one.has and f"It has {one.has}.")))
     return {"board": one.board, "ok": one.ok, "path": one.path, "selftest": one.selftest, "note": note}
 
 
-@commands.command()
 def deploy(
     folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="A bundle. --rollback needs none.")] = None,
-    key: options.Key = None,
+    place: options.Boards = None,
     name: Annotated[str, typer.Option(help="The stable path's last part. Give each model its own.")] = "bundle",
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Take back DIR, or else the latest deploy, wherever it is in use.")
@@ -37,9 +34,6 @@ def deploy(
     wait_s: Annotated[
         int, typer.Option("--wait", metavar="SECONDS", min=0, max=86400, help="How long to queue for busy boards.")
     ] = 120,
-    tracker: options.Tracker = None,
-    server_address: options.ServerAddress = None,
-    trust_stock_servers: options.TrustStockServers = None,
     as_json: options.Json = False,
     results: options.Results = None,
 ) -> None:
@@ -49,18 +43,17 @@ def deploy(
     from tunefarm.device.onboard.executor import cautions
     from tunefarm.farm.jobs.deploy import Rollout, forget, open_roster
 
-    place = options.place(key, tracker, server_address, trust_stock_servers)
     if place is None:
         raise InputError("Name the boards with --key, or one board with --server-address.")
-    if retired and not key:
+    if retired and not place.key:
         raise InputError("--forget needs the --key that the board had.")
     if not (folder or rollback or retired):
         raise InputError("Name the bundle to deploy, a folder from `tunefarm export`.")
     bundle = CheckedBundle(folder) if folder else None
     with open_roster(results_folder(results), say) as database:
         rollout = Rollout(database, place, name, wait_s, say)
-        if retired and key:
-            forget(database, key, retired)
+        if retired and place.key:
+            forget(database, place.key, retired)
             say(f"Forgot {', '.join(retired)}.")
         if not (rollback or bundle):
             if as_json:

@@ -11,10 +11,7 @@ from tunefarm.cli.text import say
 from tunefarm.core.errors import TunefarmError
 from tunefarm.device.onboard.detect_options import HELP, MAX_BOXES, MAX_OVERLAP, MIN_SCORE, TOP, Options
 
-commands = typer.Typer()
 
-
-@commands.command()
 def detect(
     bundle: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle of a detector.")],
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=HELP["source"])],
@@ -33,7 +30,6 @@ def detect(
     _answer(bundle, options, place)
 
 
-@commands.command()
 def classify(
     bundle: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle of a classifier.")],
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=HELP["source"])],

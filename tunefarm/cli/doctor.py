@@ -14,10 +14,7 @@ from tunefarm.cli.text import one_line, plain, print_json, say, write_file
 from tunefarm.core.address import Address
 from tunefarm.core.folders import file_stem
 
-commands = typer.Typer()
 
-
-@commands.command()
 def doctor(
     key: options.Key = None,
     tracker: options.Tracker = None,

@@ -15,8 +15,6 @@ from tunefarm.cli.options import JobName, Json, Results
 from tunefarm.cli.text import milliseconds, plain, print_json, print_table, ratio, say
 from tunefarm.core.errors import InputError
 
-commands = typer.Typer()
-
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")
 
 
@@ -49,7 +47,6 @@ def _print_kernels(graph: Mapping[str, Any]) -> None:
         print(f"The whole model took {whole_model(timing)}{simulated}. {speed_up_in_full(timing)}")
 
 
-@commands.command()
 def export(
     job: JobName,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A folder, or a .tar.gz file.")],

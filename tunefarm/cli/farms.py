@@ -4,15 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 import typer
 
 from tunefarm.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tunefarm.daemon.farms import Farm
+    from tunefarm.daemon.client import RemoteFarm
+    from tunefarm.daemon.farms import LocalFarm
 
+Farm: TypeAlias = "LocalFarm | RemoteFarm"
 Server = Annotated[
     str | None,
     typer.Option("--server", metavar="URL", help="Work through the daemon at this URL. Default: TUNEFARM_SERVER."),
@@ -28,7 +30,7 @@ def server_url(results: Path | None, server: str | None) -> str | None:
 @contextmanager
 def open_farm(
     results: Path | None, server: str | None, mode: Literal["read", "write", "create", "tidy"], attended: bool = False
-) -> Iterator["Farm"]:
+) -> Iterator[Farm]:
     """`tidy` writes even on a full disk. With `attended`, the command will stay with the jobs that it queues."""
     if url := server_url(results, server):
         from tunefarm.daemon.client import RemoteFarm

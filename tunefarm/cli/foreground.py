@@ -7,16 +7,15 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tunefarm.cli.progress import Watcher
+from tunefarm.cli.farms import Farm
+from tunefarm.cli.progress import watching
 from tunefarm.cli.text import command, say
 from tunefarm.core.errors import JobConflict, TunefarmError
 
 if TYPE_CHECKING:
     from tunefarm.core.records import JobStatus
-    from tunefarm.daemon.farms import Farm
 
 _INTERRUPTED = 130
 
@@ -26,18 +25,18 @@ def accept_ctrl_c() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def last_event(farm: "Farm", job: str) -> int:
+def last_event(farm: Farm, job: str) -> int:
     return max((event.id for event in farm.events(job, last=1)), default=0)
 
 
-def say_notes(farm: "Farm", job: str, after_event: int = 0) -> None:
+def say_notes(farm: Farm, job: str, after_event: int = 0) -> None:
     """For a job that will not be watched."""
     for event in farm.events(job, after_event):
         if event.kind == "note":
             say(event.line())
 
 
-def _pause(farm: "Farm", job: str) -> None:
+def _pause(farm: Farm, job: str) -> None:
     try:
         with suppress(JobConflict):
             farm.pause(job)
@@ -52,7 +51,7 @@ def _leave() -> NoReturn:
     os._exit(_INTERRUPTED)
 
 
-def attend(farm: "Farm", jobs: Sequence["JobStatus"], after_event: int = 0) -> list["JobStatus"]:
+def attend(farm: Farm, jobs: Sequence["JobStatus"], after_event: int = 0) -> list["JobStatus"]:
     """Each job has a thread, so that Ctrl-C never lands in the middle of its work."""
     from tunefarm.core.records import ACTIVE_STATES
 
@@ -64,14 +63,14 @@ def attend(farm: "Farm", jobs: Sequence["JobStatus"], after_event: int = 0) -> l
             say_notes(farm, job.name, after_event)
     work: list[Future[Any]] = []
     try:
-        with ExitStack() as watching:
-            watchers = [watching.enter_context(Watcher(farm, job.name, after_event, len(jobs) == 1)) for job in active]
-            for job, watcher in zip(active, watchers, strict=True):
-                work.append(threads.submit(farm.attend, job.name, stop, partial(_show, watcher), say))
+        with ExitStack() as stack:
+            updates = [stack.enter_context(watching(farm, job.name, after_event, len(jobs) == 1)) for job in active]
+            for job, update in zip(active, updates, strict=True):
+                work.append(threads.submit(farm.attend, job.name, stop, update, say))
             wait(work)
-            for driven, watcher in zip(work, watchers, strict=True):
+            for driven, update in zip(work, updates, strict=True):
                 driven.result()
-                _show(watcher)
+                update()
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         stop.set()
@@ -81,9 +80,3 @@ def attend(farm: "Farm", jobs: Sequence["JobStatus"], after_event: int = 0) -> l
             say(f"The farm is busy, so {name} may not be paused. {command('pause', name)} makes sure.")
         _leave()
     return [farm.status(job.name) for job in jobs]
-
-
-def _show(watcher: Watcher) -> None:
-    # A closed terminal or pipe is no reason to stop tuning.
-    with suppress(OSError):
-        watcher.update()

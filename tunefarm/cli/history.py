@@ -20,9 +20,6 @@ if TYPE_CHECKING:
     from tunefarm.farm.jobs.options import JobFile
     from tunefarm.farm.jobs.shared_history import SharedHistory
 
-commands = typer.Typer()
-history = typer.Typer(help="Share a job's trials: as one file, or as MetaSchedule's database.", no_args_is_help=True)
-commands.add_typer(history, name="history")
 
 _FOLDER_TOP = 4
 _WEIGHTS = Flag("FILE|URL", "The model's weights.")
@@ -38,8 +35,7 @@ _NEW_JOB = flags_of(
 )
 
 
-@history.command("export")
-def export(
+def history_export(
     job: JobName,
     output: Annotated[
         Path,
@@ -92,8 +88,7 @@ def _new_job(shared: "SharedHistory", model: str | None, flags: Given) -> "JobFi
     return state_job(model or shared.model, {**stated, **flags, "trials": 0})
 
 
-@history.command("import")
-def import_(
+def history_import(
     words: Annotated[
         list[str],
         typer.Argument(metavar="[JOB] FILE|DIR", help="What `history export` wrote. Without JOB, it makes a new job."),

@@ -8,10 +8,7 @@ import typer
 from tunefarm.cli import options
 from tunefarm.cli.text import one_line, print_json, print_table
 
-commands = typer.Typer()
 
-
-@commands.command()
 def inspect(
     path: Annotated[Path, typer.Argument(help="A bundle's folder, or any library of a current TVM.")],
     board: Annotated[str | None, typer.Option(metavar="NAME", help="Also say whether this board can run it.")] = None,

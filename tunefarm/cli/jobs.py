@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunefarm.cli.farms import Server, open_farm
+from tunefarm.cli.farms import Farm, Server, open_farm
 from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.foreground import accept_ctrl_c, attend, last_event, say_notes
 from tunefarm.cli.models import download_progress
@@ -19,9 +19,7 @@ from tunefarm.report.data.quantities import counted
 
 if TYPE_CHECKING:
     from tunefarm.core.records import JobStatus
-    from tunefarm.daemon.farms import Farm
 
-commands = typer.Typer()
 
 _LIMITS = ("trials_per_task", "early_stopping", "time_limit", "hours", "builders", "max_weights")
 _BOARDS = ("server_address", "trust_stock_servers")
@@ -52,13 +50,12 @@ def _report(statuses: Sequence["JobStatus"], as_json: bool) -> None:
         raise TunefarmError(" ".join(failed))
 
 
-def _leave_to_daemon(farm: "Farm", statuses: Sequence["JobStatus"]) -> Sequence["JobStatus"]:
+def _leave_to_daemon(farm: Farm, statuses: Sequence["JobStatus"]) -> Sequence["JobStatus"]:
     if statuses[0].state == "queued" and (note := farm.missing_daemon()):
         say(note)
     return statuses
 
 
-@commands.command()
 def submit(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A built-in name, a .cfg, an .onnx or a job .toml.")],
     flags: Annotated[Given, flags_of("tunefarm.farm.jobs.options:JobFile")],
@@ -80,7 +77,6 @@ def submit(
         _report(_leave_to_daemon(farm, statuses) if detach else attend(farm, statuses), as_json)
 
 
-@commands.command()
 def resume(
     job: JobName,
     *,
@@ -112,7 +108,6 @@ def _print_state(status: "JobStatus") -> None:
     print(plain(f"{status.name} is {status.state} at {status.trials_done} of {budget}."))
 
 
-@commands.command()
 def pause(job: JobName, results: Results = None, server: Server = None) -> None:
     """Stop a job and free its boards, until it is resumed."""
     with open_farm(results, server, "write") as farm:
@@ -120,7 +115,6 @@ def pause(job: JobName, results: Results = None, server: Server = None) -> None:
     _print_state(status)
 
 
-@commands.command()
 def cancel(job: JobName, results: Results = None, server: Server = None) -> None:
     """End a job. Its trials stay in the history, and it can still be exported."""
     with open_farm(results, server, "write") as farm:

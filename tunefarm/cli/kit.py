@@ -7,8 +7,6 @@ import typer
 
 from tunefarm.cli.text import plain, say
 
-commands = typer.Typer()
-
 _PROGRESS_STEPS = 10
 
 
@@ -17,7 +15,6 @@ def show_builds(done: int, total: int) -> None:
         say(f"Built {done} of {total}.")
 
 
-@commands.command()
 def kit(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="Where to write it.")] = Path(
         "kit.tar.gz"

@@ -3,46 +3,67 @@
 import atexit
 import errno
 import gc
-import importlib
 import inspect
 import io
 import logging
 import os
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from copy import deepcopy
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO
 
 import typer
-from typer.models import CommandInfo
 
-import tunefarm.cli
 from tunefarm.cli.flags import spread
 from tunefarm.cli.hints import carry_place
 from tunefarm.cli.text import plain, say
 from tunefarm.core.errors import InputError, TunefarmError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_COMMANDS = {
+    "jobs": ("submit", "resume", "pause", "cancel"),
+    "results": ("status", "trials", "events"),
+    "report": ("plot", "report"),
+    "compare": ("compare",),
+    "export": ("export",),
+    "inspect": ("inspect",),
+    "run": ("run",),
+    "profile": ("profile",),
+    "detect": ("detect", "classify"),
+    "accuracy": ("accuracy",),
+    "deploy": ("deploy",),
+    "models": ("models",),
+    "agent": ("agent",),
+    "network": ("tracker", "proxy", "boards"),
+    "doctor": ("doctor",),
+    "kit": ("kit",),
+    "sim": ("sim",),
+    "daemon": ("daemon", "sign-in"),
+    "tidy": ("remove", "prune"),
+    "history": ("history export", "history import"),
+    "toolchain": ("toolchain list", "toolchain install"),
+}
+"""By module, in the order of `--help`. A command's function has its name, with underscores."""
+_GROUPS = {
+    "history": "Share a job's trials: as one file, or as MetaSchedule's database.",
+    "toolchain": "The CUDA compilers on this host, and which boards they serve.",
+}
 
 
-def _commands(group: typer.Typer) -> Iterator[tuple[str, CommandInfo, Callable[..., Any]]]:
-    """Each command and its function, by the first word that runs it."""
-    for command in group.registered_commands:
-        if command.callback:
-            yield command.name or command.callback.__name__, command, command.callback
-    for inner in group.registered_groups:
-        if inner.name and inner.typer_instance:
-            yield from ((inner.name, command, function) for _, command, function in _commands(inner.typer_instance))
+def _commands() -> Iterator[tuple[list[str], Callable[..., None]]]:
+    """Each command's words, and its function."""
+    for module, names in _COMMANDS.items():
+        for name in names:
+            yield name.split(), pkgutil.resolve_name(f"tunefarm.cli.{module}:{re.sub('[ -]', '_', name)}")
 
 
 def _parameters() -> dict[str, set[str]]:
     """The names of each command's parameters. A group of commands has those of all its members."""
     found: dict[str, set[str]] = {}
-    for group in _groups():
-        for word, _, function in _commands(group):
-            found.setdefault(word, set()).update(inspect.signature(function).parameters)
+    for words, function in _commands():
+        found.setdefault(words[0], set()).update(inspect.signature(function).parameters)
     return found
 
 
@@ -62,26 +83,19 @@ def _options(
     """Those that come before a command."""
 
 
-def _groups() -> list[typer.Typer]:
-    modules = [
-        importlib.import_module(f"tunefarm.cli.{one.name}") for one in pkgutil.iter_modules(tunefarm.cli.__path__)
-    ]
-    return [module.commands for module in modules if hasattr(module, "commands")]
-
-
 def _application(only: str | None = None) -> typer.Typer:
     """With `only`, no other command can be run, and so none imports its option records."""
     app = typer.Typer(
         help="An auto-tuning farm for NVIDIA Jetson boards.", no_args_is_help=True, pretty_exceptions_enable=False
     )
     app.callback()(_options)
-    groups = _groups()
-    # Typer prepares every option of every command that it is given, which takes longer than `status` itself.
-    wanted = [group for group in groups if any(word == only for word, _, _ in _commands(group))]
-    for group in deepcopy(wanted or groups):
-        for word, command, function in _commands(group):
-            command.callback = spread(function, with_groups=only in (None, word))
+    groups = {name: typer.Typer(name=name, help=text, no_args_is_help=True) for name, text in _GROUPS.items()}
+    for group in groups.values():
         app.add_typer(group)
+    # Typer prepares every option of every command that it is given, which takes longer than `status` itself.
+    wanted = [(words, function) for words, function in _commands() if words[0] == only]
+    for words, function in wanted or _commands():
+        groups.get(words[0], app).command(words[-1])(spread(function, with_groups=only in (None, words[0])))
     return app
 
 

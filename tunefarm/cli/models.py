@@ -1,17 +1,12 @@
 """`tunefarm models`, and the progress bar for downloads of weights."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import typer
-
 from tunefarm.cli.options import Json
+from tunefarm.cli.text import print_json
 
-commands = typer.Typer()
 
-
-@commands.command()
 def models(as_json: Json = False) -> None:
     """List the built-in models."""
     from tunefarm.models.darknet.catalog import BUILT_INS
@@ -32,7 +27,7 @@ def models(as_json: Json = False) -> None:
             }
             for network, url in networks
         ]
-        print(json.dumps(rows, indent=2))
+        print_json(rows)
         return
     print(f"{'NAME':12} {'INPUT':12} {'CLASSES':>7} {'LAYERS':>6}  PUBLISHED WEIGHTS")
     for network, url in networks:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from tunefarm.boards.tvm_rpc.tracker import Queue
     from tunefarm.core.records import BoardStatus
 
-commands = typer.Typer()
 
 Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 lets boards on the network in.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
@@ -35,7 +34,6 @@ def _host_until_stopped(service: "Service", what: str) -> None:
             signal.pause()
 
 
-@commands.command()
 def tracker(host: Host = DEFAULT_TRACKER.host, port: Port = DEFAULT_TRACKER.port) -> None:
     """Run TVM's RPC tracker, which boards register with and jobs lease them from."""
     from tunefarm.boards.tvm_rpc.services import start_tracker
@@ -43,7 +41,6 @@ def tracker(host: Host = DEFAULT_TRACKER.host, port: Port = DEFAULT_TRACKER.port
     _host_until_stopped(start_tracker(Address(host, port), say), "The tracker")
 
 
-@commands.command()
 def proxy(host: Host = DEFAULT_TRACKER.host, port: Port = 9090, tracker: options.Tracker = None) -> None:
     """Run TVM's RPC proxy, for boards that this host cannot reach, such as those behind NAT."""
     from tunefarm.boards.tvm_rpc.services import start_proxy
@@ -53,7 +50,6 @@ def proxy(host: Host = DEFAULT_TRACKER.host, port: Port = 9090, tracker: options
     _host_until_stopped(start_proxy(Address(host, port), address, say), f"The proxy for the tracker at {address}")
 
 
-@commands.command()
 def boards(
     tracker: options.Tracker = None,
     results: options.Results = None,

@@ -3,15 +3,10 @@
 from contextlib import closing
 from dataclasses import replace
 
-import typer
-
 from tunefarm.cli import options
 from tunefarm.cli.text import plain, print_json, say
 
-commands = typer.Typer()
 
-
-@commands.command()
 def profile(folder: options.BundleFolder, place: options.Boards = None, as_json: options.Json = False) -> None:
     """Show each kernel's time inside the whole model, what bounds it, and the energy of a frame."""
     from tunefarm.bundle import loaded_here, read_graph

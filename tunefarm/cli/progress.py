@@ -2,15 +2,17 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING
 
+from tunefarm.cli.farms import Farm
 from tunefarm.cli.text import console, duration, milliseconds, one_line
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from tunefarm.core.records import JobStatus
-    from tunefarm.daemon.farms import Farm
 
 _LINE_EVERY_S = 10.0
 
@@ -43,42 +45,38 @@ def _display(status: "JobStatus") -> "RenderableType":
     return grid
 
 
-class Watcher:
-    """Draws only when `update` is called: a timer of its own would disturb a board that shares this machine."""
+@contextmanager
+def watching(farm: Farm, job: str, after_event: int, alone: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function that shows the news. A timer of its own would disturb a board that shares this machine.
 
-    def __init__(self, farm: "Farm", job: str, after_event: int = 0, alone: bool = True) -> None:
-        """One that is not `alone` prints plain lines, with its job's name."""
-        from rich.live import Live
+    A job that is not `alone` gets plain lines, with its name.
+    """
+    from rich.live import Live
 
-        self._farm, self._job, self._after_event = farm, job, after_event
-        self._line, self._line_at = "", -_LINE_EVERY_S
-        self._console = console(sys.stderr)
-        self._prefix = "" if alone else f"{one_line(job)}: "
-        on_terminal = alone and sys.stderr.isatty() and not self._console.is_dumb_terminal
-        self._live = Live(console=self._console, auto_refresh=False, transient=True) if on_terminal else None
+    output = console(sys.stderr)
+    live = Live(console=output, auto_refresh=False, transient=True)
+    is_live = alone and sys.stderr.isatty() and not output.is_dumb_terminal
+    prefix = "" if alone else f"{one_line(job)}: "
+    shown, shown_at = "", -_LINE_EVERY_S
 
-    def __enter__(self) -> Self:
-        if self._live:
-            self._live.start()
-        return self
+    def show(at: float, line: str) -> None:
+        output.print(f"{time.strftime('%H:%M:%S', time.localtime(at))} {prefix}{line}", soft_wrap=True)
 
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._live.stop()
+    def update() -> None:
+        nonlocal after_event, shown, shown_at
+        # A closed terminal or pipe is no reason to stop tuning.
+        with suppress(OSError):
+            status = farm.status(job)
+            for event in farm.events(job, after_event):
+                after_event = event.id
+                if event.kind not in ("queued", "paused", "done", "failed", "cancelled"):
+                    show(event.at, one_line(event.line()))
+            line = progress_line(status)
+            if is_live:
+                live.update(_display(status), refresh=True)
+            elif line != shown and time.monotonic() >= shown_at + _LINE_EVERY_S:
+                shown, shown_at = line, time.monotonic()
+                show(time.time(), line)
 
-    def update(self) -> "JobStatus":
-        status = self._farm.status(self._job)
-        for event in self._farm.events(self._job, self._after_event):
-            self._after_event = event.id
-            if event.kind not in ("queued", "paused", "done", "failed", "cancelled"):
-                self._print(event.at, one_line(event.line()))
-        line = progress_line(status)
-        if self._live:
-            self._live.update(_display(status), refresh=True)
-        elif line != self._line and time.monotonic() >= self._line_at + _LINE_EVERY_S:
-            self._line, self._line_at = line, time.monotonic()
-            self._print(time.time(), line)
-        return status
-
-    def _print(self, at: float, line: str) -> None:
-        self._console.print(f"{time.strftime('%H:%M:%S', time.localtime(at))} {self._prefix}{line}", soft_wrap=True)
+    with live if is_live else nullcontext():
+        yield update

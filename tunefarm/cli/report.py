@@ -11,8 +11,6 @@ from tunefarm.cli.text import plain, write_file
 from tunefarm.core.staging import is_stream
 from tunefarm.report.plots.formats import FigureFormat
 
-commands = typer.Typer()
-
 
 def _write(path: Path, content: bytes) -> None:
     write_file(path, content, "Choose another place with -o.")
@@ -20,7 +18,6 @@ def _write(path: Path, content: bytes) -> None:
         print(plain(str(path)))
 
 
-@commands.command()
 def plot(
     jobs: Annotated[list[str], typer.Argument(metavar="JOB...", help="A job's name or id; several, to compare them.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write.")] = Path("plots"),
@@ -35,7 +32,6 @@ def plot(
         _write(output / name, content)
 
 
-@commands.command()
 def report(
     job: JobName,
     output: Annotated[

@@ -18,7 +18,6 @@ from tunefarm.cli.text import duration, milliseconds, one_line, plain, print_jso
 if TYPE_CHECKING:
     from tunefarm.core.records import JobStatus
 
-commands = typer.Typer()
 
 AnyJob = Annotated[str | None, typer.Argument(metavar="[JOB]", help="A job's name or id. Default: every job.")]
 
@@ -112,7 +111,6 @@ def _print_jobs(jobs: Sequence["JobStatus"]) -> None:
     print_table(("id", "job", "state", "model", "key", *numbers, "note"), rows, ("id", *numbers))
 
 
-@commands.command()
 def status(job: AnyJob = None, as_json: Json = False, results: Results = None, server: Server = None) -> None:
     """Show the jobs, or one job with its tasks."""
     with open_farm(results, server, "read") as farm:
@@ -152,7 +150,6 @@ def _write_json(rows: Iterable[Mapping[str, Any]]) -> None:
     sys.stdout.write("\n]\n")
 
 
-@commands.command()
 def trials(
     job: JobName,
     format_: Annotated[TrialFormat, typer.Option("--format", case_sensitive=False)] = TrialFormat.JSON,
@@ -167,7 +164,6 @@ def trials(
         (_write_csv if format_ == TrialFormat.CSV else _write_json)(farm.trials(job, all_kinds))
 
 
-@commands.command()
 def events(
     job: AnyJob = None,
     last: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many of the newest to show.")] = 100,

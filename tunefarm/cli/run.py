@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from tunefarm.core.arrays import Array
     from tunefarm.core.runner import Board, BundleRun
 
-commands = typer.Typer()
-
 
 def _run_here(folder: Path, inputs: dict[str, "Array"], repeat: int) -> "BundleRun":
     from tunefarm.bundle import loaded_here
@@ -34,7 +32,6 @@ def _run_there(place: "Place", folder: Path, inputs: dict[str, "Array"], repeat:
         return runner.run_bundle(folder, inputs, repeat, energy=True), runner.board
 
 
-@commands.command()
 def run(
     folder: options.BundleFolder,
     inputs: Annotated[

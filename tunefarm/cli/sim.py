@@ -13,8 +13,6 @@ import typer
 from tunefarm.cli import options
 from tunefarm.core.errors import InputError, TunefarmError
 
-commands = typer.Typer()
-
 
 def _agent_command(
     folder: Path, python: str | None, key: str, tracker: str | None, proxy: str | None, port: int | None
@@ -37,7 +35,6 @@ def _agent_command(
     return [interpreter, str(agent), f"--key={key}", way, *([f"--port={port}"] if port else [])]
 
 
-@commands.command()
 def sim(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Run this as on the board, and no agent.")

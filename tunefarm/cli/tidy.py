@@ -12,8 +12,6 @@ from tunefarm.cli.options import JobName, Json, Results
 from tunefarm.cli.text import one_line, plain, print_json, say
 from tunefarm.core.errors import InputError
 
-commands = typer.Typer()
-
 
 def _size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count:,} bytes"
@@ -31,7 +29,6 @@ def _confirmed(job: str, results: Path | None, server: str | None) -> str:
     return str(status.id)
 
 
-@commands.command()
 def remove(
     job: JobName,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
@@ -61,7 +58,6 @@ def remove(
     say("`tunefarm prune` shrinks the database.")
 
 
-@commands.command()
 def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would delete and free.")] = False,
     as_json: Json = False,

@@ -9,10 +9,6 @@ from tunefarm.cli import options
 from tunefarm.cli.text import print_json, print_table, say
 from tunefarm.core.errors import InputError
 
-commands = typer.Typer()
-toolchain = typer.Typer(help="The CUDA compilers on this host, and which boards they serve.", no_args_is_help=True)
-commands.add_typer(toolchain, name="toolchain")
-
 
 def _served_boards() -> list[dict[str, Any]]:
     from tunefarm.boards.catalog.jetsons import JETSONS
@@ -39,8 +35,7 @@ def _served_boards() -> list[dict[str, Any]]:
     return boards
 
 
-@toolchain.command("list")
-def list_toolchains(as_json: options.Json = False) -> None:
+def toolchain_list(as_json: options.Json = False) -> None:
     """Show the compilers that were found, and the route by which each board gets its code."""
     from tunefarm.compiler.cuda.toolchains import find_tools
     from tunefarm.target.gpu_code import dotted
@@ -72,8 +67,7 @@ def list_toolchains(as_json: options.Json = False) -> None:
         print("\n".join(f"  tunefarm toolchain install {version}" for version in missing))
 
 
-@toolchain.command()
-def install(
+def toolchain_install(
     target: Annotated[
         str, typer.Argument(metavar="[CUDA or BOARD]", help="The board's CUDA release, such as 10.2, or its profile.")
     ] = "jetson-nano",

@@ -19,8 +19,8 @@ from tunefarm.core.errors import InputError, JobConflict, StoreUnavailable, Tune
 from tunefarm.core.precision import Precision
 from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, JobStatus
 from tunefarm.core.settings import JobSettings
-from tunefarm.daemon import dashboard
 from tunefarm.daemon.answers import WARNINGS_HEADER, Health, Problem, TrialPage
+from tunefarm.daemon.dashboard.routes import router
 from tunefarm.daemon.farms import LocalFarm, trial_kinds
 from tunefarm.daemon.fields import refuse_unread_fields
 from tunefarm.daemon.once import Once
@@ -235,7 +235,7 @@ def application(database: Database, config: DaemonConfig) -> FastAPI:
             dependencies=[Depends(refuse_unread_fields)],
             responses={"4XX": {"model": Problem}},
         )
-    app.include_router(dashboard.router(database.folder))
+    app.include_router(router(database.folder))
     app.add_exception_handler(TunefarmError, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     return app

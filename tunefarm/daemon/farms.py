@@ -1,11 +1,11 @@
-"""A farm's jobs by name, alike whether its results folder is here or behind a daemon."""
+"""A results folder's jobs by name. `RemoteFarm` has the same methods, for a folder behind a daemon."""
 
 import importlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunefarm.core.address import Address
 from tunefarm.core.records import BoardStatus, Event, JobStatus, TrialKind
@@ -28,62 +28,6 @@ Progress = Callable[[int, int | None], None] | None
 """Is told how many bytes of a download of weights have come, and of how many."""
 
 
-class Farm(Protocol):
-    patience_s: ClassVar[float]
-    """How long Ctrl-C waits for a pause."""
-
-    def statuses(self) -> list[JobStatus]: ...
-
-    def status(self, job: str) -> JobStatus: ...
-
-    def trials(self, job: str, all_kinds: bool = False) -> Iterator[Mapping[str, Any]]: ...
-
-    def events(self, job: str | None = None, after_id: int = 0, last: int | None = None) -> list[Event]: ...
-
-    def boards(self, tracker: Address | None = None) -> list[BoardStatus]:
-        """With `tracker`, their states are the present ones even if no daemon watches them."""
-
-    def figures(self, jobs: Sequence[str], file_format: FigureFormat) -> dict[str, bytes]:
-        """By file name."""
-
-    def report(self, job: str) -> bytes: ...
-
-    def pause(self, job: str) -> JobStatus: ...
-
-    def cancel(self, job: str) -> JobStatus: ...
-
-    def resume(self, job: str, changes: Mapping[str, Any], retarget: bool = False) -> JobStatus:
-        """Queues the job."""
-
-    def submit(
-        self, jobs: Sequence["JobFile"], shared: "SharedHistory | None" = None, progress: Progress = None
-    ) -> list[JobStatus]:
-        """Queues new jobs, which measure the `shared` trials first."""
-
-    def import_history(self, job: str, shared: "SharedHistory") -> JobStatus:
-        """Queues the job to measure these trials, outside its budget."""
-
-    def attend(
-        self, job: str, stop: threading.Event, on_progress: Callable[[], None], say: Callable[[str], None]
-    ) -> None:
-        """Sees that a queued job runs, and returns when it has ended or `stop` is set."""
-
-    def missing_daemon(self) -> str | None:
-        """A note if nothing will start a queued job that is not attended."""
-
-    def export(self, job: str, folder: Path, options: "ExportOptions", progress: Progress = None) -> list[str]:
-        """Writes the job's bundle, and gives the warnings."""
-
-    def metaschedule(self, job: str, folder: Path, top: int, weights: str | None, progress: Progress = None) -> None:
-        """Writes each task's `top` best trials into a new folder, as MetaSchedule's database."""
-
-    def remove(self, job: str) -> Removal: ...
-
-    def prune(self, dry_run: bool = False) -> Pruning: ...
-
-    def history(self, job: str, top: int | None = None) -> "SharedHistory": ...
-
-
 def trial_kinds(all_kinds: bool) -> tuple[TrialKind, ...]:
     return tuple(TrialKind) if all_kinds else (TrialKind.SEARCH,)
 
@@ -93,6 +37,7 @@ class LocalFarm:
     """A results folder. Each method imports what only it needs, so that `status` does not wait for that."""
 
     patience_s: ClassVar[float] = 1.2
+    """How long Ctrl-C waits for a pause."""
     database: Database
     attended: bool = False
     """The caller will attend the jobs that it queues, so a daemon leaves them alone for a few seconds."""
@@ -118,6 +63,7 @@ class LocalFarm:
         return list_events(self.database, job_id, after_id, last)
 
     def boards(self, tracker: Address | None = None) -> list[BoardStatus]:
+        """With `tracker`, their states are the present ones even if no daemon watches them."""
         from tunefarm.daemon.board_states import true_states
 
         return list_boards(self.database, true_states(self.database, [tracker]) if tracker else {})
@@ -155,6 +101,7 @@ class LocalFarm:
     def submit(
         self, jobs: Sequence["JobFile"], shared: "SharedHistory | None" = None, progress: Progress = None
     ) -> list[JobStatus]:
+        """Queues new jobs, which measure the `shared` trials first."""
         from tunefarm.farm.jobs.job_file import settle
         from tunefarm.farm.jobs.submit import checked_name, create_job
 
@@ -170,6 +117,7 @@ class LocalFarm:
         return [job_status(self.database, job) for job in made]
 
     def import_history(self, job: str, shared: "SharedHistory") -> JobStatus:
+        """Queues the job to measure these trials, outside its budget."""
         from tunefarm.farm.jobs import control
         from tunefarm.farm.jobs.interchange import suggestions_for
 
@@ -181,16 +129,19 @@ class LocalFarm:
     def attend(
         self, job: str, stop: threading.Event, on_progress: Callable[[], None], say: Callable[[str], None]
     ) -> None:
+        """Sees that a queued job runs, and returns when it has ended or `stop` is set."""
         from tunefarm.farm.jobs.driver import drive
 
         drive(self.database, find_job(self.database, job), stop=stop, on_progress=on_progress)
 
     def missing_daemon(self) -> str | None:
+        """A note if nothing will start a queued job that is not attended."""
         if daemon_runs(self.database.folder):
             return None
         return f"No daemon is running on {self.database.folder}. The job starts when `tunefarm daemon` does."
 
     def export(self, job: str, folder: Path, options: "ExportOptions", progress: Progress = None) -> list[str]:
+        """Writes the job's bundle, and gives the warnings."""
         from tunefarm.farm.jobs.export import export_job
 
         return export_job(self.database, find_job(self.database, job), folder, options, progress)

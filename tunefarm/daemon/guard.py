@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunefarm.daemon.access import Access
-from tunefarm.daemon.dashboard import ASSETS, signed_out_page
+from tunefarm.daemon.dashboard.routes import ASSETS, signed_out_page
 from tunefarm.daemon.handshake import CODE_PATH, HANDSHAKE_PATH, same_secret
 
 _PLAIN_BODY_BYTES = 1 << 20
