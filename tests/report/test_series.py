@@ -46,12 +46,11 @@ def test_timings_from_before_a_retarget_stay_out_of_the_curve(history):
     assert "leave out 3 trials" in findings.on_trust(job)[-1]
 
 
-def test_a_lucky_first_timing_is_pointed_out(history, database):
+def test_the_curve_never_passes_the_sum_that_status_gives(history, database):
     history.defaults().trial("a", 2)
     history.time_again("a", {int(history.read().trials["id"].iloc[-1]): 7})
     job = history.read()
     assert (curve(job)[-1], job.status.latency_ms) == ([1, 15], 15)
-    assert any("+50.0%" in sentence and "noisy" in sentence for sentence in findings.on_trust(job))
 
 
 @pytest.mark.parametrize(
@@ -73,13 +72,6 @@ def test_scattered_samples_are_pointed_out(history, samples_ms, spread, noisy):
     history.trial("a", 10, samples_ms=samples_ms)
     text = " ".join(findings.on_trust(history.read()))
     assert f"differed by {spread}" in text and ("too noisy" in text) == noisy
-
-
-def test_knowing_only_the_size_of_a_task_earns_no_rank_correlation(history):
-    for step in range(1, 6):
-        history.trial("a", 100 + step, predicted_ms=100 - step)
-        history.trial("b", 1 + step / 10, predicted_ms=1 - step / 10)
-    assert series.rank_correlation(series.predictions(history.read())) == pytest.approx(-1)
 
 
 def test_spans_follow_the_states_and_find_a_killed_process(history):

@@ -12,8 +12,6 @@ from tunefarm.core.records import TrialKind
 from tunefarm.core.tuning import Outcome
 from tunefarm.report.data.results import JobResults
 
-_FEWEST_TO_RANK = 5
-
 
 def own_trials(job: JobResults) -> pd.DataFrame:
     """Without those from before a `--retarget`, or of an older revision, whose timings are of other code."""
@@ -66,12 +64,6 @@ def model_curve(trials: pd.DataFrame, tasks: pd.DataFrame) -> pd.DataFrame:
     return trials.assign(model_ms=total_ms).dropna(subset="model_ms")
 
 
-def first_timings_ms(job: JobResults) -> float:
-    """The sum of kernels by each task's fastest first timing."""
-    fastest_ms = job.tasks["workload"].map(own_trials(job).groupby("workload")["latency_ms"].min())
-    return float((job.tasks["weight"] * fastest_ms.astype(float).fillna(job.tasks["best_ms"])).sum())
-
-
 def corners(curve: pd.DataFrame) -> pd.DataFrame:
     """The rows that a step line needs: the first, each gain, and the last."""
     keep = np.array(curve["model_ms"].diff() != 0)
@@ -106,16 +98,6 @@ def predictions(job: JobResults) -> pd.DataFrame:
     return trials[(trials["predicted"] > 0) & (trials["measured"] > 0)]
 
 
-def rank_correlation(predicted: pd.DataFrame) -> float | None:
-    """Spearman's, within each task, averaged over the tasks by their number of trials."""
-    scores, counts = [], []
-    for _, task in predicted.groupby("workload"):
-        if len(task) >= _FEWEST_TO_RANK and task["predicted"].nunique() > 1 and task["measured"].nunique() > 1:
-            scores.append(task["predicted"].rank().corr(task["measured"].rank()))
-            counts.append(len(task))
-    return float(np.average(scores, weights=counts)) if scores else None
-
-
 def sample_spreads(job: JobResults) -> "pd.Series[float]":
     """For each trial that was timed more than once: its samples' range over their mean."""
     repeated = (samples for samples in own_trials(job)["samples_ms"] if len(samples) > 1 and min(samples) > 0)
@@ -147,7 +129,6 @@ def board_summary(job: JobResults) -> pd.DataFrame:
         {
             **{name: column.reindex(names, fill_value=0) for name, column in counts.items()},
             "max_temp_c": trials["temp_c"].max().reindex(names),
-            "drift": trials["drift"].median().reindex(names),
             "last_fault": faults["message"].last().reindex(names).fillna(""),
         }
     )

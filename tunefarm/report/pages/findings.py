@@ -34,25 +34,6 @@ def on_time(job: JobResults) -> list[str]:
     return found or ["The job has done no work yet."]
 
 
-def _on_retiming(job: JobResults) -> list[str]:
-    latency_ms = job.status.latency_ms
-    if latency_ms is None:
-        return []
-    first_ms = series.first_timings_ms(job)
-    change = latency_ms / first_ms - 1
-    if abs(change) < 0.005:
-        return []
-    if change < 0:
-        cause = "kernels gained more inside the model, or another job on this device found better ones"
-    else:
-        cause = "a kernel counts only with what it clearly gains, beside its incumbent and then inside the model"
-    first = number(first_ms, " ms")
-    text = f"The sum of kernels is {change:+.1%} against that of the fastest first timings, {first}: {cause}."
-    return [
-        text + (" So large a gap means noisy timings: is the board busy with other work?" if change > _NOISY else "")
-    ]
-
-
 def on_trust(job: JobResults) -> list[str]:
     status, trials = job.status, series.own_trials(job)
     if job.trials.empty and status.latency_ms is None:
@@ -71,7 +52,6 @@ def on_trust(job: JobResults) -> list[str]:
         found.append(verdicts.speed_up_in_full(status))
     else:
         found.append("The whole model has not been timed on the board, so the latency is a sum of kernels.")
-    found += _on_retiming(job)
     if not (spreads := series.sample_spreads(job)).empty:
         found.append(
             f"A trial's repeated timings differed by {spreads.median():.1%} in the median, "

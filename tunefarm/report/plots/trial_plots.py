@@ -40,7 +40,7 @@ _BY_AGE = ListedColormap(colormaps["viridis"](np.linspace(0.8, 0, 64)))
 _MARKS: dict[str, dict[str, Any]] = {
     "trial": {"color": style.SKY, "marker": "o", "linestyle": "", "markeredgewidth": 0},
     "best so far": {"color": style.BLUE, "linewidth": 1.8, "drawstyle": "steps-post"},
-    "chosen, timed again": {"color": style.GREEN, "marker": "D", "linestyle": "", "markersize": 5},
+    "chosen": {"color": style.GREEN, "marker": "D", "linestyle": "", "markersize": 5},
     "default schedule": {"color": style.GREY, "linewidth": 1, "linestyle": "--"},
     "failed (no latency)": {"color": style.RED, "marker": "x", "linestyle": "", "markersize": 4},
 }
@@ -74,7 +74,7 @@ def _draw_task(ax: Axes, job: JobResults, task: Mapping[Any, Any]) -> None:
     if task["baseline_ms"] > 0:
         ax.axhline(task["baseline_ms"], **_MARKS["default schedule"])
     if not math.isclose(task["best_ms"], curve["best_ms"].iloc[-1]):
-        ax.plot(last, task["best_ms"], **_MARKS["chosen, timed again"])
+        ax.plot(last, task["best_ms"], **_MARKS["chosen"])
     shown_ms = [*timed["latency_ms"], task["baseline_ms"], task["best_ms"]]
     low, high = float(np.nanmin(shown_ms)), float(np.nanmax(shown_ms))
     ratio = max(high / low, 1.5)
@@ -157,7 +157,7 @@ def plot_predictions(job: JobResults, *, ax: Axes | None = None) -> Axes:
     """What the cost model predicted for each trial, before it ran, against what the board measured."""
     ax = ax or style.new_axes()
     predicted = series.predictions(job)
-    score = series.rank_correlation(predicted)
+    score = job.status.rank_correlation
     ranked = "" if score is None else f": rank correlation {score:.2f} within a task"
     style.heading(ax, f"Predicted against measured{ranked}", style.caption(job.status))
     if predicted.empty:
