@@ -1,5 +1,6 @@
 import sqlite3
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -68,9 +69,10 @@ def test_what_is_stored_comes_back_whole(database):
     stored = Trial(job.id, "w", TrialKind.SEARCH, Schedule("v", {"n": 1}, 3), Outcome.OK, **details)
     trial_id = trials.add_trial(database, stored, DEVICE, code)
     with database.reading() as connection:
-        found = trials.decode_trial(connection.execute(schema.trials.select()).one())
-    assert {name: getattr(found, name) for name in details} == details
-    assert (found.schedule, kept_code(database, trial_id)) == (stored.schedule, code)
+        row = connection.execute(schema.trials.select()).one()
+    assert (row.samples_ms, zlib.decompress(row.trace), row.phases_s) == ([1.0, 2.0], b"[1]", {"build": 0.5})
+    assert (Sensors(**row.sensors), Resources(**row.resources)) == (stored.sensors, stored.resources)
+    assert (Schedule(row.variant, row.knobs, row.revision), kept_code(database, trial_id)) == (stored.schedule, code)
 
 
 def test_status_weighs_tasks_and_reports_the_last_quarter(database):

@@ -50,7 +50,7 @@ def download(link: str, check_size: SizeCheck, limit_bytes: int, progress: Progr
     return path
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -69,7 +69,7 @@ class _Transfer:
         self.check_size, self.limit_bytes, self.progress = check_size, limit_bytes, progress
 
     def complete(self, digest: str) -> None:
-        if digest and self.path.exists() and _sha256(self.path) == digest:
+        if digest and self.path.exists() and sha256_of(self.path) == digest:
             return
         # Without a checksum, only the server can say whether the same URL still means the same weights.
         cached = self.path.exists() and not digest
@@ -145,7 +145,7 @@ class _Transfer:
         with self.part.open("rb") as file:
             self.check_size(self.part.stat().st_size, file.read(256), self.shown)
             os.fsync(file.fileno())
-        if digest and (found := _sha256(self.part)) != digest:
+        if digest and (found := sha256_of(self.part)) != digest:
             raise InputError(f"{self.shown} has the SHA-256 {found}, not {digest}. It is another file, or damaged.")
         self.part.replace(self.path)
         Path(f"{self.part}.version").replace(f"{self.path}.version")

@@ -1,6 +1,5 @@
 """From what the user named to a model, and to copies of its files."""
 
-import hashlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from tunefarm.models.darknet.cfg import read_cfg
 from tunefarm.models.darknet.network import Network
 from tunefarm.models.darknet.reader import build_network
 from tunefarm.models.darknet.weights import read_weights
-from tunefarm.models.download import Progress, download
+from tunefarm.models.download import Progress, download, sha256_of
 from tunefarm.models.ends import as_text, with_darknet_ends, with_onnx_ends
 from tunefarm.models.onnx_files.reader import check_same_network, load_onnx, read_whole, whole_file
 from tunefarm.models.options import PUBLISHED, is_download, is_url
@@ -43,11 +42,8 @@ def with_local_weights(spec: ModelSpec, base: Path = Path(), progress: Progress 
 
 
 def _from_files(model: Model, *paths: Path) -> Model:
-    def source(path: Path) -> SourceFile:
-        with path.open("rb") as file:
-            return SourceFile(as_text(path.name), hashlib.file_digest(file, "sha256").hexdigest())
-
-    return replace(model, ends=replace(model.ends, sources=tuple(map(source, paths))))
+    sources = tuple(SourceFile(as_text(path.name), sha256_of(path)) for path in paths)
+    return replace(model, ends=replace(model.ends, sources=sources))
 
 
 def keep_model(spec: ModelSpec, folder: Path, *, progress: Progress | None = None) -> ModelSpec:
@@ -64,9 +60,11 @@ def keep_model(spec: ModelSpec, folder: Path, *, progress: Progress | None = Non
         kept = replace(spec, source=source.name, weights=f"{network.name}.weights" if weights else None)
         if weights:
             read_weights(weights, network.layout)
-            _copy(weights, folder / f"{network.name}.weights")
+        folder.mkdir(parents=True, exist_ok=True)
+        if weights:
+            shutil.copyfile(weights, folder / f"{network.name}.weights")
         if spec.source not in BUILT_INS:
-            _copy(source, folder / source.name)
+            shutil.copyfile(source, folder / source.name)
     except OSError as error:
         raise TunefarmError(f"The model cannot be copied into {folder}: {error.strerror}.") from error
     return kept
@@ -82,12 +80,6 @@ def _retrained_file(source: Path, weights: Path) -> bytes:
     retrained.metadata_props.extend(lost)
     data: bytes = retrained.SerializeToString()
     return data
-
-
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if not (target.exists() and target.samefile(source)):
-        shutil.copyfile(source, target)
 
 
 def _path(text: str, base: Path) -> Path:

@@ -13,7 +13,6 @@ from tunefarm.bundle import host_runtime
 from tunefarm.core.arrays import Array, unit_values
 from tunefarm.core.ends import Preprocessing
 from tunefarm.device.onboard import Port
-from tunefarm.device.onboard.ends import input_size
 from tunefarm.device.onboard.pictures import Fit
 
 _DISCS = 600
@@ -69,9 +68,3 @@ def scenes(height: int, width: int) -> dict[str, Array]:
 def as_input(pixels: Array, picture: Preprocessing, port: Port) -> Array:
     """A picture of BGR bytes as the model's input, by the runtime's own preprocessing."""
     return Fit(host_runtime(), asdict(picture), port, pixels.shape).prepare(pixels)
-
-
-def scene_inputs(picture: Preprocessing, port: Port) -> dict[str, Array]:
-    """The model's input for each built-in picture."""
-    height, width = input_size(picture.layout, port.shape)
-    return {name: as_input(pixels, picture, port) for name, pixels in scenes(height, width).items()}

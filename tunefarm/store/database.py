@@ -115,19 +115,17 @@ class Database:
         """One consistent view, which never blocks a writer."""
         return self._transaction("BEGIN")
 
-    def writing(self) -> AbstractContextManager[Connection]:
-        # Taking the write lock first lets SQLite wait for it; a reader that turns writer fails at once.
-        return self._transaction("BEGIN IMMEDIATE")
-
     @contextmanager
-    def atomically(self) -> Iterator[Connection]:
+    def writing(self) -> Iterator[Connection]:
         """One transaction, which all that this thread reads and writes within the block joins."""
-        with self.writing() as connection:
+        outer = getattr(self._in_thread, "connection", None)
+        # Taking the write lock first lets SQLite wait for it; a reader that turns writer fails at once.
+        with self._transaction("BEGIN IMMEDIATE") as connection:
             self._in_thread.connection = connection
             try:
                 yield connection
             finally:
-                self._in_thread.connection = None
+                self._in_thread.connection = outer
 
     def outside_transaction(self, statement: str) -> None:
         """For what SQLite refuses inside one, such as VACUUM."""

@@ -14,7 +14,7 @@ from tunefarm.core.device import Device
 from tunefarm.core.records import BoardStatus
 from tunefarm.core.runner import Board
 from tunefarm.store.database import Database
-from tunefarm.store.events import append_event
+from tunefarm.store.events import log_event
 from tunefarm.store.ownership import is_owned
 from tunefarm.store.schema import boards, devices, jobs, trials
 
@@ -73,7 +73,7 @@ def note_board(
         add_device(connection, board.device)
         connection.execute(statement.on_conflict_do_update(index_elements=["identity"], set_=values, where=condition))
         if event:
-            append_event(connection, job_id, *event, board=board.identity)
+            log_event(database, job_id, *event, board=board.identity)
 
 
 def list_boards(database: Database, newer_states: Mapping[Sighting, str] | None = None) -> list[BoardStatus]:

@@ -2,27 +2,24 @@
 
 import time
 
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import insert, select
 
 from tunefarm.core.records import Event
 from tunefarm.store.database import Database
 from tunefarm.store.schema import boards, events, jobs
 
 
-def append_event(connection: Connection, job_id: int | None, kind: str, message: str, board: str | None = None) -> None:
-    connection.execute(insert(events).values(job_id=job_id, board=board, at=time.time(), kind=kind, message=message))
-
-
-def log_event(database: Database, job_id: int | None, kind: str, message: str) -> None:
+def log_event(database: Database, job_id: int | None, kind: str, message: str, board: str | None = None) -> None:
+    values = {"job_id": job_id, "board": board, "kind": kind, "message": message}
     with database.writing() as connection:
-        append_event(connection, job_id, kind, message)
+        connection.execute(insert(events).values(**values, at=time.time()))
 
 
-def note_once(database: Database, job_id: int, message: str) -> None:
+def note_once(database: Database, job_id: int, message: str, kind: str = "note") -> None:
     said = select(events.c.id).where(events.c.job_id == job_id, events.c.message == message)
     with database.writing() as connection:
         if not connection.execute(said).first():
-            append_event(connection, job_id, "note", message)
+            log_event(database, job_id, kind, message)
 
 
 def list_events(

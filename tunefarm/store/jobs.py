@@ -17,8 +17,8 @@ from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.store.database import Database
 from tunefarm.store.devices import add_device, decode_device
-from tunefarm.store.events import append_event
-from tunefarm.store.schema import REMOVED, events, jobs, plans, results, tasks
+from tunefarm.store.events import log_event, note_once
+from tunefarm.store.schema import REMOVED, jobs, plans, results, tasks
 from tunefarm.store.standings import trials_by_task
 
 
@@ -91,10 +91,9 @@ def add_job(
             "revisions": dict(revisions or {}),
         }
         job_id = connection.execute(insert(jobs).values(values)).lastrowid
-        row = connection.execute(select(jobs).where(jobs.c.id == job_id)).one()
-        _put_tasks(connection, row.id, job_tasks)
-        append_event(connection, row.id, state, "Submitted.")
-        return _job(database, row)
+        _put_tasks(connection, job_id, job_tasks)
+        log_event(database, job_id, state, "Submitted.")
+        return find_job(database, job_id)
 
 
 def list_jobs(database: Database, states: Collection[JobState] = tuple(JobState)) -> list[Job]:
@@ -140,10 +139,9 @@ def set_tasks(database: Database, job_id: int, called: Sequence[Task], plan: str
         moved_back = {"weight": 0, "position": tasks.c.position + len(called)}
         connection.execute(update(tasks).where(tasks.c.job_id == job_id).values(moved_back))
         _put_tasks(connection, job_id, called)
-        connection.execute(update(plans).where(plans.c.job_id == job_id).values(plan=plan))
-        job = _job(database, connection.execute(select(jobs).where(jobs.c.id == job_id)).one())
-        budget = budget_for(connection, job_id, job.settings)
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(trials_budget=budget))
+        set_plan(database, job_id, plan)
+        settings = find_job(database, job_id).settings
+        _update(database, job_id, trials_budget=budget_for(connection, job_id, settings))
 
 
 def budget_for(connection: Connection, job_id: int, settings: JobSettings) -> int:
@@ -161,15 +159,10 @@ def job_plan(database: Database, job_id: int) -> str | None:
         return connection.execute(select(plans.c.plan).where(plans.c.job_id == job_id)).scalar()
 
 
-def add_plan(database: Database, job_id: int, plan: str) -> None:
-    with database.writing() as connection:
-        connection.execute(insert(plans).values(job_id=job_id, plan=plan))
-
-
 def set_plan(database: Database, job_id: int, plan: str) -> None:
-    """For one that calls the same tasks as before."""
+    """It must call the job's tasks as they stand."""
     with database.writing() as connection:
-        connection.execute(update(plans).where(plans.c.job_id == job_id).values(plan=plan))
+        connection.execute(insert(plans).prefix_with("OR REPLACE").values(job_id=job_id, plan=plan))
 
 
 def set_state(
@@ -189,8 +182,8 @@ def set_state(
         if row.state not in only_from:
             return False
         if (row.state, row.reason) != (state, reason):
-            connection.execute(update(jobs).where(jobs.c.id == job_id).values(state=state, reason=reason))
-            append_event(connection, job_id, state, f"{reason}\n{details}".strip() or f"{state.capitalize()}.")
+            _update(database, job_id, state=state, reason=reason)
+            log_event(database, job_id, state, f"{reason}\n{details}".strip() or f"{state.capitalize()}.")
         return True
 
 
@@ -202,23 +195,20 @@ def _update(database: Database, job_id: int, **values: Any) -> None:
 def set_device(database: Database, job_id: int, device: Device) -> None:
     with database.writing() as connection:
         add_device(connection, device)
-        values = {"device": device.key, "target": asdict(device)}
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+        _update(database, job_id, device=device.key, target=asdict(device))
 
 
 def reopen(database: Database, job_id: int, settings: JobSettings, trials_budget: int) -> None:
     """Readies a job for more work under these settings. Its result stands, and its state is the caller's to change."""
-    values = {"settings": settings.model_dump(mode="json"), "trials_budget": trials_budget, "crashes": 0}
     with database.writing() as connection:
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+        _update(database, job_id, settings=settings.model_dump(mode="json"), trials_budget=trials_budget, crashes=0)
         connection.execute(update(tasks).where(tasks.c.job_id == job_id).values(stopped=None))
 
 
 def leave_device(database: Database, job_id: int) -> None:
     """The job's next board decides its device. Its result, which holds for no other, goes."""
     with database.writing() as connection:
-        values = dict.fromkeys(("device", "target", "model_ms", "timing"))
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(values))
+        _update(database, job_id, device=None, target=None, model_ms=None, timing=None)
         connection.execute(delete(results).where(results.c.job_id == job_id))
 
 
@@ -245,16 +235,13 @@ def set_wrong_output(database: Database, job_id: int, message: str) -> None:
 
 def count_crash(database: Database, job_id: int) -> int:
     with database.writing() as connection:
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(crashes=jobs.c.crashes + 1))
+        _update(database, job_id, crashes=jobs.c.crashes + 1)
         return int(connection.execute(select(jobs.c.crashes).where(jobs.c.id == job_id)).scalar_one())
 
 
 def stop_task(database: Database, job_id: int, task: Task, reason: str) -> None:
     this = (tasks.c.job_id == job_id, tasks.c.workload == task.workload, tasks.c.stopped.is_(None))
-    message = f"{task.name}: {reason}"
-    # A resume reopens every task, and most then stop for the same reason.
-    logged = select(events.c.id).where(events.c.job_id == job_id, events.c.message == message)
     with database.writing() as connection:
-        stopped = connection.execute(update(tasks).where(*this).values(stopped=reason)).rowcount
-        if stopped and not connection.execute(logged).first():
-            append_event(connection, job_id, "task_stopped", message)
+        if connection.execute(update(tasks).where(*this).values(stopped=reason)).rowcount:
+            # A resume reopens every task, and most then stop for the same reason.
+            note_once(database, job_id, f"{task.name}: {reason}", "task_stopped")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, select
+from sqlalchemy import select
 from sqlalchemy.dialects.sqlite import insert
 
 from tunefarm.store.database import Database
-from tunefarm.store.events import append_event
+from tunefarm.store.events import log_event
 from tunefarm.store.schema import receipts
 
 
@@ -24,17 +24,13 @@ def receipted_job(database: Database, kind: str, key: str) -> int | None:
         return connection.execute(query).scalar()
 
 
-def _insert(connection: Connection, kind: str, key: str, job_id: int, note: str) -> None:
-    connection.execute(insert(receipts).values(kind=kind, key=key, job_id=job_id).on_conflict_do_nothing())
-    append_event(connection, job_id, "note", note)
-
-
 def add_receipt(database: Database, kind: str, key: str, job_id: int, note: str) -> None:
     with database.writing() as connection:
-        _insert(connection, kind, key, job_id, note)
+        connection.execute(insert(receipts).values(kind=kind, key=key, job_id=job_id).on_conflict_do_nothing())
+        log_event(database, job_id, "note", note)
 
 
-def append_receipt(connection: Connection, receipt: Receipt | None, job_id: int) -> None:
+def note_request(database: Database, receipt: Receipt | None, job_id: int) -> None:
     if receipt:
         note = f"The {receipt.verb} came through the API, as request {receipt.key}."
-        _insert(connection, receipt.verb, receipt.key, job_id, note)
+        add_receipt(database, receipt.verb, receipt.key, job_id, note)

@@ -7,7 +7,6 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, ins
 
 from tunefarm.core.records import ACTIVE_STATES, Job, TrialKind
 from tunefarm.store import schema, standings
-from tunefarm.store.events import append_event
 from tunefarm.store.schema import REMOVED, boards, jobs, kernels, results, retimings, tasks, trials
 
 RECEIPT = "remove"
@@ -45,8 +44,6 @@ def retire(connection: Connection, job: Job) -> tuple[int, int]:
     """Frees the job's name. Gives how many of its trials went, and how many stay."""
     own = select(func.count()).where(trials.c.job_id == job.id)
     before = connection.execute(own).scalar_one()
-    # First, so that no event's id is used twice.
-    append_event(connection, None, "note", f"Job {job.name} was removed.")
     for table in (results, schema.plans, schema.measurements, schema.suggestions, schema.receipts, schema.events):
         connection.execute(delete(table).where(table.c.job_id == job.id))
     connection.execute(update(boards).where(boards.c.job_id == job.id).values(job_id=None))

@@ -12,6 +12,7 @@ from tunefarm.core.records import ACTIVE_STATES, Job
 from tunefarm.store import removal
 from tunefarm.store.database import FILE, Database, DiskFull, earlier_copies
 from tunefarm.store.disks import check_local, reserve_given_up
+from tunefarm.store.events import log_event
 from tunefarm.store.full_disk import copy_if_cramped
 from tunefarm.store.job_folders import abandoned_files, own_files, scratch_files
 from tunefarm.store.jobs import find_job, list_jobs
@@ -102,6 +103,8 @@ def _clear(database: Database, files_of_removed: Mapping[str, list[Path]]) -> No
 
 def _retire(database: Database, job: Job, files_bytes: int, kept: list[str], request_key: str | None) -> Removal:
     with database.writing() as connection:
+        # First, so that no event's id is used twice.
+        log_event(database, None, "note", f"Job {job.name} was removed.")
         removed = Removal(job.name, files_bytes, *removal.retire(connection, job), kept)
         if request_key:
             removal.keep_receipt(connection, request_key, job.id, asdict(removed))

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Row, select, update
+from sqlalchemy import select, update
 from sqlalchemy.dialects.sqlite import insert
 
 from tunefarm.core.device import Device
 from tunefarm.core.records import Trial, TrialKind
-from tunefarm.core.runner import Sensors
-from tunefarm.core.tuning import KernelCode, Outcome, Resources, Schedule
+from tunefarm.core.tuning import KernelCode, Schedule
 from tunefarm.store.database import Database
 from tunefarm.store.kernels import keep_code
 from tunefarm.store.schema import boards, devices, jobs, tasks, trials
@@ -48,31 +47,6 @@ def trial_row(trial: Trial, device: Device) -> dict[str, Any]:
         "resources": trial.resources and asdict(trial.resources),
         "trace": trial.trace and zlib.compress(trial.trace.encode()),
     }
-
-
-def decode_trial(row: Row[Any]) -> Trial:
-    return Trial(
-        id=row.id,
-        job_id=row.job_id,
-        workload=row.workload,
-        kind=TrialKind(row.kind),
-        schedule=Schedule(row.variant, row.knobs, row.revision),
-        outcome=Outcome(row.outcome),
-        measured_at=row.measured_at,
-        error=row.error,
-        latency_ms=row.latency_ms,
-        samples_ms=tuple(row.samples_ms),
-        drift=row.drift,
-        beaten=row.beaten,
-        board=row.board,
-        variant_hash=row.variant_hash,
-        code_hash=row.code_hash,
-        trace=zlib.decompress(row.trace).decode() if row.trace else None,
-        predicted_ms=row.predicted_ms,
-        phases_s=row.phases_s,
-        sensors=Sensors(**row.sensors),
-        resources=row.resources and Resources(**row.resources),
-    )
 
 
 def add_trial(database: Database, trial: Trial, device: Device, code: KernelCode | None = None) -> int:

@@ -1,9 +1,10 @@
-"""A job's model and plan as a builder reads them, and a new plan where other weights or preprocessing need one."""
+"""Checking a new plan's tasks, reading a job's plan in a builder, and planning again for other weights."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tunefarm.compiler.graph.counterparts import counterparts
+from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
@@ -12,9 +13,23 @@ from tunefarm.compiler.graph.scalars import changed_scalars, scalars_of
 from tunefarm.compiler.graph.storage import precision_of
 from tunefarm.compiler.rounding.policies import POLICIES, SurveyInputs
 from tunefarm.core.tuning import Task
-from tunefarm.farm.builders.calls import JobModel, Replanned
+from tunefarm.farm.builders.calls import JobModel, Replanned, check_generic
+from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
 from tunefarm.farm.builders.samples import kept_samples, survey_inputs
 from tunefarm.models import load_model
+
+
+def check_generic_tasks(tasks: Sequence[Task]) -> None:
+    """Most are TVM's definitions and not ours, and a job with no board would export them unchecked."""
+    origins = {task: origin for task in tasks if (origin := definition_of(task).origin)}
+    if not origins:
+        return
+    with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
+        for task, origin in origins.items():
+            try:
+                builders.submit(check_generic, task).result()
+            except BuilderCrashed as error:
+                raise origin.refusal("the compiler crashed on it, or ran out of time") from error
 
 
 class PlannedModel:

@@ -11,7 +11,8 @@ from tunefarm.compiler.rounding.policies import SurveyInputs
 from tunefarm.core.arrays import Array, make
 from tunefarm.core.model import Model
 from tunefarm.device.onboard import Port
-from tunefarm.models.scenes import as_input, scene_inputs
+from tunefarm.device.onboard.ends import input_size
+from tunefarm.models.scenes import as_input, scenes
 
 _FILE = "samples.npz"
 _FLAT = (0.99, 1.0)
@@ -39,7 +40,8 @@ def survey_inputs(model: Model, network: Network, samples: Sequence[Array]) -> S
         return SurveyInputs(usual=[noise], extreme=[flat])
     kind = network.port(picture.input)
     port = Port(kind.shape, kind.dtype)
-    built_in = {name: {picture.input: tensor} for name, tensor in scene_inputs(picture, port).items()}
+    drawn = scenes(*input_size(picture.layout, port.shape))
+    built_in = {name: {picture.input: as_input(pixels, picture, port)} for name, pixels in drawn.items()}
     photos = [built_in.pop(name) for name in list(built_in) if name.startswith("photo")]
     # Release 0.2 kept its samples as the model's inputs, which have four axes.
     tensors = [sample if sample.ndim == 4 else as_input(sample, picture, port) for sample in samples]

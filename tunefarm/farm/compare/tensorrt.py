@@ -48,10 +48,8 @@ class TensorRt(Contestant):
         with_tf32 = self.precision == "float32" and gpu and capability(gpu.arch) >= _FIRST_WITH_TF32
         self.note = f"TensorRT {release[0]}.{release[1]}{', which may round to TF32' if with_tf32 else ''}"
         converted = self.precision == "float16" and release >= trtexec.STRONGLY_TYPED
-        model, arguments = (
-            as_float16(self.model) if converted else self.model,
-            trtexec.build_arguments(release, self.precision),
-        )
+        model = as_float16(self.model) if converted else self.model
+        arguments = trtexec.build_arguments(release, self.precision)
         # An engine is tuned to its board's clocks, and loads only in the very release that built it.
         made_by = [board.board.device.key, trtexec.banner(banner["output"]), self.precision, arguments]
         self._key = hashlib.sha256(repr(made_by).encode() + self.model).hexdigest()

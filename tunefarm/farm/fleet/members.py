@@ -74,12 +74,10 @@ class Members:
 
     def _target(self, board: Board) -> Device:
         """What the board says of itself, with the compiler that the job's profile chose."""
-        name, device = self.job.settings.board, board.device
-        return (
-            replace(device, cpu=replace(device.cpu, cross_compiler=profile(name).cpu.cross_compiler))
-            if name
-            else device
-        )
+        device = board.device
+        if name := self.job.settings.board:
+            return replace(device, cpu=replace(device.cpu, cross_compiler=profile(name).cpu.cross_compiler))
+        return device
 
     def _arrived(self, board: Board) -> None:
         news = " ".join((f"Board {board.name} joined: {board.device.label}.", *board.notes))

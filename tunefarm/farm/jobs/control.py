@@ -12,9 +12,9 @@ from tunefarm.farm.jobs.limits import binding_limit
 from tunefarm.farm.tuning.weights import check_bound
 from tunefarm.store import history, jobs, standings
 from tunefarm.store.database import Database
-from tunefarm.store.events import append_event
+from tunefarm.store.events import log_event
 from tunefarm.store.ownership import owning
-from tunefarm.store.receipts import Receipt, append_receipt
+from tunefarm.store.receipts import Receipt, note_request
 from tunefarm.store.results import later_news
 from tunefarm.store.status import job_status
 
@@ -25,19 +25,19 @@ _BUDGET_SETTINGS = {"trials", "trials_per_task", "early_stopping", "until_conver
 
 
 def pause(database: Database, job: Job, receipt: Receipt | None = None) -> None:
-    with database.atomically() as connection:
+    with database.writing():
         jobs.set_state(database, job.id, JobState.PAUSED)
         if (state := jobs.job_state(database, job.id)) != JobState.PAUSED:
             raise JobConflict(f"Job {job.name} is {state}, so there is nothing to pause.")
-        append_receipt(connection, receipt, job.id)
+        note_request(database, receipt, job.id)
 
 
 def cancel(database: Database, job: Job, receipt: Receipt | None = None) -> None:
     unfinished = (*ACTIVE_STATES, JobState.PAUSED, JobState.FAILED, JobState.CANCELLED)
-    with database.atomically() as connection:
+    with database.writing():
         if not jobs.set_state(database, job.id, JobState.CANCELLED, only_from=unfinished):
             raise JobConflict(f"Job {job.name} is done, so there is nothing to cancel.")
-        append_receipt(connection, receipt, job.id)
+        note_request(database, receipt, job.id)
 
 
 def _check_settings(job: Job, settings: JobSettings, budget: int, done: int) -> None:
@@ -116,12 +116,12 @@ def resume(
         only_adds = bool(changed) and changed <= _BUDGET_SETTINGS and not has_work
         adds = any(getattr(settings, name) for name in changes.keys() & {"trials", "trials_per_task"})
         note = _check_limits(job, status, settings, budget, only_adds) if adds else None
-        with database.atomically() as connection:
+        with database.writing():
             if has_work or changed:
                 _queue(database, job, settings, budget, retarget, suggestions)
                 if foreground:
                     jobs.heartbeat(database, job.id, job.elapsed_s, None)
             if note:
-                append_event(connection, job.id, "note", note)
-            append_receipt(connection, receipt, job.id)
+                log_event(database, job.id, "note", note)
+            note_request(database, receipt, job.id)
         return jobs.find_job(database, job.id)

@@ -190,11 +190,10 @@ class Doctor:
         examination = self._examiner.examination(runner)
         self.reports[runner.board.name] = examination.report
         for check in examination.checks():
-            yield (
-                Finding("kit", "ok", check["name"])
-                if check["passed"]
-                else Finding("kit", "failed", f"{check['name']}: {check['error']}")
-            )
+            if check["passed"]:
+                yield Finding("kit", "ok", check["name"])
+            else:
+                yield Finding("kit", "failed", f"{check['name']}: {check['error']}")
         yield from (Finding("figures", "note", line) for line in figure_lines(examination.report))
 
     def _admitting(self) -> "Admission":

@@ -7,7 +7,6 @@ from dataclasses import replace
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.cuda.toolchains import routes_for
 from tunefarm.compiler.graph.counterparts import former_workloads
-from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
@@ -19,8 +18,7 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Task
-from tunefarm.farm.builders import calls
-from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, BuilderCrashed, LocalBuilders
+from tunefarm.farm.builders.planning import check_generic_tasks
 from tunefarm.farm.builders.samples import keep_samples
 from tunefarm.farm.builders.selftests import SelfTestSource
 from tunefarm.farm.jobs.precision import choose_kept
@@ -33,12 +31,12 @@ from tunefarm.models.ends import check_head
 from tunefarm.models.loading import with_local_weights
 from tunefarm.store import history, jobs
 from tunefarm.store.database import Database
-from tunefarm.store.events import append_event
+from tunefarm.store.events import log_event
 from tunefarm.store.job_folders import new_job_folder
 from tunefarm.store.measurements import keep_measurement
 from tunefarm.store.model_files import share_model
 from tunefarm.store.ownership import is_owned
-from tunefarm.store.receipts import Receipt, append_receipt
+from tunefarm.store.receipts import Receipt, note_request
 
 _LONGEST_NAME = 100
 
@@ -95,19 +93,6 @@ def offline_device(settings: JobSettings) -> Device | None:
     return None
 
 
-def _check_generic_tasks(tasks: Sequence[Task]) -> None:
-    """Most are TVM's definitions and not ours, and a job with no board would export them unchecked."""
-    origins = {task: origin for task in tasks if (origin := definition_of(task).origin)}
-    if not origins:
-        return
-    with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
-        for task, origin in origins.items():
-            try:
-                builders.submit(calls.check_generic, task).result()
-            except BuilderCrashed as error:
-                raise origin.refusal("the compiler crashed on it, or ran out of time") from error
-
-
 def create_job(
     database: Database,
     spec: ModelSpec,
@@ -135,7 +120,7 @@ def create_job(
     tasks, plan = with_merges(layers, plan, lambda task: task.workload in shared.trials) if shared else (layers, plan)
     check_bound(tasks, device, settings.max_weights)
     suggested = shared.suggestions(tasks) if shared else ()
-    _check_generic_tasks(tasks)
+    check_generic_tasks(tasks)
     called = {task.workload for task in tasks}
     spare = [replace(task, calls=0) for task in layers if task.workload not in called]
     notes = [_unfinished_twin(database, settings, layers), shared.gap_note(tasks) if shared else None]
@@ -147,15 +132,15 @@ def create_job(
         keep_samples(folder, choice.samples)
         SelfTestSource(model, network, settings.precision, choice.kept).keep(folder)
         place = str(folder.relative_to(database.folder))
-        with database.atomically() as connection:
+        with database.writing():
             job = jobs.add_job(database, name, place, kept, settings, [*tasks, *spare], state, device, revisions())
-            jobs.add_plan(database, job.id, plan.to_json())
+            jobs.set_plan(database, job.id, plan.to_json())
             history.suggest(database, job.id, suggested)
             if shared and (winners := shared.winners(tasks)):
                 keep_measurement(database, job.id, "shared_winners", winners)
             for note in filter(None, notes):
-                append_event(connection, job.id, "note", note)
-            append_receipt(connection, receipt, job.id)
+                log_event(database, job.id, "note", note)
+            note_request(database, receipt, job.id)
             if foreground:
                 jobs.heartbeat(database, job.id, job.elapsed_s, None)
             return jobs.find_job(database, job.id)

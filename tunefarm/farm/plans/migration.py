@@ -4,9 +4,8 @@ This is no step of the database's upgrade, since it needs the job's model, which
 """
 
 from contextlib import suppress
-from functools import partial
 
-from tunefarm.compiler.graph.definition import Node, Operator, definition_of
+from tunefarm.compiler.graph.definition import Node, Operator
 from tunefarm.compiler.graph.fusion import Fuser, Group
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import NORMS
@@ -16,8 +15,7 @@ from tunefarm.compiler.graph.views import Views
 from tunefarm.core.errors import InputError, StoreUnavailable
 from tunefarm.core.records import Job
 from tunefarm.core.tuning import Task
-from tunefarm.farm.builders import calls
-from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
+from tunefarm.farm.builders.planning import check_generic_tasks
 from tunefarm.models import load_model
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
@@ -58,7 +56,8 @@ def migrate(database: Database, job: Job) -> str:
             "or submit the model again: the new job takes over the trials of the layers that they share."
         )
     if not job.timing:
-        _check_generic(tasks)
+        # Release 0.1 did not check them at `submit`, and a job that never finished may export them unmeasured.
+        check_generic_tasks(tasks)
     if not database.read_only:
         _store(database, job, plan)
     else:
@@ -68,18 +67,11 @@ def migrate(database: Database, job: Job) -> str:
 
 
 def _store(database: Database, job: Job, plan: Plan) -> None:
-    with database.atomically():
+    with database.writing():
         # Another process may have been first.
         if not jobs.job_plan(database, job.id):
-            jobs.add_plan(database, job.id, plan.to_json())
+            jobs.set_plan(database, job.id, plan.to_json())
 
 
 def _calls(tasks: list[Task]) -> dict[str, int]:
     return {task.workload: task.calls for task in tasks}
-
-
-def _check_generic(tasks: list[Task]) -> None:
-    """Release 0.1 did not check them at `submit`, and a job that never finished may export them unmeasured."""
-    if checks := [partial(calls.check_generic, task) for task in tasks if definition_of(task).origin]:
-        with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders:
-            builders.call_all(checks)

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -77,20 +76,6 @@ class Section:
 
     def flag(self, key: str) -> bool:
         return self.integer(key, 0, least=0) != 0
-
-    def check_unread_keys(self, harmless: Collection[str], neutral: dict[str, float]) -> None:
-        """Lets a key that nothing has read pass only if it cannot change the result."""
-        for key in self.values:
-            if key in self.read_keys or key in harmless:
-                continue
-            if key not in neutral:
-                raise self.error(
-                    "is not a key that tunefarm handles, and it could change the result. "
-                    "Check its spelling; remove it only if it matters in training alone.",
-                    key,
-                )
-            if self.number(key, 0) != neutral[key]:
-                raise self.error(f"changes the result and is not supported; only {key}={neutral[key]:g} is.", key)
 
 
 def read_cfg(path: Path) -> list[Section]:

@@ -51,5 +51,17 @@ _NEUTRAL: dict[str, dict[str, float]] = {
 
 
 def check_keys(section: Section) -> None:
+    """Lets a key that nothing has read pass only if it cannot change the result."""
     harmless = f"{_HARMLESS_ANYWHERE} {_HARMLESS.get(section.kind, '')}".split()
-    section.check_unread_keys(harmless, _NEUTRAL_ANYWHERE | _NEUTRAL.get(section.kind, {}))
+    neutral = _NEUTRAL_ANYWHERE | _NEUTRAL.get(section.kind, {})
+    for key in section.values:
+        if key in section.read_keys or key in harmless:
+            continue
+        if key not in neutral:
+            raise section.error(
+                "is not a key that tunefarm handles, and it could change the result. "
+                "Check its spelling; remove it only if it matters in training alone.",
+                key,
+            )
+        if section.number(key, 0) != neutral[key]:
+            raise section.error(f"changes the result and is not supported; only {key}={neutral[key]:g} is.", key)

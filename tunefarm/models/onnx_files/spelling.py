@@ -1,35 +1,20 @@
 """Writing one node as several simpler ones."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import NodeProto, helper
 
 from tunefarm.core.arrays import Array
-from tunefarm.models.graph import TensorInfo
 
-
-class GrowingGraph(Protocol):
-    @property
-    def tensors(self) -> Mapping[str, TensorInfo]: ...
-
-    @property
-    def constants(self) -> Mapping[str, Array]: ...
-
-    def fresh_name(self, name: str) -> str: ...
-
-    def add_constant(self, name: str, value: Array) -> str: ...
-
-    def add_node(self, node: NodeProto) -> None: ...
-
-    def resolved(self, name: str) -> str: ...
+if TYPE_CHECKING:
+    from tunefarm.models.onnx_files.folding import Folding
 
 
 class Spelling:
     """Adds the nodes that stand for `node`. Each has its shape at once, and is computed if its inputs are constant."""
 
-    def __init__(self, graph: GrowingGraph, node: NodeProto) -> None:
+    def __init__(self, graph: "Folding", node: NodeProto) -> None:
         self.node = node
         self._graph = graph
         self._count = 0
