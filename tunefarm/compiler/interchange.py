@@ -18,7 +18,7 @@ from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
 from tunefarm.core.folders import METASCHEDULE_RECORDS, METASCHEDULE_WORKLOADS
-from tunefarm.core.program import Program, View
+from tunefarm.core.program import Program
 from tunefarm.core.tuning import Schedule, Task
 
 _LABEL = "tunefarm.schedule"
@@ -53,7 +53,7 @@ def write_module(
     folder: Path, program: Program, chosen: Mapping[Task, Schedule], device: Device, with_params: bool
 ) -> None:
     """The model with its kernels unscheduled, for stock TVM to apply the database to."""
-    module = relax_module(program, [View(name, one.shape, one.dtype.name) for name, one in program.params.items()])
+    module = relax_module(program)
     for task, schedule in chosen.items():
         module[task.kernel] = _labelled(task, schedule, kernel_for(task, schedule, device))
     (folder / "module.json").write_text(tvm.ir.save_json(module))

@@ -1,6 +1,6 @@
 """Right answers from ONNX Runtime, which shares no code with our kernels."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -30,17 +30,11 @@ _LONG_SUMS = frozenset({
 # fmt: on
 """On a large, flat input, ONNX Runtime's own float32 sums drift far beyond the tolerance."""
 
-_Evaluate = Callable[[Definition, Mapping[str, Array]], Mapping[str, Array]]
-
 
 def _run(serialised: bytes, inputs: Mapping[str, Array]) -> dict[str, Array]:
     session = plain_session(serialised)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, dict(inputs)), strict=True))
-
-
-def _in_onnx_runtime(definition: Definition, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    return _run(to_onnx(definition).SerializeToString(), inputs)
 
 
 def _in_float64(definition: Definition, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -64,7 +58,7 @@ def _in_float64(definition: Definition, inputs: Mapping[str, Array]) -> dict[str
     return {each.name: np.asarray(result, each.dtype) for each, result in zip(definition.outputs, results, strict=True)}
 
 
-def _task_outputs(definition: Definition, inputs: Mapping[str, Array], evaluate: _Evaluate) -> list[Array]:
+def _task_outputs(definition: Definition, inputs: Mapping[str, Array], in_float64: bool) -> list[Array]:
     """Both in the kernel's layout."""
     feeds = {}
     for argument in definition.inputs:
@@ -73,7 +67,7 @@ def _task_outputs(definition: Definition, inputs: Mapping[str, Array], evaluate:
             values = values.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2)
             values = values[:, argument.before : argument.before + shape[1]]
         feeds[argument.name] = np.array(values.reshape(shape), argument.dtype, order="C")
-    results = evaluate(definition, feeds)
+    results = _in_float64(definition, feeds) if in_float64 else _run(to_onnx(definition).SerializeToString(), feeds)
     outputs = []
     for argument in definition.outputs:
         values = results[argument.name]
@@ -94,7 +88,7 @@ def _check(definition: Definition, flat: bool) -> Check:
     operands = task_inputs(definition, flat)
     inputs = {name: make(operand) for name, operand in operands.items()}
     drifts = flat and definition.nodes[0].op in _LONG_SUMS
-    outputs = _task_outputs(definition, inputs, _in_float64 if drifts else _in_onnx_runtime)
+    outputs = _task_outputs(definition, inputs, in_float64=drifts)
     types = tuple(TensorType(output.shape, output.dtype.name) for output in outputs)
     tolerance = tolerance_of(argument.stored_as for argument in (*definition.inputs, *definition.outputs))
     if any(map(rounds_to_whole, definition.nodes)):

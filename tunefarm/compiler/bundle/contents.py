@@ -52,11 +52,11 @@ def write_bundle(
     timing: ModelTiming | None = None,
 ) -> None:
     """Takes the place of an earlier bundle in `folder`, but of nothing else. No half-written bundle is ever there."""
-    from tunefarm.compiler.bundle.relax_main import vm_executable
+    from tunefarm.compiler.binary.codegen import serialise_vm
+    from tunefarm.compiler.bundle.relax_main import relax_module
 
     check_destination(folder)
     used = {call.kernel: kernels[call.kernel] for call in program.calls}
-    params = [View(name, array.shape, array.dtype.name) for name, array in program.params.items()]
     graph = {
         "format": members.FORMAT,
         "tunefarm": metadata.version("tunefarm"),
@@ -67,7 +67,7 @@ def write_bundle(
         "simulated": device.simulated,
         "random_weights": random_weights,
         "verified": all(kernel.trial_id is not None for kernel in used.values()),
-        **_execution(program, params),
+        **_execution(program),
         "kernels": _provenance(program, used, device),
         "timing": timing and asdict(timing),
         "selftest": _selftest(selftest),
@@ -78,7 +78,7 @@ def write_bundle(
     references = {name: selftest.outputs[name].astype(view.dtype) for name, view in program.outputs.items()}
     files = {
         members.GRAPH: _json_lines(graph).encode(),
-        members.LIBRARY: link_library(codes, device.cpu, vm_executable(program, params, device)),
+        members.LIBRARY: link_library(codes, device.cpu, serialise_vm(relax_module(program), device)),
         members.PARAMS: _safetensors(program.params),
         members.SELFTEST: _safetensors(references),
         members.PROBES: _probes(device),
@@ -114,14 +114,14 @@ def _selftest(test: SelfTest) -> dict[str, Any]:
     return stated | {"rounding": {name: asdict(each) for name, each in test.rounding.items()}, "caution": test.caution}
 
 
-def _execution(program: Program, params: list[View]) -> dict[str, Any]:
+def _execution(program: Program) -> dict[str, Any]:
     return {
         "inputs": [{"name": name, **asdict(view)} for name, view in program.inputs.items()],
         "outputs": [{"name": name, **asdict(view)} for name, view in program.outputs.items()],
         "heads": [asdict(head) for head in program.heads],
         "letterbox": program.letterbox,
         **asdict(program.ends),
-        "params": [asdict(view) for view in params],
+        "params": [asdict(View(name, array.shape, array.dtype.name)) for name, array in program.params.items()],
         "calls": [asdict(call) for call in program.calls],
         "memory": asdict(plan_memory(program)),
     }

@@ -5,19 +5,16 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tunefarm.compiler.binary.codegen import serialise_vm
-from tunefarm.core.device import Device
 from tunefarm.core.program import Program, View
 
 
-def _type(view: View) -> Any:
-    return relax.TensorType(list(view.shape), view.dtype)
-
-
-def relax_module(program: Program, params: list[View]) -> tvm.IRModule:
+def relax_module(program: Program) -> tvm.IRModule:
+    """`main` takes the inputs and then the parameters, and returns a tuple of the outputs."""
     builder = relax.BlockBuilder()
-    given = [*program.inputs.values(), *params]
-    arguments = [relax.Var(f"argument{index}", _type(view)) for index, view in enumerate(given)]
+    weights = [View(name, array.shape, array.dtype.name) for name, array in program.params.items()]
+    given = [*program.inputs.values(), *weights]
+    types = [relax.TensorType(list(view.shape), view.dtype) for view in given]
+    arguments = [relax.Var(f"argument{index}", kind) for index, kind in enumerate(types)]
     made = {view.tensor: (view.shape, argument) for view, argument in zip(given, arguments, strict=True)}
 
     def seen_as(view: View) -> Any:
@@ -34,8 +31,3 @@ def relax_module(program: Program, params: list[View]) -> tvm.IRModule:
             builder.emit(relax.Call(relax.ExternFunc(call.kernel), tensors, ty_args=[relax.TupleType([])]))
         builder.emit_func_output(relax.Tuple([seen_as(view) for view in program.outputs.values()]))
     return builder.get()
-
-
-def vm_executable(program: Program, params: list[View], device: Device) -> bytes:
-    """`main` takes the inputs and then `params`, and returns a tuple of the outputs."""
-    return serialise_vm(relax_module(program, params), device)

@@ -35,11 +35,8 @@ def install(version: str, say: Callable[[str], None]) -> list[Tool]:
             else:
                 # NVIDIA has no wheels for the CUDA 11 of JetPack 5; a later 11 makes cubins that it loads.
                 limit = f"<{major}.{int(stated[2]) + 1}" if stated[2] and major > 11 else f"<{major + 1}"
-                _wheels(
-                    [f"nvidia-cuda-{part}{_WHEEL_SUFFIX[major]}>={major},{limit}" for part in ("nvrtc", "nvcc")],
-                    root,
-                    say,
-                )
+                wheels = [f"nvidia-cuda-{part}{_WHEEL_SUFFIX[major]}>={major},{limit}" for part in ("nvrtc", "nvcc")]
+                _wheels(wheels, root, say)
             nvrtc = next((tool for tool in tools_under(root) if tool.kind == "nvrtc"), None)
             if nvrtc is None:
                 raise TunefarmError(f"The packages for CUDA {version} hold no NVRTC for this machine.")

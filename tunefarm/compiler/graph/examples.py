@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.graph.onnx_form import value_info
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.core.model import Model
 from tunefarm.core.precision import FORMATS, Precision
@@ -24,7 +25,7 @@ class Graph:
 
     def input(self, *shape: int, dtype: str = "float32") -> str:
         name = f"input{len(self.inputs)}"
-        self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
+        self.inputs.append(value_info(name, dtype, shape))
         return name
 
     def constant(self, values: Any) -> str:

@@ -8,8 +8,6 @@ from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import (
     ELEMENTWISE,
     RESHAPES,
-    TO_FIRST,
-    TO_LAST,
     halves,
     is_step,
     keeps_order,
@@ -136,7 +134,7 @@ class Fuser:
 
     def _may_be_free(self, index: int) -> bool:
         node = self.network.nodes[index]
-        return node.op in RESHAPES or any(turns_image(node, self.network, order) for order in (TO_LAST, TO_FIRST))
+        return node.op in RESHAPES or turns_image(node, self.network)
 
     def _is_cheap(self, index: int) -> bool:
         return self.network.nodes[index].op in _CHEAP and not self.operators[index] and not self._may_be_free(index)

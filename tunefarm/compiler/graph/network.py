@@ -1,7 +1,7 @@
 """An ONNX model as plain records."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +63,14 @@ class Network:
         name = self.nodes[index].outputs[0]
         consumers = self.consumers[name]
         return consumers[0] if len(consumers) == 1 and name not in self.outputs else None
+
+    def downstream(self, starts: Callable[[Node], bool]) -> set[str]:
+        """The results of such nodes, and all that is computed from them."""
+        found: set[str] = set()
+        for node in self.nodes:
+            if starts(node) or found.intersection(node.inputs):
+                found.update(filter(None, node.outputs))
+        return found
 
     def is_image(self, name: str) -> bool:
         return name in self.types and len(self.shape(name)) == 4 and self.types[name].dtype == "float32"

@@ -1,6 +1,7 @@
 """Recognising the nodes that tunefarm has kernels of its own for."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from tunefarm.compiler.graph.definition import Conv, Join, Node, Norm, Operator, Piece, Pool, Window
@@ -43,9 +44,9 @@ def recognise(node: Node, network: Network) -> Operator | None:
     return None
 
 
-def turns_image(node: Node, network: Network, order: tuple[int, ...]) -> bool:
+def turns_image(node: Node, network: Network, orders: Collection[tuple[int, ...]] = (TO_LAST, TO_FIRST)) -> bool:
     is_transpose = node.op == "Transpose" and network.is_image(node.inputs[0])
-    return is_transpose and tuple(node.attributes.get("perm", ())) == order
+    return is_transpose and tuple(node.attributes.get("perm", ())) in orders
 
 
 def is_step(node: Node, network: Network, shape: tuple[int, ...], *, matrix: bool) -> bool:

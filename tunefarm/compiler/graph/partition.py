@@ -89,7 +89,7 @@ def choose_layouts(network: Network, groups: list[Group]) -> Layouts:
     Our kernels take either layout, so no kernel only converts, and a transpose between the two layouts is free.
     """
     flexible = {index for group in groups if group.on_images for index in group.members}
-    to_last = {index for index, node in enumerate(network.nodes) if turns_image(node, network, TO_LAST)}
+    to_last = {index for index, node in enumerate(network.nodes) if turns_image(node, network, [TO_LAST])}
     strided = {
         name
         for group in groups
@@ -106,7 +106,7 @@ def choose_layouts(network: Network, groups: list[Group]) -> Layouts:
         )
         if node.op in RESHAPES or (last in to_last and node.inputs[0] in channels_last):
             aliases[name] = node.inputs[0]
-        elif readers_agree and turns_image(node, network, TO_FIRST):
+        elif readers_agree and turns_image(node, network, [TO_FIRST]):
             aliases[name] = node.inputs[0]
             channels_last.add(name)
         elif readers_agree and group.on_images:
@@ -175,16 +175,11 @@ def _define(
 
 def _tensors_of(operator: Operator | None) -> list[str]:
     found: list[str] = []
-
-    def note(name: str) -> str:
-        found.append(name)
-        return name
-
-    _rename(operator, note)
+    _rename(operator, found.append)
     return found
 
 
-def _rename(part: Any, rename: Callable[[str], str]) -> Any:
+def _rename(part: Any, rename: Callable[[str], object]) -> Any:
     """An operator, or a part of one, with other names for its tensors."""
     if isinstance(part, tuple):
         return tuple(_rename(each, rename) for each in part)

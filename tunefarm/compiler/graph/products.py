@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tunefarm.compiler.graph.definition import Attention, BatchedProduct, Matrices
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, recognise, turns_image
+from tunefarm.compiler.graph.operators import RESHAPES, recognise, turns_image
 from tunefarm.compiler.graph.strides import UNSCALED, Strided, dense, order_of, scaling, seen_through
 
 
@@ -80,8 +80,7 @@ class _Finder:
         network, chain = self.network, [found.own[-1]]
         while (after := self._after(chain[-1])) is not None:
             node = network.nodes[after]
-            free = any(turns_image(node, network, order) for order in (TO_LAST, TO_FIRST))
-            if free or not (node.op == "Transpose" or node.op in RESHAPES):
+            if turns_image(node, network) or not (node.op == "Transpose" or node.op in RESHAPES):
                 break
             chain.append(after)
         for end in reversed(range(1, len(chain))):

@@ -81,19 +81,15 @@ class Respeller:
         return replace(node, inputs=(source, *node.inputs[1:]), attributes=attributes)
 
     def _is_plain_upsampling(self, node: Node) -> bool:
-        setting, (before, after) = (
-            node.attributes.get,
-            (self._types[each[0]].shape for each in (node.inputs, node.outputs)),
-        )
-        stride = setting("strides", [1, 1])[0]
-        settings = (
-            setting("strides", [1, 1]),
-            setting("dilations", [1, 1]),
-            setting("group", 1),
-            setting("output_shape"),
-        )
+        setting = node.attributes.get
+        before = self._types[node.inputs[0]].shape
+        after = self._types[node.outputs[0]].shape
+        stride, *others = setting("strides", [1, 1])
         return (
-            settings == ([stride, stride], [1, 1], 1, None)
+            others == [stride]
+            and setting("dilations", [1, 1]) == [1, 1]
+            and setting("group", 1) == 1
+            and setting("output_shape") is None
             and setting("auto_pad", "NOTSET") in ("NOTSET", "VALID")
             and after[2:] == (before[2] * stride, before[3] * stride)
             and all(name in self._constants for name in node.inputs[1:])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tunefarm.compiler.graph.definition import Factor, Node
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, turns_image
+from tunefarm.compiler.graph.operators import RESHAPES, turns_image
 
 
 class Scale(NamedTuple):
@@ -90,7 +90,7 @@ def seen_through(name: str, network: Network) -> Strided:
         inner = seen_through(scaled[0], network)
         return replace(inner, scale=inner.scale.times(scaled[1]), nodes=(*inner.nodes, index))
     moves = node.op in RESHAPES or node.op in ("Gather", "Slice", "Split", "Transpose")
-    if not moves or any(turns_image(node, network, order) for order in (TO_LAST, TO_FIRST)):
+    if not moves or turns_image(node, network):
         return plain
     if not all(each in network.constants for each in node.inputs[1:] if each):
         return plain

@@ -1,7 +1,5 @@
 """Nodes that make a choice, such as a rank or a quantised step, which the last bit of a sum can change."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from tunefarm.compiler.graph.definition import Node
@@ -29,22 +27,13 @@ _SHARE_TRUNCATED = 0.2
 """Of a resized picture's whole numbers, at most about so many come out one lower in another order of arithmetic."""
 
 
-def _after(network: Network, starts: Callable[[Node], bool]) -> set[str]:
-    """The results of such nodes, and all that is computed from them."""
-    found: set[str] = set()
-    for node in network.nodes:
-        if starts(node) or found.intersection(node.inputs):
-            found.update(filter(None, node.outputs))
-    return found
-
-
 def _blends(node: Node) -> bool:
     return node.op == "Resize" and rounds_to_whole(node)
 
 
 def chosen_outputs(network: Network) -> set[str]:
     """The outputs that depend on a choice among values which two right kernels need not agree on exactly."""
-    inexact = _after(network, lambda node: node.op in _SUMS or node.op in _FUNCTIONS or _blends(node))
+    inexact = network.downstream(lambda node: node.op in _SUMS or node.op in _FUNCTIONS or _blends(node))
 
     def chooses(node: Node) -> bool:
         kinds = [network.types[name].dtype for name in node.outputs if name in network.types]
@@ -54,12 +43,12 @@ def chosen_outputs(network: Network) -> set[str]:
         rounds = whole and (node.op in ("Cast", "MaxPool") or rounds_to_whole(node))
         return (rounds or node.op in _CHOICES) and not inexact.isdisjoint(node.inputs)
 
-    return _after(network, chooses).intersection(network.outputs)
+    return network.downstream(chooses).intersection(network.outputs)
 
 
 def ranked_outputs(network: Network) -> set[str]:
     """Those in which near ties may swap whole rows."""
-    return _after(network, lambda node: node.op == "TopK") & chosen_outputs(network)
+    return network.downstream(lambda node: node.op == "TopK") & chosen_outputs(network)
 
 
 class LastBits:

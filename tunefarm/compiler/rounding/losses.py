@@ -17,14 +17,8 @@ _CHOICES = frozenset({"ArgMax", "ArgMin", "Hardmax", "TopK"})
 
 def _judged(network: Network) -> list[str]:
     """The outputs; but what a choice is made from in place of what is chosen, which the least change can reorder."""
-    chosen: set[str] = set()
-    judged = []
-    for node in network.nodes:
-        if chosen.intersection(node.inputs):
-            chosen.update(node.outputs)
-        elif node.op in _CHOICES:
-            chosen.update(node.outputs)
-            judged.append(node.inputs[0])
+    chosen = network.downstream(lambda node: node.op in _CHOICES)
+    judged = [node.inputs[0] for node in network.nodes if node.op in _CHOICES and chosen.isdisjoint(node.inputs)]
     return [name for name in (*judged, *network.outputs) if name not in chosen and name in network.producer]
 
 

@@ -1,8 +1,10 @@
 """Every variant, and the only place that names one. docs/kernels.md says how to add or change one."""
 
 import pkgutil
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from tunefarm.compiler.graph.definition import (
@@ -66,32 +68,8 @@ def _depthwise(operator: Operator | None) -> bool:
     return isinstance(operator, Conv) and operator.depthwise
 
 
-def _pool(operator: Operator | None) -> bool:
-    return isinstance(operator, Pool)
-
-
-def _join(operator: Operator | None) -> bool:
-    return isinstance(operator, Join)
-
-
-def _norm(operator: Operator | None) -> bool:
-    return isinstance(operator, Norm)
-
-
-def _batched(operator: Operator | None) -> bool:
-    return isinstance(operator, BatchedProduct | Attention)
-
-
-def _chain(operator: Operator | None) -> bool:
-    return isinstance(operator, Chain)
-
-
-def _together(operator: Operator | None) -> bool:
-    return isinstance(operator, Together)
-
-
-def _other(operator: Operator | None) -> bool:
-    return operator is None
+def _is(*kinds: type) -> Callable[[Operator | None], bool]:
+    return lambda operator: isinstance(operator, kinds)
 
 
 def _single(definition: Definition, _: Device) -> bool:
@@ -147,13 +125,13 @@ _ALL = (
     Variant("winograd2", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=2), "cpu.winograd.loops:kernel"),
     Variant("winograd4", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=4), "cpu.winograd.loops:kernel", _single),
     Variant("depthwise", 2, _depthwise, {**_SLIDING, **_FINISH}, Sliding, "cpu.sliding.loops:kernel"),
-    Variant("pool", 2, _pool, {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),
-    Variant("copy", 2, _join, _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
-    Variant("norm", 1, _norm, {"lanes": Knob(1, 256), **_SHARED}, Normalising, "cpu.norm.loops:kernel"),
-    Variant("batched", 1, _batched, {**_TILE, **_SHARED}, Batched, "cpu.batched.loops:kernel"),
-    Variant("chain", 1, _chain, _CPU_CHAIN, Chained, "cpu.chain.loops:kernel"),
-    Variant("together", 1, _together, {**_TILE, "block": _SIZE}, Sharing, "cpu.together.loops:kernel"),
-    Variant("generic", 4, _other, _GENERIC, Generic, "cpu.plain.loops:generic_kernel"),
+    Variant("pool", 2, _is(Pool), {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),
+    Variant("copy", 2, _is(Join), _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
+    Variant("norm", 1, _is(Norm), {"lanes": Knob(1, 256), **_SHARED}, Normalising, "cpu.norm.loops:kernel"),
+    Variant("batched", 1, _is(BatchedProduct, Attention), {**_TILE, **_SHARED}, Batched, "cpu.batched.loops:kernel"),
+    Variant("chain", 1, _is(Chain), _CPU_CHAIN, Chained, "cpu.chain.loops:kernel"),
+    Variant("together", 1, _is(Together), {**_TILE, "block": _SIZE}, Sharing, "cpu.together.loops:kernel"),
+    Variant("generic", 4, _is(NoneType), _GENERIC, Generic, "cpu.plain.loops:generic_kernel"),
     Variant("gpu_direct", 1, _conv, _GPU_DIRECT, GpuDirect, "cuda.direct.loops:kernel"),
     _product("gpu_staged", 1, GpuConv, FLOATS),
     _product("gpu_staged_winograd2", 1, GpuWinograd, FLOATS),
@@ -165,13 +143,13 @@ _ALL = (
     _product("gpu_mma_m8n8k4", 1, GpuConv, M8N8K4),
     _product("gpu_mma_m16n8k16", 1, GpuConv, M16N8K16),
     Variant("gpu_depthwise", 1, _depthwise, _RUNS, GpuSliding, "cuda.sliding.loops:kernel"),
-    Variant("gpu_pool", 1, _pool, {**_RUNS, **_BY_ROWS}, GpuSliding, "cuda.sliding.loops:kernel"),
-    Variant("gpu_copy", 1, _join, _LANES, GpuCopy, "cuda.plain.loops:copy_kernel"),
-    Variant("gpu_norm", 1, _norm, {**_THREADS, "team": _SIZE}, GpuNorm, "cuda.norm.loops:kernel"),
-    Variant("gpu_batched", 2, _batched, _PRODUCT, GpuBatched, "cuda.batched.loops:kernel"),
-    Variant("gpu_chain", 1, _chain, _GPU_CHAIN, GpuChained, "cuda.chain.loops:kernel"),
-    Variant("gpu_together", 1, _together, {**_TILE, **_THREADS}, GpuSharing, "cuda.together.loops:kernel"),
-    Variant("gpu_generic", 3, _other, _THREADS, GpuPlain, "cuda.plain.loops:generic_kernel"),
+    Variant("gpu_pool", 1, _is(Pool), {**_RUNS, **_BY_ROWS}, GpuSliding, "cuda.sliding.loops:kernel"),
+    Variant("gpu_copy", 1, _is(Join), _LANES, GpuCopy, "cuda.plain.loops:copy_kernel"),
+    Variant("gpu_norm", 1, _is(Norm), {**_THREADS, "team": _SIZE}, GpuNorm, "cuda.norm.loops:kernel"),
+    Variant("gpu_batched", 2, _is(BatchedProduct, Attention), _PRODUCT, GpuBatched, "cuda.batched.loops:kernel"),
+    Variant("gpu_chain", 1, _is(Chain), _GPU_CHAIN, GpuChained, "cuda.chain.loops:kernel"),
+    Variant("gpu_together", 1, _is(Together), {**_TILE, **_THREADS}, GpuSharing, "cuda.together.loops:kernel"),
+    Variant("gpu_generic", 3, _is(NoneType), _THREADS, GpuPlain, "cuda.plain.loops:generic_kernel"),
 )
 VARIANTS = {variant.name: variant for variant in _ALL}
 

@@ -164,12 +164,9 @@ class _Chain:
             )
 
     def _write(self, body: KernelBody, sums: Buffer) -> None:
-        nest, tiling, matrix, (height, width) = (
-            self.nest,
-            self.tiling,
-            ConvMatrix(body, _conv(body)),
-            self.window.output,
-        )
+        nest, tiling = self.nest, self.tiling
+        matrix = ConvMatrix(body, _conv(body))
+        height, width = self.window.output
         with (
             self._each(*tiling.projecting) as (thread, (strip, panel)),
             nest.unrolled(tiling.rows) as row,
@@ -177,10 +174,8 @@ class _Chain:
         ):
             place, column = row * tiling.projecting[0] + strip, panel * tiling.columns + quad * QUAD
             y, x = unravel(place, tiling.height, tiling.width)
-            line, first = (
-                (self.batch * height + self.top + y) * width + self.left + x,
-                row * tiling.columns + quad * QUAD,
-            )
+            line = (self.batch * height + self.top + y) * width + self.left + x
+            first = row * tiling.columns + quad * QUAD
             with nest.when(both(place < tiling.pixels, column < matrix.filters)):
                 matrix.put(0, line, column, lambda _, lane: sums[thread, first + lane])
 

@@ -82,20 +82,11 @@ class GpuChained(OnGpu[Chain]):
         )
         patches = combinations({}, height=heights, width=widths, run=(1, 2, 4) if slides else (1,))
         tiles = combinations({}, rows=(1, 2, 4, 8), columns=(4, 8)) if chain.project else [{"rows": 1, "columns": 4}]
-        return Factors(
-            [
-                [
-                    knobs
-                    for knobs in patches
-                    if knobs["run"] <= knobs["width"] and knobs["height"] <= 2 * knobs["width"]
-                ],
-                combinations({}, step=[step for step in (4, 8, 12, 16, 24, 32, 48) if self.channels % step == 0]),
-                combinations({}, threads=(64, 128, 256)),
-                combinations({}, expand_rows=(1, 2, 4) if chain.expand else (1,)),
-                tiles,
-            ],
-            keeps=self._is_sensible,
-        )
+        patches = [one for one in patches if one["run"] <= one["width"] and one["height"] <= 2 * one["width"]]
+        steps = combinations({}, step=[step for step in (4, 8, 12, 16, 24, 32, 48) if self.channels % step == 0])
+        threads = combinations({}, threads=(64, 128, 256))
+        expanding = combinations({}, expand_rows=(1, 2, 4) if chain.expand else (1,))
+        return Factors([patches, steps, threads, expanding, tiles], keeps=self._is_sensible)
 
     def _step_instructions(self, tiling: ChainTiling) -> float:
         def product(depth: int, rows: int, columns: int) -> float:

@@ -45,14 +45,8 @@ class GpuDirect(OnGpu[Conv]):
             conv.window.taps * per_tap + 4 * columns + 20
         )
         blocks = ceil_div(strips * panels, threads)
-        reread = (
-            blocks
-            * conv.depth
-            * min(panels, threads)
-            * columns
-            * self.definition.weight_format.bytes
-            * (1 - L2_HIT_SHARE)
-        )
+        block_bytes = conv.depth * min(panels, threads) * columns * self.definition.weight_format.bytes
+        reread = blocks * block_bytes * (1 - L2_HIT_SHARE)
         row_waste, column_waste = strips * rows / self.grid(1, 1)[0], panels * columns / conv.filters
         launch = Launch(
             blocks, threads, self._registers(rows, columns), instructions, moved_bytes(self.definition) + reread

@@ -22,12 +22,10 @@ class GpuPlain(OnGpu[None]):
 class GpuCopy(OnGpu[Join]):
     def _widths(self) -> list[int]:
         definition, pieces = self.definition, self.operator.pieces
+        if not definition.outputs[0].channels_last:
+            return [1]
         counts = [n for one in pieces for n in (one.first, one.channels, definition.argument(one.source).shape[1])]
-        return (
-            vector_widths(definition, [one.source for one in pieces], counts)
-            if definition.outputs[0].channels_last
-            else [1]
-        )
+        return vector_widths(definition, [one.source for one in pieces], counts)
 
     def is_legal(self, knobs: Knobs) -> bool:
         return knobs["lanes"] in self._widths()

@@ -141,11 +141,8 @@ class Pairs(Floats):
         with nest.unrolled(self._count) as cell:
             pair = self._pairs[cell]
             if tiling.sums_stay_half:
-                nest.store(
-                    self._totals,
-                    cell,
-                    ptx.add_pairs(self._totals[cell], pair) if tiling.steps > tiling.steps_a_sum else pair,
-                )
+                total = ptx.add_pairs(self._totals[cell], pair) if tiling.steps > tiling.steps_a_sum else pair
+                nest.store(self._totals, cell, total)
             else:
                 self._widen(cell, pair, self.sums)
             nest.store(self._pairs, cell, _NO_BITS)
