@@ -8,7 +8,7 @@ from tunefarm.compiler.reference import selftest_of
 from tunefarm.compiler.rounding.choices import quantisation_note
 from tunefarm.core.arrays import mean_error
 from tunefarm.device.onboard import tensors
-from tunefarm.farm.tuning.whole_model import wrong_output
+from tunefarm.farm.tuning.pairing import wrong_output
 
 
 def test_a_flipped_step_passes_in_a_quantised_model_and_a_wrong_layer_does_not():

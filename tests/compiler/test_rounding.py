@@ -21,7 +21,7 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.core.program import ChosenKernel
 from tunefarm.device.onboard import tensors
 from tunefarm.farm.builders import calls
-from tunefarm.farm.tuning.whole_model import wrong_output
+from tunefarm.farm.tuning.pairing import wrong_output
 from tunefarm.models import load_model
 from tunefarm.models.for_peers import as_float16
 
