@@ -149,7 +149,10 @@ def host_runtime() -> ctypes.CDLL:
     with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".so") as file:
         file.write(image)
         file.flush()
-        return native.open_runtime(file.name)
+        try:
+            return native.open_runtime(file.name)
+        except OSError as error:
+            raise TunefarmError(f"The runtime cannot be loaded: {error}.") from None
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from tunefarm.compiler.variants.cpu.plain import loops
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
 from tunefarm.core.errors import InputError
-from tunefarm.device.agent.native import Runtime
+from tunefarm.device.onboard.native import open_runtime
 from tunefarm.farm.plans.migration import first_partition
 from tunefarm.target.runtime import runtime_library
 
@@ -39,7 +39,7 @@ def transposed(dtype):
 def test_a_planted_indexing_error_is_caught_at_submit_and_on_the_board(monkeypatch, tmp_path, dtype):
     task = transposed(dtype)
     (tmp_path / "runtime.so").write_bytes(runtime_library(HOST.cpu))
-    runtime, check = Runtime(str(tmp_path / "runtime.so")), checks_of(task).varied
+    runtime, check = open_runtime(str(tmp_path / "runtime.so")), checks_of(task).varied
 
     def error_on_the_board():
         return board.error_of(runtime, build.build_candidate(task, space_for(task, HOST).default(), HOST), check)
@@ -106,7 +106,7 @@ def test_a_global_pool_over_a_large_flat_picture_does_not_drift(tmp_path):
     (task,) = find_tasks(model_of(lambda g: g.op("GlobalAveragePool", g.input(1, 2, 720, 1280))))
     (tmp_path / "runtime.so").write_bytes(runtime_library(HOST.cpu))
     runtime, flat, default = (
-        Runtime(str(tmp_path / "runtime.so")),
+        open_runtime(str(tmp_path / "runtime.so")),
         checks_of(task).flat,
         space_for(task, HOST).default(),
     )

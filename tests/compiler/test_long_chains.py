@@ -15,7 +15,7 @@ from tunefarm.compiler.graph.partition import partition
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for
-from tunefarm.device.agent.native import Runtime
+from tunefarm.device.onboard.native import open_runtime
 from tunefarm.target.runtime import runtime_library
 
 ACTIVATIONS = {
@@ -86,7 +86,7 @@ def test_long_chains_are_right(tmp_path, monkeypatch):
     tasks = [task_of(kernel, "silu", "mish", "silu", "hard swish", "silu", "square", "silu") for kernel in KERNELS]
     assert max(errors_of_defaults(tasks, tmp_path)) < 1e-4
     (tmp_path / "host.so").write_bytes(runtime_library(HOST.cpu))
-    runtime = Runtime(str(tmp_path / "host.so"))
+    runtime = open_runtime(str(tmp_path / "host.so"))
     for task in tasks:
         built = build_candidate(task, space_for(task, HOST).default(), HOST)
         assert board.error_of(runtime, built, checks_of(task).varied) < 1e-4, task.name

@@ -14,7 +14,8 @@ from tests.compiler import board
 from tests.ptx.machine import Launch, LoadedModule
 from tests.ptx.memory import Memory
 from tests.ptx.opcodes import Fault
-from tunefarm.device.agent.native import NativeError, Runtime
+from tunefarm.device.onboard import BundleError
+from tunefarm.device.onboard.native import open_runtime
 
 _FLAG = "tf_overflow_flag"
 _ALLOCATION_ALIGNMENT_BYTES = 256
@@ -141,7 +142,7 @@ def _start(libcuda, runtime):
         library = ctypes.CDLL(f"{folder}/libcuda.so.1")
         driver.finder = CFUNCTYPE(c_void_p, c_char_p)(lambda name: driver.find_function(name.decode()))
         c_void_p.in_dll(library, "find_function").value = ctypes.cast(driver.finder, c_void_p).value
-        return driver, Runtime(f"{folder}/runtime.so")
+        return driver, open_runtime(f"{folder}/runtime.so")
 
 
 def run(libraries, build, check):
@@ -151,5 +152,5 @@ def run(libraries, build, check):
     flag[:] = 0
     try:
         return Outcome(board.error_of(runtime, build, check), bool(flag.any()))
-    except NativeError as error:
+    except BundleError as error:
         raise driver.failure or Fault(f"The runtime failed: {error}") from None

@@ -18,7 +18,7 @@ from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for
-from tunefarm.device.agent.native import Runtime
+from tunefarm.device.onboard.native import open_runtime
 from tunefarm.target.runtime import runtime_library
 
 CLOSE = 2e-5
@@ -33,7 +33,7 @@ def runtime_path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runtime(runtime_path):
-    return Runtime(runtime_path)
+    return open_runtime(runtime_path)
 
 
 @pytest.fixture

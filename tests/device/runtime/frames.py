@@ -10,7 +10,7 @@ from pathlib import Path
 folder, *images = sys.argv[1:]
 sys.path.insert(0, folder)
 from tunefarm_board import Bundle, Tensor  # noqa: E402
-from tunefarm_board.call_times import time_calls  # noqa: E402
+from tunefarm_board.native import time_calls  # noqa: E402
 
 take_calls = ctypes.CDLL("libcuda.so.1").take_calls
 take_calls.restype = ctypes.c_char_p
@@ -36,7 +36,7 @@ note("first image", frame(first, images[0]))
 note("second image", frame(first, images[1]))
 note("timed", first.benchmark(3))
 note("boxes", [first.boxes(0.01), first.boxes(0.01)])
-note("profile", time_calls(first.runtime, first._handle, 1, lambda _: None))
+note("profile", time_calls(first.runtime, first._handle, 1))
 
 second = Bundle(folder)
 note("interleaved", [frame(second, images[0]), frame(first, images[1]), frame(second, images[1])])

@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from tunefarm.bundle import read_graph, read_inputs
+from tunefarm.bundle import our_errors, read_graph, read_inputs
 from tunefarm.core.arrays import Array
 from tunefarm.core.errors import InputError
 from tunefarm.device.onboard import members
-from tunefarm.device.onboard.tensors import BundleError, Port, check_ports, ports_of
+from tunefarm.device.onboard.ends import input_ports
+from tunefarm.device.onboard.tensors import check_ports, ports_of
 
 _NAMES = (*members.LOADED, members.SUMS)
 
@@ -16,11 +17,9 @@ _NAMES = (*members.LOADED, members.SUMS)
 class BundleFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        graph = read_graph(folder)
-        self._graph = graph
+        self._graph = read_graph(folder)
         self._stamps = _stamps(folder)
-        self._inputs = {port["name"]: Port(tuple(port["shape"]), port["dtype"]) for port in graph["inputs"]}
-        self.on_gpu = graph["target"]["gpu"] is not None
+        self.on_gpu = self._graph["target"]["gpu"] is not None
         self.digests = {name: hashlib.sha256(self._read(name)).hexdigest() for name in _NAMES}
 
     def is_current(self) -> bool:
@@ -33,10 +32,8 @@ class BundleFiles:
         return data
 
     def input_bytes(self, inputs: Mapping[str, Array]) -> dict[str, bytes]:
-        try:
-            check_ports(ports_of(inputs), self._inputs)
-        except BundleError as error:
-            raise InputError(str(error)) from None
+        with our_errors():
+            check_ports(ports_of(inputs), input_ports(self._graph))
         return {name: array.tobytes() for name, array in inputs.items()}
 
     def is_seeded(self, tensors: Mapping[str, bytes]) -> bool:

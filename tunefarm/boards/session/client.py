@@ -20,12 +20,11 @@ from tunefarm.core.errors import BoardLost, BoardRefused, InputError, OutOfRange
 from tunefarm.core.operands import Operand
 from tunefarm.core.runner import Board, BundleRun, Measurement, MeasureRequest, Sensors, Transport, Turns
 from tunefarm.core.tuning import Outcome
+from tunefarm.device.onboard.native import BAD_INPUT, OVERFLOW
 from tunefarm.device.shared.asking import Files, FilesLost, ask_supplying
-from tunefarm.device.shared.wire import OVERFLOW, Bytes, Fields, Message
+from tunefarm.device.shared.wire import Bytes, Fields, Message
 from tunefarm.target.runtime import runtime_library
 
-_USER_ERRORS = (1, 2, 3)
-"""The runtime's statuses for a bad argument, a damaged bundle, and a bundle for another machine."""
 _REMEMBERED_LIBRARIES = 8
 
 
@@ -172,7 +171,7 @@ class BoardClient:
         if answer.fields.get("status") == OVERFLOW:
             raise OutOfRange(error)
         if error:
-            kind = InputError if answer.fields.get("status") in _USER_ERRORS else TunefarmError
+            kind = InputError if answer.fields.get("status") in BAD_INPUT else TunefarmError
             raise kind(f"{named} does not run on {self._board.name}: {error}")
         return answer
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Callable, List, Sequence
 
-from tunefarm.device.agent.native import NativeError
 from tunefarm.device.agent.native_calls import Answer
 from tunefarm.device.agent.trial import PREPARE_LIMIT_S, Steps
 from tunefarm.device.agent.worker import WorkerDied, WorkerTimeout
+from tunefarm.device.onboard.tensors import BundleError
 from tunefarm.device.shared.wire import Bytes, Fields, Message
 
 BUNDLE_LOAD_LIMIT_S = 1800.0
@@ -14,10 +14,10 @@ BUNDLE_LOAD_LIMIT_S = 1800.0
 BUNDLE_RUN_LIMIT_S = 600.0
 
 
-def run_once(steps: Steps, folder: Path, request: Message) -> Message:
+def run_once(steps: Steps, folder: Path, request: Message, check_sums: bool) -> Message:
     """Gives the outputs."""
     if steps.worker.bundle != folder:
-        steps.call("compile", BUNDLE_LOAD_LIMIT_S, "load_bundle", folder=str(folder))
+        steps.call("compile", BUNDLE_LOAD_LIMIT_S, "load_bundle", folder=str(folder), check_sums=check_sums)
         steps.worker.bundle = folder
     steps.call("prepare", PREPARE_LIMIT_S, "prepare_bundle", *request.blobs, names=request.fields["names"])
     steps.call("run", BUNDLE_RUN_LIMIT_S, "run", fill_ms=0)
@@ -26,7 +26,7 @@ def run_once(steps: Steps, folder: Path, request: Message) -> Message:
 
 def run_bundle(steps: Steps, folder: Path, request: Message) -> Answer:
     fields = request.fields
-    outputs = run_once(steps, folder, request)
+    outputs = run_once(steps, folder, request, check_sums=True)
     answer: Fields = dict(outputs.fields, samples_ms=[])
     limit_s = BUNDLE_RUN_LIMIT_S + 3 * steps.phases_s["run"] * (fields["repeat"] + 2 * fields.get("profile", 0))
     if fields["repeat"]:
@@ -47,7 +47,8 @@ def take_turns(steps: Steps, folders: Sequence[Path], request: Message) -> Answe
     blobs: List[Bytes] = []
     for folder in folders:
         steps.worker.bundle = None
-        outputs = run_once(steps, folder, request)
+        # The cache has checked each file by its digest, and hashing them again would take most of a sample's time.
+        outputs = run_once(steps, folder, request, check_sums=False)
         blobs += outputs.blobs
     steps.cool()
     how = {name: request.fields[name] for name in ("span_ms", "each_call")}
@@ -62,7 +63,7 @@ def answer_or_error(work: Callable[[], Answer], folders: Sequence[Path]) -> Answ
         return {"error": f"The bundle was stopped: {error}."}, ()
     except WorkerDied as error:
         return {"error": f"The bundle's process {error}.", "killed": error.killed}, ()
-    except NativeError as error:
+    except BundleError as error:
         text = str(error)
         for folder in folders:
             text = text.replace(f"{folder}: ", "").replace(f"{folder}/", "")

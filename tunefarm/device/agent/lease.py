@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Callable, Dict, List
+from typing import Callable, Dict, Iterable
 
 from tunefarm.device.agent.bundle_runs import answer_or_error, run_bundle, take_turns
 from tunefarm.device.agent.deploying import DeploySteps
@@ -18,6 +18,10 @@ from tunefarm.device.shared.facts import board_facts
 from tunefarm.device.shared.wire import Fields, Hangup, Message, Stream, pack_message
 
 OPEN_LIMIT_S = 60.0
+
+
+class FilesMissing(Exception):
+    """With the digests that the host must send before it asks again."""
 
 
 class LeaseServer:
@@ -53,6 +57,8 @@ class LeaseServer:
     def _answer(self, request: Message) -> Answer:
         try:
             return self._requests[request.fields["request"]](request)
+        except FilesMissing as error:
+            return {"missing": error.args}, ()
         except BoardFault as error:
             return {"fault": str(error)}, ()
         except NoProgram as error:
@@ -63,10 +69,13 @@ class LeaseServer:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Hangup(f"a request is malformed: {error!r}") from error
 
-    def _missing(self, digests: List[str]) -> List[str]:
+    def _require_files(self, digests: Iterable[str], libraries: Iterable[str] = ()) -> None:
         """The runtime is always needed, since any request may have to start a new worker."""
         needed = sorted({self._state.runtime, *digests})
-        return [digest for digest in needed if not self._cache.data.holds(digest, self._link.wait)]
+        missing = [digest for digest in needed if not self._cache.data.holds(digest, self._link.wait)]
+        missing += [digest for digest in libraries if not self._cache.libraries.holds(digest, self._link.wait)]
+        if missing:
+            raise FilesMissing(*missing)
 
     def _hello(self, _: Message) -> Answer:
         state = self._state
@@ -84,9 +93,7 @@ class LeaseServer:
     def _open(self, request: Message) -> Answer:
         state = self._state
         state.use_runtime(request.fields["runtime"])
-        missing = self._missing([])
-        if missing:
-            return {"missing": missing}, ()
+        self._require_files([])
         found: Fields = {"gpu": None}
         if not state.settings.cpu_only:
             try:
@@ -106,10 +113,7 @@ class LeaseServer:
         needed = [kernel["library"] for kernel in (fields, fields.get("incumbent")) if kernel]
         for library in request.blobs:
             libraries.put(library, needed, self._link.wait)
-        missing = self._missing(fields["expected"])
-        missing += [digest for digest in needed if not libraries.holds(digest, self._link.wait)]
-        if missing:
-            return {"missing": missing}, ()
+        self._require_files(fields["expected"], needed)
         answer = TrialRun(self._state, self._link, self._sensors, self._on_gpu, fields).measure()
         if answer[0]["outcome"] != "ok":
             libraries.drop(fields["library"])
@@ -117,9 +121,7 @@ class LeaseServer:
 
     def _run_bundle(self, request: Message) -> Answer:
         self._require_quiet()
-        missing = self._missing(list(request.fields["files"].values()))
-        if missing:
-            return {"missing": missing}, ()
+        self._require_files(request.fields["files"].values())
         (folder,) = self._cache.bundle_folders([request.fields["files"]])
         steps = Steps(self._link, self._sensors, request.fields["on_gpu"], self._state.worker_for_bundle(folder))
         return answer_or_error(lambda: run_bundle(steps, folder, request), [folder])
@@ -128,9 +130,7 @@ class LeaseServer:
         """In a process of its own, since where one puts a bundle in memory can favour it for as long as it lives."""
         self._require_quiet()
         bundles = request.fields["bundles"]
-        missing = self._missing([digest for files in bundles for digest in files.values()])
-        if missing:
-            return {"missing": missing}, ()
+        self._require_files(digest for files in bundles for digest in files.values())
         folders = self._cache.bundle_folders(bundles)
         self._state.end_worker()
         steps = Steps(self._link, self._sensors, request.fields["on_gpu"], self._state.worker())
@@ -147,13 +147,12 @@ class LeaseServer:
             )
 
     def _files(self, request: Message) -> Dict[str, Path]:
+        self._require_files(request.fields["files"].values())
         return {name: self._cache.data.path(digest) for name, digest in request.fields["files"].items()}
 
     def _run_program(self, request: Message) -> Answer:
         state, fields = self._state, request.fields
-        command, missing = program_command(state.root, fields), self._missing(list(fields["files"].values()))
-        if missing:
-            return {"missing": missing}, ()
+        command = program_command(state.root, fields)
         files = self._files(request)
         if fields.get("engine"):
             files.update((path.name, path) for path in state.engines.folder(fields["engine"]).glob("*.engine"))
@@ -171,11 +170,10 @@ class LeaseServer:
                 engines.cancel(key)
             return {"cancelled": bool(key)}, ()
         if engines.look(fields["key"])["state"] == "absent":
-            command, missing = program_command(state.root, fields), self._missing(list(fields["files"].values()))
-            if missing:
-                return {"missing": missing}, ()
+            command = program_command(state.root, fields)
+            files = self._files(request)
             # The build needs all of a small board's memory.
             state.end_worker()
-            engines.start(fields["key"], command, self._files(request))
+            engines.start(fields["key"], command, files)
             return dict(engines.look(fields["key"]), started=True), ()
         return engines.look(fields["key"]), ()

@@ -6,10 +6,11 @@ from typing import Dict, Iterator, Sequence, Tuple
 
 from tunefarm.device.agent.health import cool_down, warm_up, was_throttled
 from tunefarm.device.agent.link import Link
-from tunefarm.device.agent.native import COMPILE_FAILED, NO_GPU, NO_MEMORY, NativeError
 from tunefarm.device.agent.sensors import Reading, SensorFiles
 from tunefarm.device.agent.state import AgentState
 from tunefarm.device.agent.worker import BoardFault, Worker, WorkerDied, WorkerTimeout
+from tunefarm.device.onboard.native import COMPILE_FAILED, NO_GPU, NO_MEMORY
+from tunefarm.device.onboard.tensors import BundleError
 from tunefarm.device.shared.wire import Bytes, Fields, Message
 
 COMPILE_LIMIT_S = 120.0
@@ -98,7 +99,7 @@ class TrialRun:
             return {"outcome": outcome, "error": f"{doing} was stopped: {error}."}, False
         except WorkerDied as error:
             return {"outcome": "run_error", "error": f"The kernel's process {error}.", "killed": error.killed}, True
-        except NativeError as error:
+        except BundleError as error:
             if error.status == NO_GPU and steps.on_gpu:
                 raise BoardFault(f"The GPU no longer opens: {error}") from error
             outcome = "build_error" if error.status == COMPILE_FAILED else "run_error"

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Callable, Optional, Sequence
 
 from tunefarm.device.agent.memory import MemoryWatch
-from tunefarm.device.agent.native import NativeError
 from tunefarm.device.agent.native_calls import NativeCalls
+from tunefarm.device.onboard.native import OVERFLOW
+from tunefarm.device.onboard.tensors import BundleError
 from tunefarm.device.shared.wire import (
     MAX_MESSAGE_BYTES,
-    OVERFLOW,
     Bytes,
     Fields,
     Hangup,
@@ -82,7 +82,7 @@ def serve_steps(channel_fd: int, runtime_path: str) -> None:
         try:
             calls = calls or NativeCalls(runtime_path)
             answer = pack_message(*getattr(calls, request.fields.pop("step"))(*request.blobs, **request.fields))
-        except NativeError as error:
+        except BundleError as error:
             answer = pack_message({"status": error.status, "error": str(error)})
         except (OSError, AttributeError) as error:
             answer = pack_message({"fault": str(error)})
@@ -138,10 +138,10 @@ class Worker:
             if "fault" in answer.fields:
                 raise BoardFault(f"The runtime cannot work on this board: {answer.fields['fault']}.")
             if "error" in answer.fields:
-                raise NativeError(answer.fields["status"], answer.fields["error"])
+                raise BundleError(answer.fields["error"], status=answer.fields["status"])
         except BaseException as error:
             # After an overflow the bundle is still whole, and loading it again would compile every kernel.
-            if not (isinstance(error, NativeError) and error.status == OVERFLOW):
+            if not (isinstance(error, BundleError) and error.status == OVERFLOW):
                 self.end()
             raise
         return answer

@@ -20,10 +20,6 @@ from tunefarm.device.onboard.terminal import discard_output, run_command
 from tunefarm.device.shared.wire import Fields
 
 
-class Unusable(Exception):
-    """Nothing can be checked."""
-
-
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="run.py",
@@ -47,20 +43,20 @@ def _manifest(folder: Path) -> Fields:
     try:
         manifest: Fields = json.loads((folder / "manifest.json").read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise Unusable(f"The kit's manifest.json cannot be read ({error}). Unpack the archive again.") from error
+        raise Failed(f"The kit's manifest.json cannot be read ({error}). Unpack the archive again.") from error
     if os.uname().machine not in manifest["runtimes"]:
-        raise Unusable(f"This kit runs on {' and '.join(manifest['runtimes'])}, not on {os.uname().machine}.")
+        raise Failed(f"This kit runs on {' and '.join(manifest['runtimes'])}, not on {os.uname().machine}.")
     return manifest
 
 
 def _check_output(output: Path, folder: Path) -> None:
     own_files = [*folder.glob("*.py"), folder / "manifest.json", *folder.glob("files/*"), *folder.glob("tunefarm/**/*")]
     if output.is_dir() or overwritten([str(output)], map(str, own_files)):
-        raise Unusable(f"{output} cannot be written: it is a folder, or a part of the kit. Name another file with -o.")
+        raise Failed(f"{output} cannot be written: it is a folder, or a part of the kit. Name another file with -o.")
     try:
         Draft(str(output)).discard()
     except OSError as error:
-        raise Unusable(f"{output} cannot be written: {error.strerror}. Name another file with -o.") from error
+        raise Failed(f"{output} cannot be written: {error.strerror}. Name another file with -o.") from error
 
 
 def _write(report: Fields, output: Path) -> None:
@@ -68,7 +64,7 @@ def _write(report: Fields, output: Path) -> None:
         with replacing(str(output)) as draft:
             Path(draft).write_text(json.dumps(report, indent=1) + "\n")
     except OSError as error:
-        raise Unusable(f"{output} cannot be written: {error.strerror}. What was there is unchanged.") from error
+        raise Failed(f"{output} cannot be written: {error.strerror}. What was there is unchanged.") from error
 
 
 def _show(line: str) -> None:
@@ -95,7 +91,7 @@ def _examine(folder: Path, quick: bool, output: Path) -> int:
         agent = held.enter_context(closing(OwnAgent(str(folder / "agent.py"), scratch, runtime, read)))
         opened = agent.open()
         if opened["gpu"] is None:
-            raise Unusable(f"There is no GPU to check. {opened['gpu_error']}")
+            raise Failed(f"There is no GPU to check. {opened['gpu_error']}")
         examination = Examination(manifest, read, agent.ask, opened["gpu"], quick)
         report = examination.report
         _show(f"{opened['gpu']['name']}, with the kernels for {', '.join(report['generations']) or 'no Jetson'}")
@@ -119,7 +115,7 @@ def _command(folder: str, argv: Sequence[str]) -> int:
     options = _parse(argv)
     try:
         return _examine(Path(folder), options.quick, Path(options.output))
-    except (Unusable, Failed, OSError) as error:
+    except (Failed, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
 

@@ -3,29 +3,25 @@
 import ctypes
 import json
 import sys
-from typing import TYPE_CHECKING, Any, List, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, List, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
+from .answers import Array
 from .ends import heads_of, input_size, picture_of
 from .native import CBox, CClass, CKeypoint, COutput
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Array = NDArray[Any]
 
 
 class Boxes(NamedTuple):
     """Best first."""
 
-    corners: "Array"
+    corners: Array
     """A row a box: x1, y1, x2, y2, as fractions of the network's input."""
-    scores: "Array"
-    classes: "Array"
+    scores: Array
+    classes: Array
 
 
-def _copied(items: Any, count: int) -> "Array":
+def _copied(items: Any, count: int) -> Array:
     """C structures of 32-bit fields, as rows of float32."""
     size = ctypes.sizeof(items._type_)
     return np.frombuffer(ctypes.string_at(items, count * size), np.float32).reshape(count, size // 4)
@@ -49,33 +45,33 @@ class Decoder:
     def __del__(self) -> None:
         self._runtime.tf_decoder_free(self._handle)
 
-    def _lend(self, outputs: Mapping[str, "Array"]) -> Any:
+    def _lend(self, outputs: Mapping[str, Array]) -> Any:
         """The arrays are held here, since the decoder reads them again for keypoints and masks."""
         arrays = [outputs[name] for name in self._names]
         self._arrays = [np.ascontiguousarray(a, a.dtype if a.dtype == np.float16 else np.float32) for a in arrays]
         lent = [COutput(a.ctypes.data, (*a.shape[1:], 1, 1, 1)[:3], a.dtype == np.float16) for a in self._arrays]
         return (COutput * max(len(lent), 1))(*lent)
 
-    def boxes(self, outputs: Mapping[str, "Array"], min_score: float, max_overlap: float, max_boxes: int) -> Boxes:
+    def boxes(self, outputs: Mapping[str, Array], min_score: float, max_overlap: float, max_boxes: int) -> Boxes:
         found, count = ctypes.POINTER(CBox)(), ctypes.c_size_t()
         limits = min_score, max_overlap, min(max_boxes, sys.maxsize)
         self._runtime.tf_decode_boxes(self._handle, self._lend(outputs), *limits, found, count)
         words = _copied(found, count.value)
         return Boxes(words[:, :4], words[:, 4], words.view(np.int32)[:, 5])
 
-    def keypoints(self, box: int) -> "Array":
+    def keypoints(self, box: int) -> Array:
         """A row a keypoint: x and y as fractions of the input, and a confidence."""
         found, count = ctypes.POINTER(CKeypoint)(), ctypes.c_size_t()
         self._runtime.tf_decode_keypoints(self._handle, box, found, count)
         return _copied(found, count.value)
 
-    def mask(self, box: int, area: Sequence[float], width: int, height: int) -> "Array":
+    def mask(self, box: int, area: Sequence[float], width: int, height: int) -> Array:
         """It spans `area`, whose corners are fractions of the input."""
         mask = np.empty((height, width), bool)
         self._runtime.tf_decode_mask(self._handle, box, CBox(*area), mask.ctypes.data, width, height)
         return mask
 
-    def classes(self, outputs: Mapping[str, "Array"], top: int) -> List[Tuple[int, float]]:
+    def classes(self, outputs: Mapping[str, Array], top: int) -> List[Tuple[int, float]]:
         """Each class's number and score, best first."""
         found, count = ctypes.POINTER(CClass)(), ctypes.c_size_t()
         self._runtime.tf_decode_classes(self._handle, self._lend(outputs), min(top, sys.maxsize), found, count)

@@ -2,13 +2,10 @@
 
 import argparse
 import sys
-from typing import TYPE_CHECKING, Callable, Sequence
+from typing import Sequence
 
-from .detect_options import HELP, MAX_BOXES, MAX_OVERLAP, MIN_SCORE, TOP, DetectError, Options
-
-if TYPE_CHECKING:
-    from .executor import Bundle
-
+from .detect_options import HELP, MAX_BOXES, MAX_OVERLAP, MIN_SCORE, TOP, Options
+from .executor import Bundle
 
 COMMANDS = {"detect": "Find objects in pictures.", "classify": "Name what pictures show."}
 
@@ -35,17 +32,13 @@ def _parse(command: str, argv: Sequence[str]) -> Options:
     return Options(**vars(parser.parse_args(argv)))
 
 
-def main(command: str, argv: Sequence[str], load_bundle: Callable[[], "Bundle"]) -> int:
+def main(command: str, argv: Sequence[str], folder: str) -> int:
     options = _parse(command, argv)
     try:
         from .detector import Detector
     except ImportError as error:
         print(f"error: {command} needs numpy and OpenCV ({error}). JetPack's own python3 has both.", file=sys.stderr)
         return 1
-    try:
-        with load_bundle() as bundle:
-            Detector(bundle.graph, options, bundle.runtime).run(bundle.prepare)
-    except DetectError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    with Bundle(folder) as bundle:
+        Detector(bundle.graph, options, bundle.runtime).run(bundle.prepare)
     return 0

@@ -1,15 +1,12 @@
 """Draws detections on a frame."""
 
 import colorsys
-from typing import TYPE_CHECKING, List, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
 import numpy as np
 
-from .answers import Detection
+from .answers import Array, Detection
 from .opencv import cv2
-
-if TYPE_CHECKING:
-    from .boxes import Array
 
 _GOLDEN_SECTION = 0.618034
 """Steps of this around the colour wheel keep neighbouring classes apart."""
@@ -24,7 +21,7 @@ def _colour(class_id: int) -> Tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * _GOLDEN_SECTION % 1, 0.65, 1))
 
 
-def _tint(picture: "Array", found: Detection) -> None:
+def _tint(picture: Array, found: Detection) -> None:
     left, top = int(found.box[0]), int(found.box[1])
     region = picture[top : top + found.mask.shape[0], left : left + found.mask.shape[1]]
     if region.size:
@@ -32,7 +29,7 @@ def _tint(picture: "Array", found: Detection) -> None:
         np.copyto(region, cv2.transform(region, tint), where=found.mask[..., None])
 
 
-def _draw_skeleton(picture: "Array", keypoints: Sequence[Tuple[float, float, float]], stroke: int) -> None:
+def _draw_skeleton(picture: Array, keypoints: Sequence[Tuple[float, float, float]], stroke: int) -> None:
     points = {at: (round(x), round(y)) for at, (x, y, sure) in enumerate(keypoints) if sure >= _LEAST_CONFIDENCE}
     for number, chain in enumerate(_COCO_LIMBS if len(keypoints) == _COCO_KEYPOINTS else ()):
         for start, end in zip(chain, chain[1:]):
@@ -42,7 +39,7 @@ def _draw_skeleton(picture: "Array", keypoints: Sequence[Tuple[float, float, flo
         cv2.circle(picture, point, 3 * stroke, (255, 255, 255), cv2.FILLED, cv2.LINE_AA)
 
 
-def draw(picture: "Array", detections: Sequence[Detection]) -> None:
+def draw(picture: Array, detections: Sequence[Detection]) -> None:
     """In place. `detections` come best first, and the better one's caption gets the better place."""
     size = max(max(picture.shape[:2]) / 1400, 0.4)
     stroke, font = max(round(1.5 * size), 1), cv2.FONT_HERSHEY_SIMPLEX

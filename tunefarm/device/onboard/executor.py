@@ -1,20 +1,18 @@
 """A bundle from Python. The work is the C runtime's."""
 
 import ctypes
-import itertools
 import json
 import math
 import os
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, NamedTuple, Optional
 
-from .call_times import time_calls
+from . import native
 from .members import SELFTEST, behind_link, read_checked, read_graph, read_probes
-from .native import CBox, peaks_here, relative_error, runtime_of_bundle, seeded_tensor
 from .picture_calls import PictureCalls, in_turn
 from .power import PowerRail, frame_energy
 from .profile import explain, profile_rounds
 from .system_files import is_simulated, system_root
-from .tensors import BundleError, Port, RangeError, Tensor, check_ports, mean_error, ports_of
+from .tensors import BundleError, Tensor, check_ports, mean_error, ports_of
 
 if TYPE_CHECKING:
     from .pictures import Fit, Outputs
@@ -66,15 +64,10 @@ class Bundle(PictureCalls):
         self._handle = ctypes.c_void_p()
         self.folder = behind_link(folder)
         self.graph = read_graph(self.folder)
-        self.runtime = runtime or runtime_of_bundle(self.folder, self.graph["target"]["model"])
+        self.runtime = runtime or native.runtime_of_bundle(self.folder, self.graph["target"]["model"])
         self.runtime.tunefarm_load(os.fsencode(self.folder), ctypes.byref(self._handle))
-        self.inputs = self._ports(self.runtime.tunefarm_input)
-        self.outputs = self._ports(self.runtime.tunefarm_output)
-
-    def _ports(self, nth_port: Any) -> Dict[str, Port]:
-        pointers = itertools.takewhile(bool, (nth_port(self._handle, index) for index in itertools.count()))
-        found = (pointer.contents for pointer in pointers)
-        return {port.name.decode(): Port(tuple(port.shape[: port.rank]), port.dtype.decode()) for port in found}
+        self.inputs = native.bundle_ports(self.runtime.tunefarm_input, self._handle)
+        self.outputs = native.bundle_ports(self.runtime.tunefarm_output, self._handle)
 
     def _loaded(self) -> ctypes.c_void_p:
         if not self._handle:
@@ -97,13 +90,7 @@ class Bundle(PictureCalls):
     def _run(self) -> Dict[str, Tensor]:
         self._note_run()
         self.runtime.tunefarm_run(self._loaded(), None)
-        outputs = {}
-        for name, port in self.outputs.items():
-            values = bytearray(port.nbytes)
-            place = (ctypes.c_char * len(values)).from_buffer(values)
-            self.runtime.tunefarm_get_output(self._handle, name.encode(), place, len(values))
-            outputs[name] = Tensor(port.shape, port.dtype, values)
-        return outputs
+        return native.read_outputs(self.runtime, self._handle, self.outputs)
 
     def run_arrays(self, inputs: Mapping[str, Any]) -> Dict[str, Any]:
         """Like `run_tensors`, but gives numpy arrays, which later runs leave alone."""
@@ -122,9 +109,7 @@ class Bundle(PictureCalls):
     @in_turn
     def benchmark(self, repeat: int = 10) -> List[float]:
         """Runs the last inputs again, and gives each run's milliseconds. Copying tensors is not counted."""
-        samples_ms = (ctypes.c_double * max(repeat, 0))()
-        self.runtime.tf_bundle_time(self._loaded(), len(samples_ms), samples_ms)
-        return list(samples_ms)
+        return native.time_frames(self.runtime, self._loaded(), max(repeat, 0))
 
     @property
     def simulated(self) -> bool:
@@ -139,25 +124,25 @@ class Bundle(PictureCalls):
     def profile(self) -> Dict[str, Any]:
         """What `run.py profile --json` prints, for the last inputs."""
         energy = self.energy()
-        timed = time_calls(self.runtime, self._loaded(), profile_rounds(min(self.benchmark(2))), lambda _: None)
+        timed = native.time_calls(self.runtime, self._loaded(), profile_rounds(min(self.benchmark(2))))
         peaks, probes = None, read_probes(self.folder)
         if probes is not None:
             on_gpu, footprint_bytes = bool(self.graph["target"]["gpu"]), self.graph["memory"]["bytes"]
-            peaks = peaks_here(self.runtime, probes, on_gpu, footprint_bytes)
+            peaks = native.peaks_here(self.runtime, probes, on_gpu, footprint_bytes)
         return explain(self.graph, timed, peaks, energy, self.simulated)
 
     @in_turn
     def boxes(self, min_score: float = 0.25, max_overlap: float = 0.45) -> List[Box]:
         """A detector's boxes from the last run, after NMS within each class, best first."""
         self._claim_last_run()
-        found, count = ctypes.POINTER(CBox)(), ctypes.c_size_t()
+        found, count = ctypes.POINTER(native.CBox)(), ctypes.c_size_t()
         self.runtime.tunefarm_boxes(self._loaded(), min_score, max_overlap, ctypes.byref(found), ctypes.byref(count))
         return [Box(box.x1, box.y1, box.x2, box.y2, box.score, box.class_id) for box in found[: count.value]]
 
     def seeded_inputs(self) -> Dict[str, Tensor]:
         """The inputs of the self-test."""
         operands = self.graph["selftest"]["inputs"]
-        return {name: seeded_tensor(self.runtime, operand) for name, operand in operands.items()}
+        return {name: native.seeded_tensor(self.runtime, operand) for name, operand in operands.items()}
 
     def selftest(self) -> Dict[str, float]:
         """Each output's error against the reference stored at export. `selftest_limits` gives the most that passes."""
@@ -166,11 +151,13 @@ class Bundle(PictureCalls):
         header = json.loads(stored[8:start].decode("utf-8"))
         try:
             results = self.run_tensors(self.seeded_inputs())
-        except RangeError as error:
+        except BundleError as error:
+            if error.status != native.OVERFLOW:
+                raise
             # An output has no limit where the export foresaw this, and the test then counts as inconclusive.
             if all(map(math.isinf, self.selftest_limits().values())):
                 return dict.fromkeys(self.outputs, math.inf)
-            raise RangeError(f"The self-test's seeded input overflows. {error}") from None
+            raise BundleError(f"The self-test's seeded input overflows. {error}", bad_input=False) from None
         errors = {}
         for name, result in results.items():
             begin, end = header[name]["data_offsets"]
@@ -179,15 +166,14 @@ class Bundle(PictureCalls):
                 typical, unordered = rounding[name]["typical"], rounding[name].get("unordered", False)
                 errors[name] = mean_error(result, result._replace(data=reference), typical, unordered)
             else:
-                errors[name] = relative_error(self.runtime, result, reference)
+                errors[name] = native.relative_error(self.runtime, result, reference)
         return errors
 
     @in_turn
     def picture_error(self) -> Optional[float]:
         """Of the GPU's kernel that resizes pictures, against the CPU's code; None if there is no such kernel."""
-        error = ctypes.c_double()
-        self.runtime.tf_bundle_picture_error(self._loaded(), error)
-        return None if error.value < 0 else error.value
+        error = native.number(self.runtime.tf_bundle_picture_error, self._loaded())
+        return None if error < 0 else error
 
     def selftest_limits(self) -> Dict[str, float]:
         test = self.graph["selftest"]

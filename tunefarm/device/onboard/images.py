@@ -3,16 +3,14 @@
 import os
 import re
 import struct
-from typing import TYPE_CHECKING, Dict
+from typing import Dict
 
 import numpy as np
 
+from .answers import Array
 from .detect_options import DetectError
 from .opencv import MAX_PIXELS, MAX_SIDE, cv2
 from .orientation import ORIENTATION_TAG, Tag, jpeg_segments, picture_orientation, tiff_tags
-
-if TYPE_CHECKING:
-    from .boxes import Array
 
 _MAX_IMAGE_BYTES = 1 << 29
 _CONVERT = "Convert it to an 8-bit PNG or JPEG."
@@ -25,7 +23,7 @@ _PNM_HEADER = re.compile(rb"P([2356])" + 3 * rb"(?:\s|#[^\r\n]*[\r\n])+(\d{1,9})
 _PAM_FIELDS = (b"WIDTH", b"HEIGHT", b"DEPTH", b"MAXVAL")
 
 
-def read_image(path: str) -> "Array":
+def read_image(path: str) -> Array:
     try:
         size = os.path.getsize(path)
         if size > _MAX_IMAGE_BYTES:
@@ -57,7 +55,7 @@ def _check_size(path: str, rows: int, columns: int) -> None:
         raise DetectError(f"{path} is {columns}x{rows}; the limits are {MAX_SIDE:,} a side and {MAX_PIXELS:,} pixels.")
 
 
-def _decoded(path: str, data: bytes) -> "Array":
+def _decoded(path: str, data: bytes) -> Array:
     """As the pixels are stored."""
     tags = tiff_tags(data)
     _check_tiff(path, tags)
@@ -99,7 +97,7 @@ def _check_tiff(path: str, tags: Dict[int, Tag]) -> None:
         raise DetectError(f"{path} holds Lab colours or a sensor's raw values. {_CONVERT}")
 
 
-def _netpbm(path: str, data: bytes) -> "Array":
+def _netpbm(path: str, data: bytes) -> Array:
     """A PGM, PPM or PAM, whose header says which value is white. OpenCV mostly ignores that."""
     header = _PNM_HEADER.match(data)
     if header:

@@ -3,22 +3,19 @@
 import ctypes
 import math
 import os
-from typing import TYPE_CHECKING, Any, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
-from .answers import Classification, Detection
+from .answers import Array, Classification, Detection
 from .boxes import Decoder
 from .detect_options import DetectError, check_count, check_limits, missing
 from .ends import check_one_picture, heads_of, input_ports, picture_of, takes_no_picture
 from .labels import read_labels
 from .pictures import Fit
 
-if TYPE_CHECKING:
-    from .boxes import Array
 
-
-def _as_picture(given: Any) -> "Array":
+def _as_picture(given: Any) -> Array:
     if isinstance(given, (str, os.PathLike)):
         try:
             from .images import read_image
@@ -64,18 +61,18 @@ class Interpreter:
             raise DetectError(f"This bundle has a {self._heads[0]['kind']} head. Use `{fitting}`, not `{command}`.")
         check_one_picture(self._graph)
 
-    def fit(self, picture: "Array") -> Fit:
+    def fit(self, picture: Array) -> Fit:
         if self._fit is None or self._fit.picture_shape != picture.shape:
             self._fit = Fit(self._runtime, self._record, self._port, picture.shape)
         return self._fit
 
-    def take(self, given: Any) -> Tuple["Array", Fit]:
+    def take(self, given: Any) -> Tuple[Array, Fit]:
         """From a file's path or an array, as a program gives them."""
         picture = _as_picture(given)
         return picture, self.fit(picture)
 
     def detections(
-        self, outputs: Mapping[str, "Array"], fit: Fit, min_score: float, max_overlap: float, max_boxes: int
+        self, outputs: Mapping[str, Array], fit: Fit, min_score: float, max_overlap: float, max_boxes: int
     ) -> List[Detection]:
         check_limits(min_score, max_overlap, max_boxes)
         boxes, head = self._decoder.boxes(outputs, min_score, max_overlap, max_boxes), self._heads[0]
@@ -92,7 +89,7 @@ class Interpreter:
             for index, (class_id, score, box) in enumerate(rows)
         ]
 
-    def classes(self, outputs: Mapping[str, "Array"], top: int) -> List[Classification]:
+    def classes(self, outputs: Mapping[str, Array], top: int) -> List[Classification]:
         check_count("--top", top)
         ranked = self._decoder.classes(outputs, top)
         return [Classification(self._label(class_id), class_id, score) for class_id, score in ranked]
@@ -104,7 +101,7 @@ class Interpreter:
         points = self._decoder.keypoints(index)
         return list(zip(*fit.to_pixels(points[:, :2]).T.tolist(), points[:, 2].tolist()))
 
-    def _mask(self, index: int, box: Sequence[float], fit: Fit) -> "Array":
+    def _mask(self, index: int, box: Sequence[float], fit: Fit) -> Array:
         left, top, right, bottom = int(box[0]), int(box[1]), math.ceil(box[2]), math.ceil(box[3])
         area = fit.to_fractions(np.array([left, top, right, bottom])).tolist()
         return self._decoder.mask(index, area, max(right - left, 0), max(bottom - top, 0))

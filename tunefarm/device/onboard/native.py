@@ -1,19 +1,25 @@
 """The C runtime's functions, declared for ctypes. tunefarm.h says what they do."""
 
 import ctypes
+import itertools
 import json
 import math
 import os
 from contextlib import contextmanager
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any, Dict, Iterator, List, Mapping, Tuple
 
 from .members import RUNTIME, read_checked
 from .peaks import SAMPLE_MS, SAMPLES, measure_peaks, probe_operand
-from .tensors import BundleError, Port, RangeError, Tensor
+from .tensors import BundleError, Port, Tensor
 
-_LAST_STATUS_OF_BAD_INPUT = 3
-_OVERFLOW = 8
+BAD_INPUT = (1, 2, 3)
+"""The runtime's statuses for a bad argument, a damaged bundle, and a bundle for another machine."""
+NO_GPU = 4
+NO_MEMORY = 5
+COMPILE_FAILED = 6
+OVERFLOW = 8
+
 _ELF_MACHINES = {40: "arm", 62: "x86_64", 183: "aarch64"}
 _opened: Dict[bytes, ctypes.CDLL] = {}
 """Bundles that carry the same runtime share one copy, and so one thread pool."""
@@ -60,6 +66,14 @@ class CBox(ctypes.Structure):
     _fields_ = (*((name, c_float) for name in ("x1", "y1", "x2", "y2", "score")), ("class_id", c_int32))
 
 
+class CGpu(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char * 256), ("arch", c_int32), ("sms", c_int32), ("driver_version", c_int32))
+
+
+class CCallProfile(ctypes.Structure):
+    _fields_ = (("ms", c_double), ("launches", c_uint64), ("scratch_bytes", c_uint64))
+
+
 _STATUS = object()
 _SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
     "tunefarm_error": (c_char_p, []),
@@ -72,7 +86,12 @@ _SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
     "tunefarm_run": (_STATUS, [c_void_p, POINTER(c_double)]),
     "tunefarm_get_output": (_STATUS, [c_void_p, c_char_p, c_void_p, c_size_t]),
     "tunefarm_boxes": (_STATUS, [c_void_p, c_float, c_float, POINTER(POINTER(CBox)), POINTER(c_size_t)]),
+    "tf_gpu_query": (_STATUS, [POINTER(CGpu)]),
+    "tf_thread_count": (c_int32, []),
     "tf_fit_picture": (_STATUS, [c_char_p, c_char_p, POINTER(CPicture), c_void_p, POINTER(CPlace)]),
+    "tf_bundle_load_unhashed": (_STATUS, [c_char_p, POINTER(c_void_p)]),
+    "tf_bundle_call_count": (c_size_t, [c_void_p]),
+    "tf_bundle_has_graph": (c_int32, [c_void_p]),
     "tf_bundle_fit_as": (_STATUS, [c_void_p, c_char_p]),
     "tf_bundle_picture_error": (_STATUS, [c_void_p, POINTER(c_double)]),
     "tf_decoder_new": (_STATUS, [c_char_p, c_size_t, c_size_t, POINTER(c_void_p)]),
@@ -92,6 +111,8 @@ _SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
     "tf_bundle_profile": (_STATUS, [c_void_p, c_size_t, c_void_p, POINTER(c_double)]),
     "tf_tensor_new": (_STATUS, [c_char_p, c_int32, POINTER(c_void_p)]),
     "tf_tensor_free": (None, [c_void_p]),
+    "tf_tensor_bytes": (c_size_t, [c_void_p]),
+    "tf_tensor_poison": (_STATUS, [c_void_p]),
     "tf_tensor_fill": (_STATUS, [c_void_p, c_char_p]),
     "tf_tensor_write": (_STATUS, [c_void_p, c_void_p, c_size_t]),
     "tf_tensor_read": (_STATUS, [c_void_p, c_void_p, c_size_t]),
@@ -101,17 +122,12 @@ _SIGNATURES: Dict[str, Tuple[Any, List[Any]]] = {
 
 def open_runtime(path: str) -> ctypes.CDLL:
     """A function that returns a status raises BundleError instead."""
-    try:
-        runtime = ctypes.CDLL(path)
-    except OSError as error:
-        raise BundleError(f"The runtime cannot be loaded: {error}.", bad_input=False) from None
+    runtime = ctypes.CDLL(path)
 
     def raise_failure(status: Any, *_: Any) -> Any:
         if status:
-            message = runtime.tunefarm_error().decode("utf-8", "replace")
-            if status == _OVERFLOW:
-                raise RangeError(message)
-            raise BundleError(message, bad_input=status <= _LAST_STATUS_OF_BAD_INPUT)
+            message = runtime.tunefarm_error() or b"The kernel reported a failure and gave no reason."
+            raise BundleError(message.decode("utf-8", "replace"), status in BAD_INPUT, status)
 
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(runtime, name)
@@ -121,6 +137,51 @@ def open_runtime(path: str) -> ctypes.CDLL:
         else:
             function.restype = result
     return runtime
+
+
+def new(function: Any, *arguments: object) -> c_void_p:
+    """Calls a function whose last argument receives a handle."""
+    handle = c_void_p()
+    function(*arguments, ctypes.byref(handle))
+    return handle
+
+
+def number(function: Any, *arguments: object) -> float:
+    """Calls a function whose last argument receives a double."""
+    value = c_double()
+    function(*arguments, ctypes.byref(value))
+    return value.value
+
+
+def bundle_ports(nth_port: Any, bundle: c_void_p) -> Dict[str, Port]:
+    """`nth_port` is tunefarm_input or tunefarm_output."""
+    pointers = itertools.takewhile(bool, (nth_port(bundle, index) for index in itertools.count()))
+    found = (pointer.contents for pointer in pointers)
+    return {port.name.decode(): Port(tuple(port.shape[: port.rank]), port.dtype.decode()) for port in found}
+
+
+def read_outputs(runtime: ctypes.CDLL, bundle: c_void_p, ports: Mapping[str, Port]) -> Dict[str, Tensor]:
+    outputs = {}
+    for name, port in ports.items():
+        values = bytearray(port.nbytes)
+        place = (ctypes.c_char * len(values)).from_buffer(values)
+        runtime.tunefarm_get_output(bundle, name.encode(), place, len(values))
+        outputs[name] = Tensor(port.shape, port.dtype, values)
+    return outputs
+
+
+def time_frames(runtime: ctypes.CDLL, bundle: c_void_p, count: int) -> List[float]:
+    samples_ms = (c_double * count)()
+    runtime.tf_bundle_time(bundle, count, samples_ms)
+    return list(samples_ms)
+
+
+def time_calls(runtime: ctypes.CDLL, bundle: c_void_p, rounds: int) -> Dict[str, Any]:
+    """Each call's time inside the whole model."""
+    calls = (CCallProfile * runtime.tf_bundle_call_count(bundle))()
+    whole_ms = number(runtime.tf_bundle_profile, bundle, rounds, calls)
+    listed = [{"ms": call.ms, "launches": call.launches, "scratch_bytes": call.scratch_bytes} for call in calls]
+    return {"median_ms": whole_ms, "graph_launch": bool(runtime.tf_bundle_has_graph(bundle)), "calls": listed}
 
 
 def elf_machine(image: bytes) -> str:
@@ -139,14 +200,16 @@ def runtime_of_bundle(folder: str, model: str) -> ctypes.CDLL:
             "Run it on such a board, or tune and export for this machine."
         )
     if image not in _opened:
-        _opened[image] = open_runtime(os.path.abspath(os.path.join(folder, RUNTIME)))
+        try:
+            _opened[image] = open_runtime(os.path.abspath(os.path.join(folder, RUNTIME)))
+        except OSError as error:
+            raise BundleError(f"The runtime cannot be loaded: {error}.", bad_input=False) from None
     return _opened[image]
 
 
 @contextmanager
 def _c_tensor(runtime: ctypes.CDLL, kind: Mapping[str, Any], on_gpu: bool = False) -> Iterator[c_void_p]:
-    handle = c_void_p()
-    runtime.tf_tensor_new(json.dumps(kind).encode(), on_gpu, ctypes.byref(handle))
+    handle = new(runtime.tf_tensor_new, json.dumps(kind).encode(), on_gpu)
     try:
         yield handle
     finally:
@@ -164,18 +227,17 @@ def seeded_tensor(runtime: ctypes.CDLL, operand: Mapping[str, Any]) -> Tensor:
 
 def relative_error(runtime: ctypes.CDLL, result: Tensor, reference: bytes) -> float:
     """The largest error, over the reference's largest magnitude."""
-    error, data = c_double(), bytes(result.data)
+    data = bytes(result.data)
     with _c_tensor(runtime, {"shape": result.shape, "dtype": result.dtype}) as handle:
         runtime.tf_tensor_write(handle, data, len(data))
-        runtime.tf_tensor_compare(handle, reference, len(reference), ctypes.byref(error))
-    return error.value
+        return number(runtime.tf_tensor_compare, handle, reference, len(reference))
 
 
 def peaks_here(runtime: ctypes.CDLL, probes: bytes, on_gpu: bool, most_bytes: int) -> Dict[str, Any]:
-    library, kernel, elapsed_ms = c_void_p(), c_void_p(), c_double()
+    library = new(runtime.tf_library_open, probes, len(probes))
 
     def probe(name: str, read: int, written: int) -> float:
-        runtime.tf_library_kernel(library, name.encode(), ctypes.byref(kernel))
+        kernel = new(runtime.tf_library_kernel, library, name.encode())
         operand = probe_operand(read)
         with _c_tensor(runtime, operand, on_gpu) as source, _c_tensor(
             runtime, probe_operand(written), on_gpu
@@ -184,12 +246,10 @@ def peaks_here(runtime: ctypes.CDLL, probes: bytes, on_gpu: bool, most_bytes: in
             samples_ms, runs = [], 1
             # The first two only warm up, and find how many runs fill a sample.
             for _ in range(2 + SAMPLES):
-                runtime.tf_kernel_run(kernel, (c_void_p * 2)(source, result), 2, runs, ctypes.byref(elapsed_ms))
-                samples_ms.append(elapsed_ms.value / runs)
+                samples_ms.append(number(runtime.tf_kernel_run, kernel, (c_void_p * 2)(source, result), 2, runs) / runs)
                 runs = math.ceil(SAMPLE_MS / max(samples_ms[-1], 1e-4))
         return min(samples_ms[2:])
 
-    runtime.tf_library_open(probes, len(probes), ctypes.byref(library))
     try:
         return measure_peaks(probe, most_bytes)
     finally:

@@ -2,12 +2,11 @@
 
 import mmap
 import struct
-from typing import TYPE_CHECKING, Dict, Iterator, List, NamedTuple, Optional, Tuple, Union
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from .boxes import Array
+from .answers import Array
 
 Data = Union[bytes, mmap.mmap]
 
@@ -18,7 +17,7 @@ class Orientation(NamedTuple):
     quarter_turns: int = 0
     mirrored: bool = False
 
-    def apply(self, picture: "Array") -> "Array":
+    def apply(self, picture: Array) -> Array:
         turned = np.rot90(picture, self.quarter_turns)
         return np.ascontiguousarray(turned[:, ::-1] if self.mirrored else turned)
 

@@ -2,23 +2,21 @@
 
 import ctypes
 import json
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Sequence
+from typing import Any, Callable, Dict, Mapping, Optional, Sequence
 
 import numpy as np
 
+from .answers import Array
 from .ends import input_size
 from .native import CPicture, CPlace
 from .tensors import Port
 
-if TYPE_CHECKING:
-    from .boxes import Array
-
-Outputs = Mapping[str, "Array"]
-Prepare = Callable[["Array", "Fit"], Callable[[], Outputs]]
+Outputs = Mapping[str, Array]
+Prepare = Callable[[Array, "Fit"], Callable[[], Outputs]]
 """Makes a picture a model's input, and gives the function that then runs the model."""
 
 
-def lend(picture: "Array") -> CPicture:
+def lend(picture: Array) -> CPicture:
     """A region of a larger picture needs no copy. The result keeps the pixels alive."""
     rows, columns, pixel_bytes = picture.shape
     if picture.strides[1:] != (pixel_bytes, 1) or picture.strides[0] < columns * pixel_bytes:
@@ -47,7 +45,7 @@ class Fit:
         self._input_size = np.array(input_size(record["layout"], port.shape)[::-1])
         self._corner, self._scale = np.array([place.left, place.top]), (place.width, place.height) / self._picture_size
 
-    def prepare(self, picture: "Array") -> "Array":
+    def prepare(self, picture: Array) -> Array:
         """From BGR or BGRx bytes. A batch is filled with copies. The next call overwrites the result."""
         # Kept from frame to frame, because fresh memory of this size costs more than the arithmetic.
         if self._tensor is None:
@@ -58,21 +56,21 @@ class Fit:
         self._tensor[1:] = self._tensor[0]
         return self._tensor
 
-    def to_pixels(self, fractions: "Array") -> "Array":
+    def to_pixels(self, fractions: Array) -> Array:
         """From pairs of x and y as fractions of the input, to the picture's pixels, cut at its edges."""
         points = (fractions.reshape(-1, 2) * self._input_size - self._corner) / self._scale
         result: Array = np.clip(points, 0, self._picture_size).reshape(fractions.shape)
         return result
 
-    def to_fractions(self, pixels: "Array") -> "Array":
+    def to_fractions(self, pixels: Array) -> Array:
         result: Array = ((pixels.reshape(-1, 2) * self._scale + self._corner) / self._input_size).reshape(pixels.shape)
         return result
 
 
-def as_arrays(infer: Callable[[Dict[str, "Array"]], Outputs]) -> Prepare:
+def as_arrays(infer: Callable[[Dict[str, Array]], Outputs]) -> Prepare:
     """For a model that takes only arrays, such as one on another machine."""
 
-    def prepare(picture: "Array", fit: Fit) -> Callable[[], Outputs]:
+    def prepare(picture: Array, fit: Fit) -> Callable[[], Outputs]:
         inputs = {fit.input: fit.prepare(picture)}
         return lambda: infer(inputs)
 

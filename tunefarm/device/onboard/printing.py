@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, Dict, Sequence
+from typing import Any, Deque, Dict, Sequence
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from .answers import Answer, Classification
 from .detect_options import Options
 from .sources import Frame, Image, Source
 from .terminal import plain_name
-
-if TYPE_CHECKING:
-    from typing import Deque
 
 _TIMED_FRAMES = 10000
 """A camera runs for days, so only the latest frames' times are kept."""

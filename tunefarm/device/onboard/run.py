@@ -111,7 +111,7 @@ def _profile(folder: str, argv: Sequence[str]) -> int:
 
 def _command(folder: str, argv: Sequence[str]) -> int:
     if argv and argv[0] in detect.COMMANDS:
-        return detect.main(argv[0], argv[1:], lambda: Bundle(folder))
+        return detect.main(argv[0], argv[1:], folder)
     if argv and argv[0] == "profile":
         return _profile(folder, argv[1:])
     options = _parse(argv)

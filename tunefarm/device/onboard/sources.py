@@ -4,18 +4,16 @@ import mmap
 import os
 import re
 import struct
-from typing import TYPE_CHECKING, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Iterator, List, NamedTuple, Optional, Sequence
 from urllib.parse import unquote
 
 import numpy as np
 
+from .answers import Array
 from .detect_options import IMAGE_SUFFIXES, DetectError, is_image
 from .images import read_image
 from .opencv import cv2
 from .orientation import Orientation, video_orientation
-
-if TYPE_CHECKING:
-    from .boxes import Array
 
 _USUAL_FPS = 30.0
 _LEAST_SHARE_READ = 0.95
@@ -23,7 +21,7 @@ _LEAST_SHARE_READ = 0.95
 
 
 class Frame(NamedTuple):
-    picture: "Array"
+    picture: Array
     """BGR or BGRx bytes."""
     path: Optional[str] = None
     """Of an image file."""
@@ -120,7 +118,7 @@ class Video(Source):
                 f"{self.name} ends after {count} of its {self._stated_frames:.0f} frames. It is cut short or damaged."
             )
 
-    def _checked(self, picture: "Array") -> "Array":
+    def _checked(self, picture: Array) -> Array:
         if picture.dtype == np.uint8 and picture.shape[2:] in ((3,), (4,)):
             return self._orientation.apply(picture) if self._orientation else picture
         # One plane could be grey or YUV, and nothing says which.

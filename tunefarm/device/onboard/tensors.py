@@ -21,18 +21,12 @@ STRUCT_CODES = {
 
 
 class BundleError(Exception):
-    """`bad_input` tells a wrong file or argument from a failure of the machine."""
+    """`bad_input` tells a wrong file or argument from a failure of the machine. `status` is the C runtime's, if any."""
 
-    def __init__(self, message: str, bad_input: bool = True) -> None:
+    def __init__(self, message: str, bad_input: bool = True, status: int = 0) -> None:
         super().__init__(message)
         self.bad_input = bad_input
-
-
-class RangeError(BundleError):
-    """A value left float16's range on this input. The bundle can run others."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message, bad_input=False)
+        self.status = status
 
 
 class Port(NamedTuple):

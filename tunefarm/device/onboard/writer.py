@@ -6,11 +6,11 @@ import signal
 import sys
 import threading
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Optional, Sequence, Type
+from typing import Any, Optional, Sequence, Type
 
 import numpy as np
 
-from .answers import Detection
+from .answers import Array, Detection
 from .detect_options import IMAGE_SUFFIXES, DetectError
 from .drawing import draw
 from .opencv import cv2
@@ -18,9 +18,6 @@ from .outputs import Draft, overwritten, replacing
 from .sources import Folder, Frame, Image, Source
 from .tensors import BundleError
 from .terminal import plain
-
-if TYPE_CHECKING:
-    from .boxes import Array
 
 _CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mp4": "mp4v"}
 _SPARE_BYTES, _INDEX_BYTES_A_FRAME = 1 << 19, 32
@@ -104,7 +101,7 @@ class Writer:
 
 
 class _VideoFile:
-    def __init__(self, path: str, fps: float, first: "Array") -> None:
+    def __init__(self, path: str, fps: float, first: Array) -> None:
         self.draft = Draft(path)
         self.frames = 0
         self._size = (first.shape[1], first.shape[0])
@@ -114,7 +111,7 @@ class _VideoFile:
             self.draft.discard()
             raise DetectError(f"{path} cannot be written. Check that its disk has room, or try .avi.")
 
-    def write(self, picture: "Array") -> None:
+    def write(self, picture: Array) -> None:
         disk = os.statvfs(self.draft.path)
         free_bytes = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
         if disk.f_blocks and free_bytes < _SPARE_BYTES + picture.nbytes + _INDEX_BYTES_A_FRAME * self.frames:
@@ -146,7 +143,7 @@ def _suffix(path: str) -> str:
     return os.path.splitext(path)[1].lower()
 
 
-def _write_image(path: str, picture: "Array") -> None:
+def _write_image(path: str, picture: Array) -> None:
     if _suffix(path) == ".pgm":
         picture = cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY)
     try:

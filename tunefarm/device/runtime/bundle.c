@@ -122,14 +122,13 @@ tunefarm_status tf_null_argument(const char *function) {
     return tf_fail(TUNEFARM_BAD_ARGUMENT, "%s was given a null pointer.", function);
 }
 
-tunefarm_status tunefarm_load(const char *folder, tunefarm_bundle **bundle) {
-    if (!folder || !bundle) return tf_null_argument(__func__);
+static tunefarm_status load(const char *folder, bool hash, tunefarm_bundle **bundle) {
     if (!(*bundle = calloc(1, sizeof **bundle))) return tf_no_memory();
     /* A deploy may switch a link to the folder at any moment, and all files must come from one side of that. */
     char resolved[PATH_MAX];
     const char *place = realpath(folder, resolved) ? resolved : folder;
     tf_bundle_files files = {0};
-    tunefarm_status status = tf_bundle_files_open(place, &files);
+    tunefarm_status status = tf_bundle_files_open(place, hash, &files);
     (*bundle)->graph = files.graph;
     if (status == TUNEFARM_OK) status = prepare(*bundle, place, &files);
     tf_unmap_file(&files.library);
@@ -141,6 +140,14 @@ tunefarm_status tunefarm_load(const char *folder, tunefarm_bundle **bundle) {
     tunefarm_free(*bundle);
     *bundle = NULL;
     return tf_fail(status, "%s: %s", folder, cause);
+}
+
+tunefarm_status tunefarm_load(const char *folder, tunefarm_bundle **bundle) {
+    return folder && bundle ? load(folder, true, bundle) : tf_null_argument(__func__);
+}
+
+tunefarm_status tf_bundle_load_unhashed(const char *folder, tunefarm_bundle **bundle) {
+    return load(folder, false, bundle);
 }
 
 void tunefarm_free(tunefarm_bundle *bundle) {

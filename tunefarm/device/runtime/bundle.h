@@ -18,7 +18,7 @@ typedef struct {
 } tf_bundle_files;
 
 /* Reads the three files once the format, the checksums and the machine are right. The caller frees them either way. */
-tunefarm_status tf_bundle_files_open(const char *folder, tf_bundle_files *files);
+tunefarm_status tf_bundle_files_open(const char *folder, bool hash, tf_bundle_files *files);
 
 /* For a fault that checksums cannot find, because the file was written so. */
 tunefarm_status tf_bad_graph(const char *fault);

@@ -147,13 +147,13 @@ static tunefarm_status check_machine(const tf_bundle_files *files) {
     return status;
 }
 
-tunefarm_status tf_bundle_files_open(const char *folder, tf_bundle_files *files) {
+tunefarm_status tf_bundle_files_open(const char *folder, bool hash, tf_bundle_files *files) {
     tf_bytes graph;
     TF_TRY(map_member(folder, "graph.json", &graph));
     tunefarm_status status = check_format(graph, &files->graph);
     if (status == TUNEFARM_OK) status = map_member(folder, "lib.so", &files->library);
     if (status == TUNEFARM_OK) status = map_member(folder, "params.safetensors", &files->params);
-    if (status == TUNEFARM_OK) status = check_sums(folder, graph, files);
+    if (status == TUNEFARM_OK && hash) status = check_sums(folder, graph, files);
     tf_unmap_file(&graph);
     return status == TUNEFARM_OK ? check_machine(files) : status;
 }

@@ -63,6 +63,9 @@ TUNEFARM_API tunefarm_status tf_kernel_run(tf_kernel *kernel, tf_tensor *const *
 TUNEFARM_API tunefarm_status tf_fit_picture(const char *record_json, const char *type_json,
                                             const tunefarm_picture *picture, void *data, tunefarm_place *place);
 
+/* As tunefarm_load, but without SHA256SUMS: for files whose digests the caller has checked. */
+TUNEFARM_API tunefarm_status tf_bundle_load_unhashed(const char *folder, tunefarm_bundle **bundle);
+
 /* In place of graph.json's `picture`, from which it may differ only in its `fit`. */
 TUNEFARM_API tunefarm_status tf_bundle_fit_as(tunefarm_bundle *bundle, const char *record_json);
 

@@ -21,8 +21,6 @@ MAX_FRAME_BYTES = 1 + PIECE_BYTES
 MAX_MESSAGE_BYTES = 1 << 30
 CHUNK_BYTES = 4 << 20
 """As much of a file as a slow card reads or writes between two signs of life."""
-OVERFLOW = 8
-"""The runtime's status, in an answer, for a value that left float16's range."""
 
 
 class Hangup(Exception):
