@@ -3,7 +3,7 @@
     python -m benchmarks.recorded_gpus FILE... [--trials 25 50 100] [--seeds 10] [--json]
 
 A FILE is CSV, perhaps compressed: a column for each knob, and `time_ms`, which is empty where a schedule failed. The
-knobs are the only features, and there are no starters. `best_over_optimum` is the mean over the files and the seeds,
+knobs are the only features. `best_over_optimum` is the mean over the files and the seeds,
 after the largest number of trials.
 """
 
@@ -45,9 +45,6 @@ class WholeSpace:
 
     def time_ms(self, schedule: Schedule) -> float | None:
         return self._times_ms[self.features(schedule)]
-
-    def starters(self) -> Sequence[Schedule]:
-        return ()
 
     def sample(self, rng: random.Random) -> Schedule:
         return self._schedule(rng.choice(self._rows))

@@ -1,6 +1,6 @@
 """What each part of the search adds, on recorded trials.
 
-python -m benchmarks.tactics record FILE      times a random sample of each of three layers' spaces, here
+python -m benchmarks.tactics record FILE      times a random sample of three layers' spaces here, beside their defaults
 python -m benchmarks.tactics replay FILE      searches those records with parts turned off, with no board
 
 The FILE to replay may also be the report.json of the hardware kit.
@@ -8,12 +8,12 @@ The FILE to replay may also be the report.json of the hardware kit.
 
 import argparse
 import json
-import math
 import random
 import statistics
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.layers import LAYERS, this_machine
@@ -21,23 +21,20 @@ from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.runner import Runner, Timing
-from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import Builders, LocalBuilders
 from tunefarm.farm.kit.scope import rated_devices
-from tunefarm.farm.tuning.timing import timing
 from tunefarm.models import load_model
 from tunefarm.search.progress import Limits
 from tunefarm.search.proposals import Proposal, Tactics
 from tunefarm.search.search import Search
 
-RANDOM = Tactics(cost_model=False, starters=False, uncertainty=False)
+RANDOM = Tactics(cost_model=False, uncertainty=False)
 STEPS = {
     "random choice": RANDOM,
     "XGBoost alone": replace(RANDOM, cost_model=True),
-    "and starters": Tactics(uncertainty=False),
     "and uncertainty (a job's search)": Tactics(),
     "all but XGBoost": Tactics(cost_model=False),
 }
@@ -47,31 +44,23 @@ _NEAREST = 8
 def record_task(task: Task, size: int, runner: Runner, builders: Builders) -> dict:
     device, rng = runner.board.device, random.Random(0)
     space = space_for(task, device)
-    starters = [one.hash for one in space.starters()]
-    drawn = (*space.starters(), *(space.sample(rng) for _ in range(20 * size)))
+    drawn = (space.default(), *(space.sample(rng) for _ in range(20 * size)))
     schedules = list({one.hash: one for one in drawn}.values())[:size]
-    futures = [builders.submit(calls.build_candidate, task, one, device) for one in schedules]
-    builds, check = [future.result() for future in futures], calls.checks_of(task).varied
+    builds = builders.call_all([partial(calls.build_candidate, task, one, device) for one in schedules])
+    check = calls.checks_of(task).varied
     requests = [check.request(one, Timing(), 10) for one in builds]
-    full = [runner.measure(request) for request in requests]
-    adaptive, best_ms = [], math.inf
-    for request in requests:
-        adaptive.append(runner.measure(replace(request, timing=timing(JobSettings(), best_ms, 1))))
-        best_ms = min(best_ms, statistics.median(adaptive[-1].samples_ms))
-    again = [runner.measure(request) for request in requests]
-    full_ms, adaptive_ms = (1000 * statistics.mean(one.phases_s["run"] for one in runs) for runs in (full, adaptive))
-    build_s = statistics.mean(one.phases_s["build"] for one in builds)
-    print(f"{task.name}: a build {build_s:.2f} s; timing a trial {full_ms:.0f} ms, adaptively {adaptive_ms:.0f} ms")
+    default_ms = statistics.median(runner.measure(requests[0]).samples_ms)
+    passes = [[runner.measure(replace(one, incumbent=requests[0])).ratios for one in requests] for _ in range(2)]
     trials = [
         {
             "variant": schedule.variant,
             "knobs": dict(schedule.knobs),
             "features": [float(f"{value:.3g}") for value in space.features(schedule)],
-            "latency_ms": round(statistics.median(first.samples_ms + second.samples_ms), 4),
+            "latency_ms": round(default_ms * statistics.median(first + second), 4),
         }
-        for schedule, first, second in zip(schedules, full, again, strict=True)
+        for schedule, first, second in zip(schedules, *passes, strict=True)
     ]
-    return {"name": task.name, "flops": task.flops, "starters": len(starters), "trials": trials}
+    return {"name": task.name, "flops": task.flops, "trials": trials}
 
 
 def record(path: Path, size: int) -> None:
@@ -96,13 +85,11 @@ def recorded_tasks(file: dict) -> list[dict]:
     for layer in file["layers"]:
         task = tasks[layer["workload"]]
         space = space_for(task, device)
-        starters = {one.hash for one in space.starters()}
         timed = [(Schedule(one["variant"], one["knobs"], one["revision"]), one) for one in layer["trials"]]
         timed = [(schedule, one) for schedule, one in timed if one["latency_ms"] and space.applies(schedule)]
-        timed.sort(key=lambda pair: (not pair[1]["default"], pair[0].hash not in starters))
+        timed.sort(key=lambda pair: not pair[1]["default"])
         trials = [{**one, "features": space.features(schedule)} for schedule, one in timed]
-        count = max(1, sum(schedule.hash in starters for schedule, _ in timed))
-        found += [{"name": task.name, "flops": task.flops, "starters": count, "trials": trials}] if trials else []
+        found += [{"name": task.name, "flops": task.flops, "trials": trials}] if trials else []
     return found
 
 
@@ -112,7 +99,6 @@ class RecordedSpace:
     def __init__(self, recorded: dict) -> None:
         self.schedules = [Schedule(one["variant"], one["knobs"]) for one in recorded["trials"]]
         self.trials = {one.hash: trial for one, trial in zip(self.schedules, recorded["trials"], strict=True)}
-        self._starters = self.schedules[: recorded["starters"]]
 
     def _nearest(self, to: Schedule) -> list[Schedule]:
         def differences(one: Schedule) -> int:
@@ -122,9 +108,6 @@ class RecordedSpace:
 
     def default(self) -> Schedule:
         return self.schedules[0]
-
-    def starters(self) -> Sequence[Schedule]:
-        return self._starters
 
     def sample(self, rng: random.Random) -> Schedule:
         return rng.choice(self.schedules)
@@ -144,9 +127,11 @@ def replay(recorded: Sequence[dict], tactics: Tactics, trials_per_task: int, see
     spaces = {Task(one["name"], one["name"], 1, one["flops"], ""): RecordedSpace(one) for one in recorded}
     search = Search(list(spaces.items()), Limits(trials_per_task * len(spaces), trials_per_task), seed, tactics)
 
-    def observe(proposal: Proposal) -> None:
-        search.observe(proposal, spaces[proposal.task].trials[proposal.schedule.hash]["latency_ms"])
+    def observe(proposal: Proposal, spends: bool = True) -> None:
+        search.observe(proposal, spaces[proposal.task].trials[proposal.schedule.hash]["latency_ms"], spends=spends)
 
+    for task, space in spaces.items():
+        observe(Proposal(task, space.default(), space.features(space.default())), spends=False)
     while proposals := search.propose(4):
         for proposal in proposals:
             observe(proposal)

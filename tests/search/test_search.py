@@ -21,9 +21,6 @@ class Grid:
     def default(self):
         return Schedule("v", dict.fromkeys(self.knobs, 0))
 
-    def starters(self):
-        return [self.default()]
-
     def sample(self, rng):
         return Schedule("v", {knob: rng.randrange(self.size) for knob in self.knobs})
 
@@ -91,22 +88,33 @@ def test_a_withdrawn_proposal_spends_nothing_and_never_returns():
 def test_the_training_sample_is_bounded_and_keeps_the_fastest(monkeypatch):
     monkeypatch.setattr(cost_model, "SAMPLE_LIMIT", 64)
     model, rng = CostModel(tasks=1, seed=0), random.Random(0)
-    model.add(Example("a", 1, [0.0], 1.0))
+    model.add(Example("a", [0.0], 1.0))
     for _ in range(2000):
-        model.add(Example("a", 1, [position := rng.uniform(1, 2)], math.exp(position)))
+        model.add(Example("a", [position := rng.uniform(1, 2)], math.exp(position)))
     model.refit_if_stale()
     assert len(model._examples["a"]) == 64
-    assert model.predict_ms([[0.0]], 1) == pytest.approx([1.0], rel=0.2)
+    assert model.predict_ms("a", [[0.0]]) == pytest.approx([1.0], rel=0.2)
 
 
 def test_what_ptxas_reported_is_learnt_and_filled_in_for_drafts():
     model = CostModel(tasks=1, seed=0)
     for tile in range(40):
         spills = tile >= 30
-        model.add(Example("a", 1, [tile], 3.0 if spills else 1.0, Resources(64, 200 * spills, 0, 128, 0.5)))
+        model.add(Example("a", [tile], 3.0 if spills else 1.0, Resources(64, 200 * spills, 0, 128, 0.5)))
     model.refit_if_stale()
     assert model._booster.num_features() == 6
-    assert model.predict_ms([[10.5], [35.5]], 1) == pytest.approx([1, 3], rel=0.05)
+    assert model.predict_ms("a", [[10.5], [35.5]]) == pytest.approx([1, 3], rel=0.05)
+
+
+@pytest.mark.parametrize(("is_right", "ratio"), [(True, math.e), (False, 1)])
+def test_estimates_guide_a_new_task_as_far_as_other_tasks_bore_them_out(is_right, ratio):
+    model, rng = CostModel(tasks=4, seed=0), random.Random(0)
+    for name, scale_ms in {"a": 0.01, "b": 1, "c": 100}.items():
+        for estimate in (0, *(rng.random() / 2 for _ in range(60))):
+            model.add(Example(name, [estimate], scale_ms * math.exp(estimate * is_right)))
+    model.add(Example("new", [0], 7.0))
+    model.refit_if_stale()
+    assert model.predict_ms("new", [[0], [1]]) == pytest.approx([7, 7 * ratio], rel=0.05)
 
 
 def test_rank_correlation_is_taken_within_tasks():

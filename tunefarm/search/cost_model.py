@@ -16,6 +16,8 @@ _LEAST_ROWS = 8
 _ROUNDS = 80
 _TOTAL_STEP = 12.0
 _FAILURE_PENALTY = 1.5
+_PRIOR = 0.05
+"""How much the belief that estimates are right weighs, in squared logarithms."""
 _PARAMETERS = {
     "objective": "reg:squarederror",
     "max_depth": 6,
@@ -32,7 +34,6 @@ _PARAMETERS = {
 @dataclass(frozen=True)
 class Example:
     workload: str
-    flops: int
     features: Sequence[float]
     latency_ms: float | None
     """None for a candidate that failed."""
@@ -40,7 +41,10 @@ class Example:
 
 
 class CostModel:
-    """Predicts the logarithm of time per operation, which means the same in every task.
+    """Predicts the logarithm of a time over that of its task's first example, which is as a rule the default.
+
+    So the trees spend nothing on how tasks differ. They start from the first feature, which is the estimate of that
+    same logarithm, as far as the examples bear it out.
 
     What ptxas reports is among its features. A draft has not been compiled, so a second model, trained on the
     candidates that were, fills those in. It does so for training too, since trees split on exact values.
@@ -51,6 +55,8 @@ class CostModel:
         self._seed = seed
         self._rng = random.Random(seed)
         self._examples: defaultdict[str, list[Example]] = defaultdict(list)
+        self._first_ms: dict[str, float] = {}
+        self._trust = 1.0
         self._unlearnt = 0
         self._booster: xgboost.Booster | None = None
         self._ptxas: xgboost.Booster | None = None
@@ -62,6 +68,8 @@ class CostModel:
     def add(self, example: Example) -> None:
         kept = self._examples[example.workload]
         kept.append(example)
+        if example.latency_ms:
+            self._first_ms.setdefault(example.workload, example.latency_ms)
         self._unlearnt += 1
         if len(kept) > self.rows_per_task:
             # The fastest quarter always stays: it is among those that the ranking matters.
@@ -73,7 +81,7 @@ class CostModel:
         size = sum(map(len, self._examples.values()))
         if self._unlearnt < max(4, size // 40):
             return
-        rows = [row for examples in self._examples.values() for row in _training_rows(examples)]
+        rows = [row for workload, ms in self._first_ms.items() for row in _training_rows(self._examples[workload], ms)]
         if len(rows) < _LEAST_ROWS:
             return
         examples, labels, weights = zip(*rows, strict=True)
@@ -81,7 +89,8 @@ class CostModel:
         compiled = [place for place, one in enumerate(examples) if one.resources]
         reported = np.log1p([astuple(examples[place].resources) for place in compiled])
         self._ptxas = self._fit(features[compiled], reported, _ROUNDS // 3) if compiled else None
-        self._booster = self._fit(self._completed(features), np.array(labels), _ROUNDS, weights)
+        self._trust = _slope(features[:, 0], np.array(labels), np.array(weights))
+        self._booster = self._fit(self._completed(features), labels - self._trust * features[:, 0], _ROUNDS, weights)
         self._unlearnt = 0
 
     def _fit(
@@ -93,24 +102,29 @@ class CostModel:
     def _completed(self, features: np.ndarray) -> np.ndarray:
         return np.hstack([features, self._ptxas.inplace_predict(features)]) if self._ptxas else features
 
-    def predict_ms(self, features: Sequence[Sequence[float]], flops: int) -> list[float]:
+    def predict_ms(self, workload: str, features: Sequence[Sequence[float]]) -> list[float]:
+        """For a task that has no time yet, only their order means anything."""
         assert self._booster is not None
         if not features:
             return []
-        logs = self._booster.inplace_predict(self._completed(np.array(features, dtype=np.float32)))
-        return [math.exp(value) * max(1, flops) for value in logs.tolist()]
+        table = np.array(features, dtype=np.float32)
+        logs = self._booster.inplace_predict(self._completed(table)) + self._trust * table[:, 0]
+        return [math.exp(value) * self._first_ms.get(workload, 1) for value in logs.tolist()]
 
 
-def _training_rows(examples: Sequence[Example]) -> list[tuple[Example, float, float]]:
+def _slope(estimates: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    centred = estimates - np.average(estimates, weights=weights)
+    return float(np.clip(((weights * centred) @ labels + _PRIOR) / ((weights * centred) @ centred + _PRIOR), 0, 1))
+
+
+def _training_rows(examples: Sequence[Example], first_ms: float) -> list[tuple[Example, float, float]]:
     latencies = [one.latency_ms for one in examples if one.latency_ms]
-    if not latencies:
-        return []
     # A failure counts as a little worse than the slowest success: enough to steer away, too little to warp the fit.
     best_ms, failed_ms = min(latencies), max(latencies) * _FAILURE_PENALTY
     rows = []
     for one in examples:
         latency_ms = one.latency_ms or failed_ms
-        rows.append((one, math.log(latency_ms / max(1, one.flops)), max(0.1, best_ms / latency_ms)))
+        rows.append((one, math.log(latency_ms / first_ms), max(0.1, best_ms / latency_ms)))
     return rows
 
 

@@ -26,7 +26,6 @@ class Tactics:
     """Everything is on in a job. The benchmarks turn parts off to show what each one adds."""
 
     cost_model: bool = True
-    starters: bool = True
     uncertainty: bool = True
 
 
@@ -52,22 +51,21 @@ class Proposer:
         progress = self._progress
         timed = [latency_ms for _, latency_ms in progress.measured]
         is_informed = self._tactics.uncertainty and len(timed) >= _LEAST_MEASURED and any(timed)
-        openers, rest = self._openers(), self._rest()
+        hints, rest = iter(progress.hints), self._rest()
         predicted_fastest = self._climbed(self._by_prediction, _CLIMBS if self._model else 0)
         most_promising = self._climbed(self._by_improvement, _CLIMBS) if is_informed else predicted_fastest
         chosen: list[Schedule] = []
         for turn in range(progress.spent + progress.pending, progress.spent + progress.pending + count):
             drafts = predicted_fastest if self._model and turn % _COST_MODEL_EVERY == 0 else most_promising
-            offered = itertools.chain(openers, drafts, rest)
+            offered = itertools.chain(hints, drafts, rest)
             schedule = next(filter(self._is_open, offered), None)
             if schedule is None:
                 break
             progress.seen.add(schedule.hash)
-            progress.variants.add(schedule.variant)
             progress.awaited[schedule.hash] = schedule
             chosen.append(schedule)
         features = [self._space.features(schedule) for schedule in chosen]
-        predicted = self._model.predict_ms(features, progress.task.flops) if self._model else [None] * len(chosen)
+        predicted = self._model.predict_ms(progress.task.workload, features) if self._model else [None] * len(chosen)
         return [Proposal(progress.task, *parts) for parts in zip(chosen, features, predicted, strict=True)]
 
     def _is_open(self, schedule: Schedule) -> bool:
@@ -80,7 +78,7 @@ class Proposer:
         """At random, with no model."""
         new = [one for one in schedules if one.hash not in self._scores]
         if self._model:
-            scores = self._model.predict_ms([self._space.features(one) for one in new], self._progress.task.flops)
+            scores = self._model.predict_ms(self._progress.task.workload, [self._space.features(one) for one in new])
         else:
             scores = [self._rng.random() for _ in new]
         self._scores.update(zip((one.hash for one in new), scores, strict=True))
@@ -92,24 +90,9 @@ class Proposer:
     def _by_improvement(self, schedules: Sequence[Schedule]) -> Iterator[Schedule]:
         return Improvement(self._progress.measured, list(self._progress.awaited.values()), schedules).best_first()
 
-    def _openers(self) -> Iterator[Schedule]:
-        """Measured whatever the model thinks: the history's hints, and one fair try of each variant."""
-        yield from self._progress.hints
-        if not self._tactics.starters:
-            return
-        starters = self._space.starters()
-        if not self._model:
-            yield from starters
-            return
-        tried = self._progress.variants
-        for schedule in self._by_prediction([one for one in starters if one.variant not in tried]):
-            if schedule.variant not in tried:
-                yield schedule
-
     @cached_property
     def _drafts(self) -> list[Schedule]:
         drafts = [self._space.sample(self._rng) for _ in range(_DRAFTS)]
-        drafts += self._space.starters() if self._tactics.starters else ()
         if self._tactics.cost_model or self._tactics.uncertainty:
             drafts += [one for _, leader in self._progress.leaders for one in self._space.neighbours(leader)]
         return drafts

@@ -58,14 +58,13 @@ class Search:
         if spends:
             del progress.awaited[schedule.hash]
         progress.seen.add(schedule.hash)
-        progress.variants.add(schedule.variant)
         progress.note(latency_ms, failure, spends)
         progress.remember(schedule, latency_ms)
         if latency_ms:
             progress.rank(schedule, latency_ms)
             if proposal.predicted_ms:
                 progress.forecasts.append((proposal.predicted_ms, latency_ms))
-        self.model.add(Example(task.workload, task.flops, proposal.features, latency_ms, resources))
+        self.model.add(Example(task.workload, proposal.features, latency_ms, resources))
 
     def withdraw(self, proposal: Proposal) -> None:
         """For a proposal that will not be measured, since its code already has been. It spends nothing."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import func, insert, select
+from sqlalchemy import func, insert, or_, select
 
 from tunefarm.core.records import Job, Standing
 from tunefarm.core.tuning import Resources, Schedule, Task
@@ -15,7 +15,6 @@ from tunefarm.store.standings import rivals, standing
 class PastTrial(NamedTuple):
     job_id: int
     kind: str
-    variant: str
     schedule_hash: str
     code_hash: str | None
     outcome: str
@@ -48,13 +47,14 @@ def own_standing(database: Database, job: Job, workload: str, schedule: Schedule
 
 
 def lessons(database: Database, job: Job, workload: str, limit: int) -> list[Lesson]:
-    """A sample to train on: the fastest quarter of `limit`, and the newest."""
+    """A sample to train on: the first trial, the fastest quarter of `limit`, and the newest."""
     ids = select(trials.c.id).where(*rivals(job, workload), ~trials.c.retriable)
     fastest = ids.where(trials.c.standing_ms.is_not(None)).order_by(trials.c.standing_ms).limit(limit // 4)
     newest = ids.order_by(trials.c.id.desc()).limit(limit - limit // 4)
     query = select(*trials.c["variant", "knobs", "revision", "latency_ms", "resources"])
     with database.reading() as connection:
-        rows = connection.execute(query.where(trials.c.id.in_(fastest) | trials.c.id.in_(newest)))
+        wanted = (trials.c.id.in_(some) for some in (ids.order_by(trials.c.id).limit(1), fastest, newest))
+        rows = connection.execute(query.where(or_(*wanted)).order_by(trials.c.id))
         return [Lesson(Schedule(*schedule), ms, used and Resources(**used)) for *schedule, ms, used in rows]
 
 

@@ -25,7 +25,9 @@ class Board:
 
 
 @pytest.mark.parametrize(
-    "slowdown", [lambda ms: 1 + ms / 200, lambda ms: 3 if 20 < ms < 26 else 1], ids=["heat", "a burst"]
+    "slowdown",
+    [lambda ms: 1 + ms / 200, lambda ms: 3 if 20 < ms < 26 else 1, lambda ms: 40 if 5 < ms < 6.5 else 1],
+    ids=["heat", "a burst", "a stall"],
 )
 def test_a_boards_changes_of_speed_leave_the_ratio_alone(monkeypatch, slowdown):
     board = Board(monkeypatch, slowdown)
@@ -35,7 +37,8 @@ def test_a_boards_changes_of_speed_leave_the_ratio_alone(monkeypatch, slowdown):
 
 
 @pytest.mark.parametrize(
-    ("run_ms", "incumbent_ms", "samples", "runs"), [(1.2, 1, 3, 32), (2, 1, 1, 2), (99, 1, 1, 1), (600, 700, 1, 2)]
+    ("run_ms", "incumbent_ms", "samples", "runs"),
+    [(1, 1, 3, 32), (1.2, 1, 1, 12), (2, 1, 1, 2), (99, 1, 1, 1), (600, 700, 1, 2)],
 )
 def test_only_contenders_are_repeated(monkeypatch, run_ms, incumbent_ms, samples, runs):
     board = Board(monkeypatch)

@@ -42,8 +42,8 @@ def task_features(definition: Definition, flops: int, device: Device) -> list[fl
 
 def candidate_features(variant: str, traits: Traits, flops: int, best_cycles: float) -> list[float]:
     return [
-        *(variant == name for name in registry.VARIANTS),
+        math.log(traits.cycles / best_cycles),
         math.log2(traits.cycles / flops),
-        math.log2(traits.cycles / best_cycles),
+        *(variant == name for name in registry.VARIANTS),
         *traits[1:],
     ]

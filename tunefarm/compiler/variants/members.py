@@ -55,7 +55,14 @@ class Members:
         self.best_cycles = self.ranked[0][0] if self.ranked else math.inf
         self._promising = {self._values(knobs): variant.schedule(knobs) for _, knobs in self.ranked[: self._count()]}
         self.schedules = list(self._promising.values())
-        self._settings = [sorted(set(values)) for values in zip(*self._promising, strict=True)]
+
+    @cached_property
+    def _all(self) -> dict[tuple[int, ...], Knobs]:
+        return {self._values(knobs): knobs for _, knobs in self.ranked}
+
+    @cached_property
+    def _settings(self) -> list[list[int]]:
+        return [sorted(set(values)) for values in zip(*self._all, strict=True)]
 
     def _count(self) -> int:
         return max(_FEWEST_PROMISING, sum(cycles <= self.best_cycles * _PROMISING for cycles, _ in self.ranked))
@@ -70,16 +77,18 @@ class Members:
     def nearest(self, knobs: Knobs) -> Schedule:
         completed = self.variant.completed
         wanted = completed(knobs)
-        exact = self._promising.get(self._values(knobs))
-        return exact or min(self.schedules, key=lambda schedule: _distance(completed(schedule.knobs), wanted))
+        if exact := self._all.get(self._values(knobs)):
+            return self.variant.schedule(exact)
+        return min(self.schedules, key=lambda schedule: _distance(completed(schedule.knobs), wanted))
 
     def neighbours(self, knobs: Knobs) -> list[Schedule]:
+        """Promising or not, so that the search can walk to what the estimates get wrong."""
         values, found = self._values(knobs), []
         for place, settings in enumerate(self._settings):
             for setting in settings:
-                other = self._promising.get((*values[:place], setting, *values[place + 1 :]))
+                other = self._all.get((*values[:place], setting, *values[place + 1 :]))
                 if other and setting != values[place]:
-                    found.append(other)
+                    found.append(self.variant.schedule(other))
         return found
 
     def varied(self, count: int) -> list[Schedule]:

@@ -74,7 +74,7 @@ class TaskSpace:
 
     def features(self, schedule: Schedule) -> Sequence[float]:
         own = candidate_features(schedule.variant, self.estimate(schedule), self._flops, self._best_cycles)
-        return list(map(float, self._task_features + own))
+        return list(map(float, own + self._task_features))
 
 
 @lru_cache(maxsize=512)

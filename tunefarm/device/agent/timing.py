@@ -11,10 +11,13 @@ Run = Callable[[int], float]
 KERNEL_TURN_MS = 0.5
 CLEAR_LOSS = 1.25
 """A candidate that takes so many times its incumbent's time, in both of its first two turns, gets no more."""
+LIKELY_LOSS = 1.05
+"""Nor does one whose first sample says this."""
 HOPELESS, WAKING_MS = 3.0, 20.0
 """One turn is enough to drop one that takes so many times as long, beyond what a cold start may cost."""
 LONG_SAMPLE_MS = 500.0
 """A sample this long is a request's last. The host asks again if it needs more."""
+FEWEST_PAIRS = 3
 QUICKEST_RUN_MS = 1e-5
 
 
@@ -48,12 +51,19 @@ def alternating(first: Callable[[], T], second: Callable[[], T]) -> Iterator[Tup
 
 
 def pairs_for(span_ms: float, pairs: Iterator[Tuple[T, T]]) -> List[Tuple[T, T]]:
-    """As many as fill the span, and one at the least."""
-    ends_s = time.monotonic() + span_ms / 1000
-    taken = [next(pairs)]
-    while time.monotonic() < ends_s:
+    """As many as would fill the span if all were as quick as the quickest, so that a stall cannot be most of them."""
+    taken: List[Tuple[T, T]] = []
+    quickest_ms = math.inf
+    while True:
+        started_s = time.monotonic()
         taken.append(next(pairs))
-    return taken
+        quickest_ms = min(quickest_ms, 1000 * (time.monotonic() - started_s))
+        if len(taken) * quickest_ms >= (span_ms if len(taken) >= FEWEST_PAIRS else LONG_SAMPLE_MS):
+            return taken
+
+
+def median_ratio(pairs: List[Tuple[float, float]]) -> float:
+    return statistics.median(ours / theirs for ours, theirs in pairs)
 
 
 def samples_in_pairs(
@@ -73,6 +83,8 @@ def samples_in_pairs(
         probes.append(next(pairs))
     taken = [probes]
     if min(ours / theirs for ours, theirs in probes) < CLEAR_LOSS and guess_ms < LONG_SAMPLE_MS:
-        taken = [pairs_for(2 * min_sample_ms, pairs) for _ in range(samples)]
+        taken = [pairs_for(2 * min_sample_ms, pairs)]
+        if median_ratio(taken[0]) < LIKELY_LOSS:
+            taken += [pairs_for(2 * min_sample_ms, pairs) for _ in range(samples - 1)]
     samples_ms = [statistics.median(ours for ours, _ in sample) for sample in taken]
-    return samples_ms, [statistics.median(ours / theirs for ours, theirs in sample) for sample in taken]
+    return samples_ms, list(map(median_ratio, taken))

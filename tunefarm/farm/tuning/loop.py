@@ -33,7 +33,6 @@ from tunefarm.farm.tuning.shared_winners import check_shared_winners
 from tunefarm.farm.tuning.trial import Trials
 from tunefarm.farm.tuning.weights import WeightBound
 from tunefarm.farm.tuning.whole_model import time_whole_model
-from tunefarm.search.proposals import Tactics
 from tunefarm.store import events, jobs
 from tunefarm.store.database import Database
 from tunefarm.store.measurements import keep_measurement
@@ -47,11 +46,10 @@ _SEEDED = (
 
 @dataclass(frozen=True)
 class Parts:
-    """What tests and benchmarks replace: hardware that is not there, and tactics to compare."""
+    """What tests and benchmarks replace: hardware that is not there."""
 
     connector: Callable[..., Runner] = connect
     builders: Callable[[], Builders] | None = None
-    tactics: Tactics | None = None
 
 
 def _place(settings: JobSettings) -> Place:
@@ -142,7 +140,7 @@ class _Run:
     def _trials(self, spare: Sequence[Task] = ()) -> Trials:
         """With the search of the job's tasks as they now stand, or of these spare ones."""
         job = replace(self._job, trials_budget=jobs.find_job(self._database, self._job.id).trials_budget)
-        restored = restore(self._database, job, self._parts.tactics, spare)
+        restored = restore(self._database, job, spare)
         self._work_out_checks(restored.caps)
         if not spare:
             self._monitor.rank_correlation = restored.search.rank_correlation

@@ -11,11 +11,10 @@ from tunefarm.compiler.variants.registry import revisions
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device
 from tunefarm.core.records import Job, TrialKind
-from tunefarm.core.tuning import Schedule, Task
+from tunefarm.core.tuning import Schedule, Space, Task
 from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes
 from tunefarm.search.cost_model import Example
 from tunefarm.search.progress import LEADERS, Limits, TaskProgress
-from tunefarm.search.proposals import Tactics
 from tunefarm.search.search import Search
 from tunefarm.store import history, jobs, standings
 from tunefarm.store.database import Database
@@ -49,7 +48,7 @@ def adopt_revisions(database: Database, job: Job) -> Job:
     return replace(job, revisions=today)
 
 
-def restore(database: Database, job: Job, tactics: Tactics | None = None, tasks: Sequence[Task] = ()) -> Restored:
+def restore(database: Database, job: Job, tasks: Sequence[Task] = ()) -> Restored:
     """Of `tasks`, or else of all that the job runs."""
     assert job.device is not None
     spaces = [(task, space_for(task, job.device)) for task in tasks or jobs.job_tasks(database, job.id)]
@@ -61,10 +60,11 @@ def restore(database: Database, job: Job, tactics: Tactics | None = None, tasks:
         spent = Counter(standings.trials_by_task(connection, job.id))
     on_spare_tasks = spent.total() - sum(spent[workload] for workload in defaults)
     limits = Limits(job.trials_budget - on_spare_tasks, job.settings.trials_per_task, job.settings.early_stopping)
-    restored = Restored(Search(spaces, limits, job.settings.seed, tactics), defaults, bound.caps(plan))
+    restored = Restored(Search(spaces, limits, job.settings.seed), defaults, bound.caps(plan))
     search = restored.search
     for workload, progress in search.tasks.items():
         progress.allows = partial(_is_within, progress.task, job.device, restored.caps[progress.task])
+        progress.hints = _one_of_each_variant(progress.space)
         _replay(database, job, progress, restored)
         # Trials on a device that the job has since left, or of an older revision, were paid for too.
         progress.spent = spent[workload]
@@ -72,6 +72,11 @@ def restore(database: Database, job: Job, tactics: Tactics | None = None, tasks:
     if job.settings.history:
         _borrow(database, job, search)
     return restored
+
+
+def _one_of_each_variant(space: Space) -> list[Schedule]:
+    """Estimates compare algorithms least well, so each gets a try."""
+    return list({one.variant: one for one in reversed(space.starters())}.values())[::-1]
 
 
 def _is_within(task: Task, device: Device, cap_bytes: int, schedule: Schedule) -> bool:
@@ -83,7 +88,6 @@ def _replay(database: Database, job: Job, progress: TaskProgress, restored: Rest
     for past in history.past_trials(database, job, workload):
         own = past.job_id == job.id
         progress.seen.add(past.schedule_hash)
-        progress.variants.add(past.variant)
         progress.note(past.latency_ms, f"{past.outcome}: {past.error}", spends=own and past.kind == TrialKind.SEARCH)
         if past.code_hash:
             restored.code_hashes.add(past.code_hash)
@@ -105,7 +109,7 @@ def _teach(database: Database, job: Job, search: Search, task: Task, rows: int) 
     space = space_for(task, job.device)
     for schedule, latency_ms, resources in history.lessons(database, job, task.workload, rows):
         if space.applies(schedule):
-            search.model.add(Example(task.workload, task.flops, space.features(schedule), latency_ms, resources))
+            search.model.add(Example(task.workload, space.features(schedule), latency_ms, resources))
             if progress := search.tasks.get(task.workload):
                 progress.remember(schedule, latency_ms)
 
@@ -123,7 +127,7 @@ def _borrow(database: Database, job: Job, search: Search) -> None:
             champions, key=lambda one: (one.task.workload != workload, abs(math.log((one.task.flops + 1) / size)))
         )
         adapted = (progress.space.adapt(one.schedule) for one in ranked[: 8 * _HINTS])
-        progress.hints = list({one.hash: one for one in adapted if one}.values())[:_HINTS]
+        progress.hints[:0] = list({one.hash: one for one in adapted if one}.values())[:_HINTS]
     others = {one.task.workload: one.task for one in champions if one.same_device}
     for task in [task for task in others.values() if task.workload not in search.tasks][:_BORROWED_TASKS]:
         _teach(database, job, search, task, _ROWS_PER_BORROWED_TASK)
