@@ -1,6 +1,5 @@
-"""One runtime with one model, in a process of its own. For each line read, it runs a while and prints the times."""
+"""One runtime with one model, in a process of its own. For each line read, it takes a turn and prints its time."""
 
-import json
 import os
 import sys
 import time
@@ -8,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_TURN_S = 0.5
+_TIMED_RUNS = 2
 
 
 def load(kind: str, path: str, image: np.ndarray) -> Callable[[], list[np.ndarray]]:
@@ -49,12 +48,11 @@ def main(kind: str, path: str, inputs: str, outputs: str) -> None:
     run = load(kind, path, np.load(inputs))
     np.savez(outputs, *run())
     for _ in sys.stdin:
-        times_ms, turn_ends = [], time.perf_counter() + _TURN_S
-        while not times_ms or time.perf_counter() < turn_ends:
-            started = time.perf_counter()
+        run()  # It wakes the threads, and takes the caches back.
+        started = time.perf_counter()
+        for _ in range(_TIMED_RUNS):
             run()
-            times_ms.append((time.perf_counter() - started) * 1000)
-        print(json.dumps(times_ms), flush=True)
+        print((time.perf_counter() - started) * 1000 / _TIMED_RUNS, flush=True)
 
 
 if __name__ == "__main__":

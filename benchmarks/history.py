@@ -5,11 +5,10 @@ DIR is the folder of a tunefarm entry of `benchmarks.peers` for yolov3-tiny. It 
 
 import argparse
 import shutil
-import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.peers import race, tunefarm_cli, write_input
+from benchmarks.peers import race, time_over, tunefarm_cli, write_input
 from tunefarm.core.model import ModelSpec
 from tunefarm.models import load_model
 
@@ -35,8 +34,11 @@ def main() -> None:
             tunefarm_cli("submit", model, "--name", entry, "--trials", trials, *results)
             tunefarm_cli("export", entry, "-o", folder / entry, *results)
             entries[entry] = ("tunefarm", folder / entry)
-        for entry, turns_ms in race(folder, entries).items():
-            print(f"{entry}: {statistics.median(turns_ms):.2f} ms")
+        samples = race(folder, entries)
+        for entry in entries:
+            print(
+                "{}: {:.3f} ({:.3f} to {:.3f}) of the cold job's time".format(entry, *time_over(samples, entry, "cold"))
+            )
 
 
 if __name__ == "__main__":

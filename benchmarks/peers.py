@@ -12,6 +12,7 @@ made in several sittings; the race at the end always times all entries together,
 
 import argparse
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -23,18 +24,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import scipy.stats
 
 from benchmarks.layers import LAYERS, this_machine
 from tunefarm.core.arrays import TOLERANCES, relative_error
 from tunefarm.core.model import ModelSpec
+from tunefarm.core.pairs import Gain, gain_of, sample_of
 from tunefarm.models import load_model
 
-_TURNS = 15
-_ENDLESS_TRIALS = 100_000
+ENDLESS_TRIALS = 100_000
+_SAMPLES, _SAMPLE_S = 8, 1.0
 _PEERS = ("onnxruntime", "openvino")
-_SETTLE_S = 0.3
-"""Lets the last entry's threads stop spinning."""
+
+Samples = list[dict[str, list[float]]]
+"""For each sample, each entry's turns."""
 
 
 def tunefarm_cli(*arguments: object) -> str:
@@ -67,25 +69,56 @@ def enter(folder: Path, kind: str, artifact: str, tune: Callable[[Path], float])
         (folder / "entry.json").write_text(json.dumps({"kind": kind, "artifact": artifact, "tuning_s": tune(folder)}))
 
 
-def race(folder: Path, entries: dict[str, tuple[str, Path]]) -> dict[str, list[float]]:
-    """The median of each turn, by entry. The first entry is the reference for the others' outputs."""
-    turns_ms: dict[str, list[float]] = {name: [] for name in entries}
+def _turn_ms(process: subprocess.Popen) -> float:
+    """It is stopped between its turns, so that its spinning threads take no core from the others."""
+    process.send_signal(signal.SIGCONT)
+    print(file=process.stdin, flush=True)
+    turn_ms = float(process.stdout.readline())
+    process.send_signal(signal.SIGSTOP)
+    return turn_ms
+
+
+def _sample(folder: Path, entries: dict[str, tuple[str, Path]], names: Sequence[str]) -> dict[str, list[float]]:
+    """Each entry's turns, in a new process each. They run in this order and then backwards, again and again."""
     with ExitStack() as stack:
         processes = {}
-        for name, (kind, path) in entries.items():
-            command = [sys.executable, "-m", "benchmarks.contestant", kind, path, folder / "input.npy", folder / name]
+        for name in names:
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.contestant",
+                *entries[name],
+                folder / "input.npy",
+                folder / name,
+            ]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             processes[name] = stack.enter_context(subprocess.Popen(command, **pipes))
-        for _ in range(_TURNS + 1):
-            for name, process in processes.items():
-                print(file=process.stdin, flush=True)
-                turns_ms[name].append(statistics.median(json.loads(process.stdout.readline())))
-                time.sleep(_SETTLE_S)
+            stack.callback(processes[name].kill)
+            _turn_ms(processes[name])
+        turns_ms: dict[str, list[float]] = {name: [] for name in names}
+        ends_s = time.monotonic() + _SAMPLE_S * len(names)
+        while time.monotonic() < ends_s:
+            for name in (*names, *reversed(names)):
+                turns_ms[name].append(_turn_ms(processes[name]))
+    return turns_ms
+
+
+def race(folder: Path, entries: dict[str, tuple[str, Path]]) -> Samples:
+    """The first entry is the reference for the others' outputs."""
+    samples = [_sample(folder, entries, list(entries)[:: -1 if number % 2 else 1]) for number in range(_SAMPLES)]
     reference, *others = (list(np.load(folder / f"{name}.npz").values()) for name in entries)
     for name, outputs in zip(list(entries)[1:], others, strict=True):
         if max(map(relative_error, outputs, reference)) > TOLERANCES["float32"]:
             sys.exit(f"{name} gives other outputs than {next(iter(entries))}.")
-    return {name: turns[1:] for name, turns in turns_ms.items()}
+    return samples
+
+
+def latency_ms(samples: Samples, name: str) -> float:
+    return statistics.median(turn_ms for sample in samples for turn_ms in sample[name])
+
+
+def time_over(samples: Samples, name: str, other: str) -> Gain:
+    return gain_of([sample_of(sample[name], sample[other]) for sample in samples])
 
 
 def write_input(folder: Path, graph: bytes) -> None:
@@ -103,7 +136,7 @@ def compare(folder: Path, source: str, options: argparse.Namespace) -> dict[str,
     for trials in options.trials:
         enter(folder / f"tunefarm-{trials}", "tunefarm", "bundle", partial(tune_ours, model, ["--trials", trials]))
     for seconds in options.seconds:
-        budget = ["--trials", _ENDLESS_TRIALS, "--time-limit", f"{seconds}s"]
+        budget = ["--trials", ENDLESS_TRIALS, "--time-limit", f"{seconds}s"]
         enter(folder / f"tunefarm-{seconds}s", "tunefarm", "bundle", partial(tune_ours, model, budget))
     if options.openvino:
         enter(folder / "openvino", "openvino", "../model.onnx", lambda _: 0.0)
@@ -112,18 +145,14 @@ def compare(folder: Path, source: str, options: argparse.Namespace) -> dict[str,
         tune = partial(tune_stock, model, None if layout == "unscheduled" else layout, options.stock_trials)
         enter(folder / name, "tvm", "lib.so", tune)
     found = {path.parent.name: json.loads(path.read_text()) for path in sorted(folder.glob("*/entry.json"))}
-    turns_ms = race(folder, {name: (one["kind"], folder / name / one["artifact"]) for name, one in found.items()})
-    peer = min((name for name in _PEERS if name in turns_ms), key=lambda name: statistics.median(turns_ms[name]))
-    print(f"\n{folder.name}\n| Entry | Tuning, s | Latency, ms (95%) | Against {peer} (95%) |\n|-|-|-|-|")
-    ratios = {name: np.divide(turns, turns_ms[peer]).tolist() for name, turns in turns_ms.items()}
-    for name, turns in turns_ms.items():
-        print(f"| {name} | {found[name]['tuning_s']:.0f} | {_median(turns)} | {_median(ratios[name])} |", flush=True)
-    return {name: statistics.median(each) for name, each in ratios.items()}
-
-
-def _median(values: Sequence[float]) -> str:
-    low, high = scipy.stats.quantile_test(values).confidence_interval(0.95)
-    return f"{statistics.median(values):.3g} ({low:.3g} to {high:.3g})"
+    samples = race(folder, {name: (one["kind"], folder / name / one["artifact"]) for name, one in found.items()})
+    peer = min((name for name in _PEERS if name in found), key=partial(latency_ms, samples))
+    print(f"\n{folder.name}\n| Entry | Tuning, s | Latency, ms | Against {peer} (95%) |\n|-|-|-|-|")
+    ratios = {name: time_over(samples, name, peer) for name in found}
+    for name, ratio in ratios.items():
+        against = "{:.3g} ({:.3g} to {:.3g})".format(*ratio)
+        print(f"| {name} | {found[name]['tuning_s']:.0f} | {latency_ms(samples, name):.3g} | {against} |", flush=True)
+    return {name: one.ratio for name, one in ratios.items()}
 
 
 def main() -> None:

@@ -15,9 +15,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.peers import enter, race, tune_ours, tunefarm_cli, write_input
+from benchmarks.peers import enter, race, time_over, tune_ours, tunefarm_cli, write_input
 from tunefarm.core.model import ModelSpec
-from tunefarm.core.model_timing import timed_in_turn
 from tunefarm.device.onboard.members import LIBRARY
 from tunefarm.models import load_model
 
@@ -52,17 +51,13 @@ def main() -> None:
     if options.tune_only:
         return
     tuning_s, import_s = json.loads((original / "entry.json").read_text())["tuning_s"], share(model, original, copy)
-    turns_ms = race(folder, {f"{one.name}-run": ("tunefarm", one / "bundle") for one in (original, copy)})
-    timed = timed_in_turn(*turns_ms.values())
-    low, high = timed.speedup_range
+    samples = race(folder, {f"{one.name}-run": ("tunefarm", one / "bundle") for one in (original, copy)})
+    ratio, low, high = time_over(samples, "imported-run", "original-run")
     same = len({(one / "bundle" / LIBRARY).read_bytes() for one in (original, copy)}) == 1
     print(f"Tuning took {tuning_s:.0f} s and the import {import_s:.1f} s, which is {import_s / tuning_s:.1%} of that.")
     print(f"The two bundles' {LIBRARY} are {'the same' if same else 'not the same'}, byte for byte.")
-    print(
-        f"The original takes {timed.model_ms:.2f} ms and the import {timed.default_model_ms:.2f}: "
-        f"{timed.speedup:.3f} times as long (95% interval {low:.3f} to {high:.3f})."
-    )
-    if import_s >= _MOST_TIME * tuning_s or (low if same else timed.speedup) > _MOST_LATENCY:
+    print(f"The import takes {ratio:.3f} times as long as the original (95% interval {low:.3f} to {high:.3f}).")
+    if import_s >= _MOST_TIME * tuning_s or (low if same else ratio) > _MOST_LATENCY:
         sys.exit("That misses the goal.")
 
 
