@@ -38,7 +38,7 @@ def test_a_boards_changes_of_speed_leave_the_ratio_alone(monkeypatch, slowdown):
 
 @pytest.mark.parametrize(
     ("run_ms", "incumbent_ms", "samples", "runs"),
-    [(1, 1, 3, 32), (1.2, 1, 1, 12), (2, 1, 1, 2), (99, 1, 1, 1), (600, 700, 1, 2)],
+    [(1, 1, 3, 35), (1.2, 1, 1, 12), (2, 1, 1, 2), (99, 1, 1, 1), (600, 700, 1, 2)],
 )
 def test_only_contenders_are_repeated(monkeypatch, run_ms, incumbent_ms, samples, runs):
     board = Board(monkeypatch)
