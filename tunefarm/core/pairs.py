@@ -16,6 +16,8 @@ FEWEST_SAMPLES = 3
 _REPORTING = 0.95
 _DECIDING = 0.99
 """Stricter, since a decision looks at the interval after each sample, and every look is a chance to be misled."""
+_SAMPLES_A_TRIMMED = 5
+"""One in so many is dropped at each end."""
 _SHORTEST_MS = 1e-9
 
 
@@ -35,20 +37,30 @@ class Verdict(Enum):
 
 
 def sample_of(incumbent_ms: Iterable[float], challenger_ms: Iterable[float]) -> float:
-    """From turns that ran back to back."""
-    pairs = zip(incumbent_ms, challenger_ms, strict=True)
-    return statistics.median(math.log(max(old, _SHORTEST_MS) / max(new, _SHORTEST_MS)) for old, new in pairs)
+    """From turns that ran back to back. Other work only ever slows a turn, so the quicker half of the pairs count."""
+    pairs = [
+        (max(old, _SHORTEST_MS), max(new, _SHORTEST_MS)) for old, new in zip(incumbent_ms, challenger_ms, strict=True)
+    ]
+    quicker = sorted(pairs, key=math.prod)[: math.ceil(len(pairs) / 2)]
+    return statistics.median(math.log(old / new) for old, new in quicker)
 
 
 def gain_of(samples: Sequence[float], confidence: float = _REPORTING) -> Gain:
-    """Student's interval. It holds for a number of samples that does not depend on which side they favour."""
+    """The trimmed mean with Yuen's interval, which below five samples is Student's. One spoilt sample moves neither.
+
+    It holds for a number of samples that does not depend on which side they favour.
+    """
     # Imported here because `status` reads what this module defines, and must start quickly.
     from scipy.special import stdtrit
 
-    mean = statistics.fmean(samples)
-    if len(samples) < 2:
+    cut = len(samples) // _SAMPLES_A_TRIMMED
+    kept = sorted(samples)[cut : len(samples) - cut]
+    mean = statistics.fmean(kept)
+    if len(kept) < 2:
         return Gain(math.exp(mean), 0, math.inf)
-    reach = stdtrit(len(samples) - 1, (1 + confidence) / 2) * statistics.stdev(samples) / math.sqrt(len(samples))
+    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
+    error = math.sqrt(statistics.pvariance(winsorised) * len(samples) / (len(kept) * (len(kept) - 1)))
+    reach = stdtrit(len(kept) - 1, (1 + confidence) / 2) * error
     return Gain(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach))
 
 

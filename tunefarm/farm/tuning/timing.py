@@ -1,6 +1,5 @@
 """How much timing a kernel, a contest or a report gets, as pure decisions."""
 
-import statistics
 from collections.abc import Iterable, Sequence
 
 from tunefarm.core.pairs import FEWEST_SAMPLES, Verdict, gain_of, verdict
@@ -13,8 +12,9 @@ _SHORTEST_SAMPLE_MS, _LONGEST_SAMPLE_MS = 50.0, 600.0
 _TRANSFER_S = 60
 MOST_SAMPLES = 24
 _CONTEST_S = 8.0
-_WHOLE_MODEL_S = 20.0
+_WHOLE_MODEL_S = 15.0
 _FEWEST_TO_REPORT = 6
+_NARROW = 1.01
 _NEGLIGIBLE = 0.005
 """Of a model's time."""
 _TRIALS_WORTH_MERGES = 50
@@ -33,7 +33,7 @@ def timeout_s(settings: JobSettings, default_ms: float | None) -> float:
 
 def enough_of_candidate(samples: Sequence[float], requests: int) -> bool:
     """Only a candidate that seems to win, and has not yet shown it, goes to the board again."""
-    seems_slower = bool(samples) and statistics.fmean(samples) <= 0
+    seems_slower = bool(samples) and gain_of(samples).ratio <= 1
     return seems_slower or requests >= _MOST_REQUESTS or verdict(samples) != Verdict.OPEN
 
 
@@ -75,7 +75,7 @@ def enough_of_contest(changes: Sequence[tuple[float, Sequence[float]]], spent_s:
 
 def enough_to_report(samples: Sequence[float], spent_s: float) -> bool:
     """By the interval's width and never by its place, since stopping at a good moment would bias it."""
-    is_narrow = len(samples) >= _FEWEST_TO_REPORT and (gain := gain_of(samples)).high / gain.ratio < 1 + _NEGLIGIBLE
+    is_narrow = len(samples) >= _FEWEST_TO_REPORT and (gain := gain_of(samples)).high / gain.ratio < _NARROW
     return is_narrow or _is_spent(len(samples), spent_s, _WHOLE_MODEL_S)
 
 
@@ -86,4 +86,4 @@ def enough_alone(samples: int) -> bool:
 
 def last_phase_s(trials: int) -> float:
     """Roughly what the contests and the whole model take."""
-    return _CONTEST_S * (1 + contest_rounds(trials)) + _WHOLE_MODEL_S if trials else _CONTEST_S
+    return _CONTEST_S * (1 + contest_rounds(trials)) + 2 * _WHOLE_MODEL_S if trials else _CONTEST_S
