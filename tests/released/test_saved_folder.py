@@ -22,6 +22,7 @@ from tunefarm.core.errors import InputError, JobConflict, TunefarmError
 from tunefarm.core.tuning import Schedule
 from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.export import export_job
+from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.farm.plans import job_plan
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
@@ -91,7 +92,7 @@ def test_retrained_weights_export_with_the_code_that_was_measured(saved, tmp_pat
         first = retrained.graph.initializer[0]
         first.CopyFrom(onnx.numpy_helper.from_array(2 * onnx.numpy_helper.to_array(first), first.name))
         onnx.save(retrained, tmp_path / "retrained.onnx")
-        export_job(database, job, tmp_path / "bundle", weights=str(tmp_path / "retrained.onnx"))
+        export_job(database, job, tmp_path / "bundle", ExportOptions(weights=str(tmp_path / "retrained.onnx")))
     kernels = json.loads((tmp_path / "bundle/graph.json").read_text())["kernels"]
     assert {one["trial_id"] for one in kernels} == {one["trial_id"] for one in REPORTED["cpu"]["kernels"]}
 
@@ -109,7 +110,8 @@ def test_each_job_resumes_and_may_try_its_build_errors_again(saved, tracker_addr
     """The board is synthetic, since this machine need not be of the kind that the folder was made on."""
     errors = "outcome = 'build_error', latency_ms = NULL, standing_ms = NULL, code_hash = NULL"
     job_id = REPORTED[name]["status"]["id"]
-    losers = f"job_id = {job_id} AND variant NOT LIKE '%generic' AND id NOT IN (SELECT trial_id FROM kernels)"
+    lost = "(beaten OR id NOT IN (SELECT trial_id FROM kernels))"
+    losers = f"job_id = {job_id} AND variant NOT LIKE '%generic' AND kind = 'search' AND {lost}"
     sql(saved, f"UPDATE trials SET {errors} WHERE {losers}")
     with (
         Database(saved) as database,

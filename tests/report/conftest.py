@@ -15,7 +15,7 @@ matplotlib.use("agg")
 NOTEBOOKS = ROOT / "notebooks"
 FEW_TURNS = f"""import runpy
 patch = runpy.run_path({str(ROOT / "tests/rig/few_turns.py")!r})
-patch["timing"].enough_turns = patch["two_are_enough"]"""
+patch["take_few"](setattr)"""
 OFF_THE_NETWORK = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),

@@ -85,7 +85,7 @@ def test_every_view_names_the_layer_that_is_slowest_inside_the_model(history):
 
 def test_a_profile_of_other_kernels_ranks_nothing(history):
     job = history.defaults().profile([("merged", 4)]).finish(ModelTiming(5)).read()
-    assert findings.on_time(job)[0] == "The slowest layer is a, with 56% of the sum of kernels, each timed alone."
+    assert findings.on_time(job)[0] == "The slowest layer is a, with 56% of the sum of kernels."
     assert "merged" not in words(plot_roofline(job, ax=axes()))
 
 

@@ -49,7 +49,7 @@ def _facts(job: "JobStatus") -> dict[str, str | None]:
     }
     if job.latency_ms:
         defaults = f"; the defaults, {milliseconds(job.baseline_ms)}" if job.baseline_ms else ""
-        facts["kernels"] = f"{milliseconds(job.latency_ms)} {unit} in sum, each timed alone{defaults}"
+        facts["kernels"] = f"{milliseconds(job.latency_ms)} {unit} in sum{defaults}"
     if job.model_ms:
         facts["whole model"] = f"{whole_model(job)}{', simulated' if job.simulated else ''}, its outputs checked"
         facts["speed-up"] = speed_up_in_full(job)

@@ -140,3 +140,9 @@ def test_a_task_of_another_format_is_refused():
 def test_tasks_spaces_and_references_need_no_tvm():
     modules = ", ".join(f"tunefarm.compiler.{name}" for name in ("graph.partition", "variants.space", "reference"))
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('tvm' in sys.modules)"], check=True)
+
+
+def test_an_output_of_unknown_shape_is_refused_by_its_node():
+    g = Graph()
+    with pytest.raises(InputError, match="shape of its result is not known"):
+        Network(g.model(g.op("NoSuchOperator", g.input(1, 4))).onnx)

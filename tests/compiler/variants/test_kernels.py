@@ -153,7 +153,7 @@ def _gated_block(g):
     [
         LAYERS["mish and residual"],
         LAYERS["wide depthwise"],
-        lambda g: g.op("Gelu", g.op("Add", g.op("MatMul", g.input(2, 7, 24), g.weight(24, 29)), g.weight(29))),
+        lambda g: _swish(g, g.op("Add", g.op("MatMul", g.input(2, 7, 24), g.weight(24, 29)), g.weight(29))),
         _gated_block,
     ],
     ids=["steps after", "depthwise", "steps before", "chain"],

@@ -1,6 +1,7 @@
 """`compare` on real agents and real ONNX Runtime. TensorRT is a stand-in program, whose figures are made up."""
 
 import json
+import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -106,7 +107,7 @@ def test_a_build_outlives_the_link_and_the_agent_and_its_engine_is_kept(board):
     assert all(row.median_ms > 0 and row.energy_mj is None for row in rows.values()), rows
     ours, half, runtime = rows["tunefarm", "float32"], rows["tensorrt", "float16"], rows["onnxruntime", "float32"]
     assert (half.median_ms, half.build_s, half.note) == (5e-4, 61.5, "TensorRT 8.2")
-    assert half.ratio == pytest.approx(5e-4 / ours.median_ms) and ours.ratio == 1
+    assert half.ratio == pytest.approx(5e-4 / statistics.geometric_mean(ours.range_ms)) and ours.ratio == 1
     assert runtime.memory_bytes > ours.memory_bytes > 1e6 and "on the CPU" in runtime.note
     assert [(one["--workspace"], "--fp16" in one) for one in board.builds()] == [("1024", False), ("1024", True)]
 

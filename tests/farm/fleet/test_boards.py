@@ -130,7 +130,7 @@ def test_one_lucky_sample_does_not_make_a_leader(lab):
     lab.farm.add(SyntheticBoard("a", behave=once_lucky))
     job = lab.submit(trials=30)
     lab.run(job, ms=lambda task, schedule: 1 if schedule == space_for(task, DEVICE).default() else 1.05)
-    (trial,) = [one for one in lab.trials(job) if lucky[0].endswith(one["schedule_hash"]) and one["latency_ms"] < 1]
+    (trial,) = [one for one in lab.trials(job) if lucky[0] == f"{one['workload']}-{one['schedule_hash']}"]
     assert len(trial["samples_ms"]) > 3, "it seemed to win, so it was sampled again"
     assert [task.best_ms for task in lab.status(job).tasks] == [1] * 4
 

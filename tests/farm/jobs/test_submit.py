@@ -48,7 +48,7 @@ def test_bad_input_leaves_nothing_behind(submit, arguments, message):
 def test_a_wrong_generic_kernel_is_refused_even_with_no_board(submit, tmp_path, monkeypatch):
     # TVM's own definition, which then applies, reads this mode differently.
     monkeypatch.setattr(importer, "largest_in_regions", None)
-    monkeypatch.setattr("tunefarm.farm.jobs.submit.LocalBuilders", BuildersHere)
+    monkeypatch.setattr("tunefarm.farm.builders.planning.LocalBuilders", BuildersHere)
     g = Graph()
     regions, images = np.float32([[0.5, 1, 6, 5]]), np.int64([0])
     pooled = g.op("RoiAlign", g.input(1, 2, 7, 9), regions, images, mode="max", output_height=2, output_width=2)

@@ -8,6 +8,7 @@ from sqlalchemy import delete
 from tests.device.runtime.bundles import run_py
 from tunefarm.compiler.graph import partition
 from tunefarm.compiler.graph.examples import Graph
+from tunefarm.compiler.graph.fusion import Fuser
 from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.registry import VARIANTS
@@ -117,8 +118,8 @@ def test_after_a_new_revision_the_old_job_exports_its_code_and_a_new_one_starts_
 
 def test_a_new_rule_for_cutting_graphs_leaves_the_job_its_plan(tuned, monkeypatch, tmp_path):
     lab, job = tuned
-    before, unfused = exported(lab, job), partition.fuse
-    monkeypatch.setattr(partition, "fuse", lambda *given: [replace(one, operator=None) for one in unfused(*given)])
+    before, unfused = exported(lab, job), Fuser.groups
+    monkeypatch.setattr(Fuser, "groups", lambda *given: [replace(one, operator=None) for one in unfused(*given)])
     assert partition.find_tasks(model()) != job_tasks(lab.database, job.id)
     assert exported(lab, job) == before
     (tmp_path / "retrained.onnx").write_bytes(model(seed=1).onnx)

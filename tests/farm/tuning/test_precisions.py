@@ -6,6 +6,11 @@ from tunefarm.search.cost_model import CostModel
 from tunefarm.store import jobs
 
 
+def has_borrowed_hints(progress):
+    """Beyond the one that each variant always has."""
+    return len(progress.hints) > len({one.variant for one in progress.space.starters()})
+
+
 def test_the_histories_of_two_precisions_never_mix(lab, monkeypatch):
     lab.farm.add(SyntheticBoard("a"))
     single = lab.submit(trials=12)
@@ -20,8 +25,10 @@ def test_the_histories_of_two_precisions_never_mix(lab, monkeypatch):
 
     half = restored(precision="float16")
     assert not half.search.tasks.keys() & {task.workload for task in jobs.job_tasks(lab.database, single.id)}
-    assert not (taught or half.defaults_ms or any(one.hints or one.seen for one in half.search.tasks.values()))
-    assert any(one.hints for one in restored(side=16).search.tasks.values()) and taught
+    assert not (
+        taught or half.defaults_ms or any(has_borrowed_hints(one) or one.seen for one in half.search.tasks.values())
+    )
+    assert any(has_borrowed_hints(one) for one in restored(side=16).search.tasks.values()) and taught
 
 
 def test_a_job_gives_its_advice_once_it_has_a_device_and_never_again(lab, monkeypatch):

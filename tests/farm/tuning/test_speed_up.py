@@ -30,14 +30,14 @@ class NoisyBoard(SyntheticBoard):
 
     def __init__(self, on_sample=lambda *_: None, noise=0.01, seed=0):
         super().__init__("noisy")
-        self.samples, self._on_sample, self._noise, self._rng = [], on_sample, noise, random.Random(seed)
+        self.samples, self._on_sample, self.noise, self._rng = [], on_sample, noise, random.Random(seed)
 
     def take_turns(self, folders, inputs, span_ms, each_call):
         self.samples.append(folders)
         self.slowdown = self._rng.lognormvariate(0, 0.15)
         turns = self._on_sample(self, folders, each_call) or super().take_turns(folders, inputs, span_ms, each_call)
         self.slowdown = 1
-        return [replace(one, times_ms=one.times_ms * self._rng.lognormvariate(0, self._noise)) for one in turns]
+        return [replace(one, times_ms=one.times_ms * self._rng.lognormvariate(0, self.noise)) for one in turns]
 
 
 def test_in_twenty_jobs_that_change_no_kernel_none_claims_a_gain(lab):
@@ -86,12 +86,19 @@ def test_a_loss_on_the_fresh_samples_is_stored_as_one(lab):
 
 
 def test_a_board_too_noisy_to_decide_keeps_the_defaults_and_says_so(lab):
-    lab.farm.add(NoisyBoard(noise=1.0, seed=1))
+    def slight_gain(task, schedule):
+        return 1 + planted_gain(task, schedule) / 100
+
+    board = lab.farm.add(NoisyBoard(noise=1.0, seed=1))
     job = lab.submit(trials_per_task=4)
-    assert lab.run(job, ms=lambda task, one: 1 + planted_gain(task, one) / 100) == "done"
+    assert lab.run(job, ms=slight_gain) == "done"
     status = lab.status(job)
     assert (status.speedup_range, status.latency_ms) == ((1, 1), status.baseline_ms)
     assert any("too noisy" in note for note in lab.events(job, "note"))
+
+    board.noise = 1e-4
+    assert lab.run(control.resume(lab.database, job, {"trials_per_task": 5}), ms=slight_gain) == "done"
+    assert lab.status(job).speedup > 1.02, "the same challengers win once it is quiet"
 
 
 def test_models_that_do_not_fit_together_are_loaded_one_at_a_time(lab):

@@ -80,7 +80,9 @@ class Network:
         cut_at = cut_before(links, [self.nodes.index(node)], self.inputs, self.outputs)
         # The loader reads a float16 input or output through a float32 twin, which the user's file does not have.
         ports = {
-            f"{name}_float32": name for name in (*self.inputs, *self.outputs) if self.port(name).dtype == "float16"
+            f"{name}_float32": name
+            for name in (*self.inputs, *self.outputs)
+            if name in self.types and self.port(name).dtype == "float16"
         }
         named = dict.fromkeys(ports.get(name, name) for name in cut_at)
         return Origin(self.labels[node.outputs[0]], node.op, tuple(name for name in named if name not in self.inputs))

@@ -144,7 +144,8 @@ class KernelContest:
     def _record(self, noise: str) -> dict[Task, Standing]:
         winners = _standings(self._held())
         contested = {task: one for task, one in self._entrants.items() if one.timed}
-        for task, entrants in contested.items():
+        # On a noisy board, those that did not win keep their chance.
+        for task, entrants in (pair for pair in contested.items() if pair[1].winner or not noise):
             last = entrants.timed[-1][1]
             samples_ms = {_standing(one).trial_id: result.new_ms for one, result in entrants.timed}
             samples_ms[_standing(entrants.incumbent).trial_id] = last.old_ms

@@ -96,4 +96,4 @@ def noise_note(results: Iterable[Result]) -> str:
     """Empty unless the board was too noisy to decide much."""
     if timing.undecided_share((one.share, one.samples) for one in results) < _NOISY:
         return ""
-    return " The board was too noisy to decide the others, so their incumbents stay. Stop its other work, and resume."
+    return " The board was too noisy to decide the others. Stop its other work, and resume with more trials."

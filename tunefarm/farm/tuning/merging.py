@@ -113,10 +113,12 @@ def decide_merges(database: Database, job: Job, offers: Offers, models: WholeMod
             events.log_event(database, job.id, "note", f"The merged layers were not timed in the whole model: {error}")
     taken = [task for task, result in results.items() if result.wins]
     taken = taken if _fits(job, tasks_with(taken)) else []
-    jobs.set_tasks(database, job.id, tasks_with(taken), plan.to_json())
-    events.log_event(
-        database, job.id, "note", _summary(len(offers), [results[one] for one in taken]) + noise_note(results.values())
-    )
+    called, noise = tasks_with(taken), noise_note(results.values())
+    if noise:
+        undecided = {task.workload for task in working if task not in taken}
+        plan = replace(plan, merges=tuple(merge for merge in merges if merge.call.workload not in undecided))
+    jobs.set_tasks(database, job.id, called, plan.to_json())
+    events.log_event(database, job.id, "note", _summary(len(offers), [results[one] for one in taken]) + noise)
 
 
 def _summary(offered: int, taken: Sequence[Result]) -> str:

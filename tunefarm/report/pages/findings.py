@@ -29,7 +29,7 @@ def on_time(job: JobResults) -> list[str]:
     if len(kernels) == (job.tasks["weight"] > 0).sum() > 1:
         slowest = kernels.iloc[0]
         calls = f" ({slowest['weight']} calls)" if slowest["weight"] > 1 else ""
-        whole = "the whole model's time" if series.is_profiled(job) else "the sum of kernels, each timed alone"
+        whole = "the whole model's time" if series.is_profiled(job) else "the sum of kernels"
         found.insert(0, f"The slowest layer is {slowest['name']}{calls}, with {slowest['share']:.0%} of {whole}.")
     return found or ["The job has done no work yet."]
 
