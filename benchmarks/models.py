@@ -39,7 +39,7 @@ class BenchModel:
         self._network = Network(self._model.onnx)
         self.tasks, plan = with_merges(*partition(self._network, "float32"), wanted=lambda _: merged)
         self.plan = plan.taking({task.workload for task in self.tasks})
-        self._selftest = selftest_of(self._model, self._network, frozenset())
+        self._selftest = selftest_of(self._model, self._network, "float32", ())
         self.inputs = {name: make(operand) for name, operand in self._selftest.inputs.items()}
 
     def build(self, candidates: Sequence[tuple[Task, Schedule]]) -> list[Build]:
