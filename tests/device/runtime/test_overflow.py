@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.conftest import require
 from tests.device.runtime.bundles import ARM, HOST, bundle_of_model, call, graph_of, rewrite_graph, run_py
-from tunefarm import sim
+from tunefarm import Bundle, sim
 from tunefarm.boards.catalog.cpus import llvm_names, processors
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.graph.examples import Graph
@@ -96,6 +97,18 @@ def test_a_cpu_fails_where_a_stored_value_overflows(f16c, tmp_path):
     mcpu, mattr = llvm_names(HOST.cpu.triple, processors(Path("/proc/cpuinfo").read_text(), []))
     device = replace(HOST, cpu=replace(HOST.cpu, mcpu=mcpu, mattr=mattr)) if f16c else HOST
     stored_results().check(tmp_path, device, {"stored", "elementwise"}, {"TUNEFARM_THREADS": "3"})
+
+
+def test_a_cpu_without_f16c_narrows_as_numpy_does(tmp_path):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = np.concatenate([halves, halves * np.float32(1 + 2**-11), np.float32([1e-30, 3e38, -3e38])])[None]
+        wanted = values.astype(np.float16)
+    graph = Graph()
+    model = graph.model(graph.op("Cast", graph.input(*values.shape), to=TensorProto.FLOAT16))
+    with Bundle(bundle_of_model(tmp_path / "bundle", model, HOST)) as bundle:
+        (found,) = bundle.run({"input0": values}).values()
+    np.testing.assert_array_equal(found, wanted)
 
 
 def test_a_gpu_fails_where_a_stored_value_overflows(nano, on_nano, tmp_path):

@@ -23,11 +23,8 @@ bool tf_holds_infinity(const tf_tensor *tensor, tf_span span) {
 
 #if defined(__x86_64__)
 float tf_narrow_in_software(float value) {
-    uint32_t bits = tf_half_bits(value);
-    if ((bits & HALF_MAGNITUDE) == HALF_INFINITY) {
-        if (isfinite(value)) tf_raise_cpu_overflow();
-        if (isnan(value)) bits = HALF_NAN;
-    }
+    uint32_t bits = isnan(value) ? HALF_NAN : tf_half_bits(value);
+    if ((bits & HALF_MAGNITUDE) == HALF_INFINITY && isfinite(value)) tf_raise_cpu_overflow();
     float carrier;
     memcpy(&carrier, &bits, sizeof carrier);
     return carrier;
