@@ -4,7 +4,7 @@
 
 Every estimate is replaced by seeded noise, so the defaults are arbitrary. Real kernels are then built and timed here,
 each beside its task's leader. After each number of trials, the whole model of the leaders is timed in pairs against
-the best known bundle: `--best`, or else the one that the true estimates choose. No layers are merged.
+the best known bundle: `--best`, or else the one that the true estimates choose. Layers are merged as in it.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import Any
 from benchmarks.layers import this_machine
 from benchmarks.models import BenchModel, gain_text
 from benchmarks.tactics import RANDOM
+from tunefarm.bundle import read_graph
 from tunefarm.compiler.graph.describe import count_flops
 from tunefarm.compiler.variants.registry import VARIANTS
 from tunefarm.compiler.variants.space import space_for
@@ -117,7 +118,8 @@ def main() -> None:
         this_machine() as runner,
         LocalBuilders(default_builders(), 120) as builders,
     ):
-        model = BenchModel(options.model, runner.board.device)
+        merged = [kernel["name"] for kernel in read_graph(options.best)["kernels"]] if options.best else []
+        model = BenchModel(options.model, runner.board.device, merged)
         best = options.best or model.write(model.defaults(), Path(scratch, "best"))
         scramble_estimates()
         print("| Search | Trials | The model's time over the best known |\n|-|-:|-|")

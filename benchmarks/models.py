@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,13 +31,13 @@ from tunefarm.models import load_model
 
 
 class BenchModel:
-    """With `merged`, it takes every merge that it is offered."""
+    """It takes the merges whose kernels are named in `merged`."""
 
-    def __init__(self, source: str, device: Device, merged: bool = False) -> None:
+    def __init__(self, source: str, device: Device, merged: Collection[str] = ()) -> None:
         self.device = device
         self._model = load_model(ModelSpec(source))
         self._network = Network(self._model.onnx)
-        self.tasks, plan = with_merges(*partition(self._network, "float32"), wanted=lambda _: merged)
+        self.tasks, plan = with_merges(*partition(self._network, "float32"), wanted=lambda one: one.kernel in merged)
         self.plan = plan.taking({task.workload for task in self.tasks})
         self._selftest = selftest_of(self._model, self._network, "float32", ())
         self.inputs = {name: make(operand) for name, operand in self._selftest.inputs.items()}
