@@ -138,7 +138,7 @@ def plot_kernels(job: JobResults, *, ax: Axes | None = None) -> Axes:
     height = style.bar_height(ax)
     if series.is_profiled(job):
         ax.barh(rows, tasks["run_ms"], height, color=style.BLUE)
-        label = f"ms of the whole model's {number(job.status.model_ms)}; × is the gain over the default, timed alone"
+        label = f"ms of the whole model's {number(job.status.model_ms)}; × is the gain over the default"
     else:
         default = ax.barh(rows, (tasks["baseline_ms"] * tasks["weight"]).fillna(0), height, color=style.PALE)
         tuned = ax.barh(rows, tasks["run_ms"], 0.56 * height, color=style.BLUE)
