@@ -9,6 +9,7 @@ import onnx
 
 from tunefarm.compiler.graph.check_inputs import task_inputs
 from tunefarm.compiler.graph.definition import Definition, definition_of
+from tunefarm.compiler.graph.integers import QUANTISE
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape, to_onnx
 from tunefarm.compiler.graph.operators import rounds_to_whole
@@ -17,7 +18,7 @@ from tunefarm.core.arrays import Array, make, tolerance_of
 from tunefarm.core.model import Model
 from tunefarm.core.onnx_runtime import plain_session
 from tunefarm.core.operands import TensorType
-from tunefarm.core.precision import Precision
+from tunefarm.core.precision import INT8, Precision
 from tunefarm.core.program import SelfTest
 from tunefarm.core.runner import Check, Checks, Expected
 from tunefarm.core.tuning import Task
@@ -29,6 +30,8 @@ _LONG_SUMS = frozenset({
 })
 # fmt: on
 """On a large, flat input, ONNX Runtime's own float32 sums drift far beyond the tolerance."""
+_FLIPPED_CODE = 0.01
+"""The most that one code moves a later layer's result on a check's inputs, as a share of the largest."""
 
 
 def _run(serialised: bytes, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -63,6 +66,8 @@ def _task_outputs(definition: Definition, inputs: Mapping[str, Array], in_float6
     feeds = {}
     for argument in definition.inputs:
         values, shape = inputs[argument.name], argument.shape
+        if argument.format == INT8:
+            values = INT8.narrow(values)
         if argument.channels_last:
             values = values.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2)
             values = values[:, argument.before : argument.before + shape[1]]
@@ -72,9 +77,10 @@ def _task_outputs(definition: Definition, inputs: Mapping[str, Array], in_float6
     for argument in definition.outputs:
         values = results[argument.name]
         if argument.channels_last:
-            # A board fills an output with NaNs first, so this also checks that the other channels are left alone.
+            # A board sets every bit of an output first, so this also checks that the other channels are left alone.
+            untouched = -1 if argument.format == INT8 else np.nan
             beside = ((0, 0), (0, 0), (0, 0), (argument.before, argument.after))
-            values = np.pad(values.transpose(0, 2, 3, 1), beside, constant_values=np.nan)
+            values = np.pad(values.transpose(0, 2, 3, 1), beside, constant_values=untouched)
         outputs.append(np.array(values, argument.stored_as, order="C").reshape(kernel_shape(definition, argument)))
     return outputs
 
@@ -84,6 +90,12 @@ def _one_step(reference: Array) -> float:
     return 1.5 / max(1.0, float(np.abs(reference.astype(np.float64)).max(initial=0)))
 
 
+def _flipped_codes(definition: Definition) -> float:
+    """The tolerance for the codes that a task makes and reads again, each of which a last bit can change by one."""
+    outputs = {argument.name for argument in definition.outputs}
+    return _FLIPPED_CODE * sum(node.op == QUANTISE and node.outputs[0] not in outputs for node in definition.nodes)
+
+
 def _check(definition: Definition, flat: bool) -> Check:
     operands = task_inputs(definition, flat)
     inputs = {name: make(operand) for name, operand in operands.items()}
@@ -91,8 +103,9 @@ def _check(definition: Definition, flat: bool) -> Check:
     outputs = _task_outputs(definition, inputs, in_float64=drifts)
     types = tuple(TensorType(output.shape, output.dtype.name) for output in outputs)
     tolerance = tolerance_of(argument.stored_as for argument in (*definition.inputs, *definition.outputs))
-    if any(map(rounds_to_whole, definition.nodes)):
+    if any(rounds_to_whole(node) or node.op == QUANTISE for node in definition.nodes):
         tolerance = max([tolerance, *(_one_step(output) for output in outputs if output.dtype.kind in "iu")])
+    tolerance += _flipped_codes(definition)
     expected = tuple(Expected(output.tobytes()) for output in outputs)
     return Check(operands, types, expected, tolerance, definition.weight_format.dtype)
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunefarm.core.operands import Operand, Packing
-from tunefarm.core.precision import FORMATS
+from tunefarm.core.precision import FLOAT16, FLOAT32
 
 Array = NDArray[Any]
 
-TOLERANCES = {dtype: each.tolerance for dtype, each in FORMATS.items()} | {"float64": 1e-6}
+TOLERANCES = {each.dtype: each.tolerance for each in (FLOAT32, FLOAT16)} | {"float64": 1e-6}
 _VECTORS_IN_CACHE = 8192
 
 

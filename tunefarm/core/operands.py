@@ -36,7 +36,7 @@ class Operand:
     """A test input. `tunefarm.core.arrays` is the definition; the board's runtime makes the same values.
 
     A float32 element is `(unit(seed, flat index) + offset) * scale`, with `unit` in [0, 1), made before any packing.
-    A packed float16 operand is made in the same way, and rounded last.
+    A packed operand of another type is made in the same way, and narrowed last: to int8, towards zero.
     Any other element is `offset + unit * spread`, cast, with the product rounded down unless the type is a float.
     """
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Precision = Literal["float32", "float16"]
+Precision = Literal["float32", "float16", "int8"]
 
 WIDEST_ACCESS_BYTES = 16
 """The most that a GPU thread loads or stores with one instruction."""
@@ -45,4 +45,6 @@ class Format:
 
 FLOAT32 = Format("float32", 4, "float32", largest=3.4028234663852886e38, smallest_normal=2.0**-126, tolerance=1e-3)
 FLOAT16 = Format("float16", 2, "float32", largest=65504.0, smallest_normal=2.0**-14, tolerance=1e-2)
-FORMATS: dict[str, Format] = {each.dtype: each for each in (FLOAT32, FLOAT16)}
+INT8 = Format("int8", 1, "float32", largest=128.0, smallest_normal=1.0, tolerance=0.0)
+"""Of codes, which are whole numbers already when they are narrowed. Their scales are arguments of their own."""
+FORMATS: dict[str, Format] = {each.dtype: each for each in (FLOAT32, FLOAT16, INT8)}

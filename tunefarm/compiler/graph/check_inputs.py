@@ -7,10 +7,12 @@ from typing import NamedTuple
 from onnx import helper
 
 from tunefarm.compiler.graph.definition import Argument, Constant, Definition, Node
+from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_CONV, INTEGER_PRODUCTS, QUANTISE
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape
 from tunefarm.compiler.graph.operators import RESHAPES
 from tunefarm.core.operands import Operand, TensorType
+from tunefarm.core.precision import INT8
 
 
 class _Range(NamedTuple):
@@ -38,6 +40,11 @@ _SMALL_FLOATS = {
     "QuantizeLinear": {1: _STEP},
 }
 """Ratios and scales, by input. With these, few quantised results are saturated."""
+
+_CODES = _Range(-128, 128)
+_CODE_SIZE = 74
+"""The root mean square of varied codes."""
+_FACTORS, _ZERO_POINTS, _OFFSETS = _Range(20, 40), _Range(-40, 40), _Range(-0.5, 0.5)
 
 _TypeOf = Callable[[str], TensorType | None]
 
@@ -89,9 +96,23 @@ def _places(node: Node, type_of: _TypeOf) -> Iterator[tuple[str, _Range]]:
         yield node.inputs[1], _Range(0, len(data))
 
 
+def _scalings(nodes: Sequence[Node], type_of: _TypeOf) -> Iterator[tuple[str, _Range]]:
+    """For a quantised graph. Dequantised values then have a size near one, and few codes are saturated."""
+    sizes: dict[str, float] = {}
+    for node in nodes:
+        if node.op in INTEGER_PRODUCTS and (weights := type_of(node.inputs[1])):
+            depth = math.prod(weights.shape[1:]) if node.op == INTEGER_CONV else weights.shape[0]
+            sizes[node.outputs[0]] = _CODE_SIZE**2 * math.sqrt(depth)
+        elif node.op == DEQUANTISE:
+            size = sizes.get(node.inputs[0], _CODE_SIZE)
+            yield from zip(node.inputs[1:], (_Range(0.75 / size, 1.5 / size), _OFFSETS), strict=True)
+        elif node.op == QUANTISE:
+            yield from zip(node.inputs[1:], (_FACTORS, _ZERO_POINTS), strict=True)
+
+
 def _valid_ranges(nodes: Sequence[Node], type_of: _TypeOf) -> dict[str, _Range]:
     """For each value that must be an index, a divisor or the like, or that one is made from."""
-    ranges: dict[str, _Range] = {}
+    ranges = dict(_scalings(nodes, type_of))
 
     def narrow(name: str, wanted: _Range) -> None:
         low, high = ranges.get(name, wanted)
@@ -148,9 +169,9 @@ def task_inputs(definition: Definition, flat: bool = False) -> dict[str, Operand
     for seed, argument in enumerate(definition.inputs, 1):
         kind = TensorType(kernel_shape(definition, argument), argument.stored_as)
         if conv := definition.convolutions.get(argument.name):
-            # As at export, half weights are rounded only when they have been packed.
+            # As at export, narrow weights are rounded only when they have been packed.
             kind = TensorType(kind.shape)
-            values = _Range(-2 / conv.depth**0.5, 2 / conv.depth**0.5)
+            values = _CODES if argument.format == INT8 else _Range(-2 / conv.depth**0.5, 2 / conv.depth**0.5)
         elif argument.name in valid:
             values = valid[argument.name]
         elif argument.weight and argument.size == 1 and _is_float(kind):

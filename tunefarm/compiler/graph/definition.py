@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.precision import FLOAT16, FLOAT32, Format, Precision
+from tunefarm.core.precision import FLOAT16, FLOAT32, FORMATS, Format, Precision
 from tunefarm.core.refusals import refusal_text
 from tunefarm.core.tuning import Task
 
@@ -111,6 +111,8 @@ class Conv:
     """A matrix product seen as a 1×1 convolution: rows are pixels, and the last axis holds the channels."""
     filters_last: bool = False
     """The weights are stored as (channels, filters)."""
+    padding: str = ""
+    """The argument with each channel's value outside the image. Empty where that is zero."""
     kind: Literal["conv"] = "conv"
 
     @property
@@ -383,6 +385,8 @@ def _canonical(value: Any) -> Any:
 def _with_format(stated: dict[str, Any]) -> dict[str, Any]:
     if stated.pop(_IN_FLOAT16, False):
         stated["format"] = FLOAT16
+    elif "format" in stated:
+        stated["format"] = FORMATS[stated["format"]]
     return stated
 
 

@@ -14,6 +14,7 @@ from tunefarm.compiler.graph.definition import (
     Together,
     Window,
 )
+from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
 from tunefarm.core.tuning import Task
 
 
@@ -60,7 +61,8 @@ def describe(definition: Definition) -> str:
     if isinstance(operator, BatchedProduct):
         return f"matmul {operator.depth}→{operator.columns} @{_size((operator.batches, operator.rows))}"
     spoken = {"Resize": "upsample"} if isinstance(operator, Join) else {}
-    ops = "+".join(dict.fromkeys(spoken.get(node.op, node.op.lower()) for node in definition.nodes))
+    nodes = [node for node in definition.nodes if node.op not in (QUANTISE, DEQUANTISE)] or definition.nodes
+    ops = "+".join(dict.fromkeys(spoken.get(node.op, node.op.lower()) for node in nodes))
     return f"{ops} {output[1]} @{_size(output[2:])}" if isinstance(operator, Join) else f"{ops} {_size(output)}"
 
 

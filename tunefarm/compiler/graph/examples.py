@@ -7,12 +7,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tunefarm.compiler.graph.integers import in_our_domain
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.graph.onnx_form import value_info
+from tunefarm.compiler.graph.onnx_form import model_proto, value_info
 from tunefarm.compiler.graph.partition import partition
 from tunefarm.core.model import Model
-from tunefarm.core.precision import FORMATS, Precision
+from tunefarm.core.precision import FLOAT16, Precision
 from tunefarm.core.tuning import Task
 
 
@@ -45,6 +46,7 @@ class Graph:
         name = f"{op.lower()}{len(self.nodes)}"
         names = [f"{name}.{index}" for index in range(outputs)]
         self.nodes.append(helper.make_node(op, named, names, name, **attributes))
+        in_our_domain(self.nodes[-1])
         return names
 
     def op(self, op: str, *inputs: Any, **attributes: Any) -> str:
@@ -83,7 +85,8 @@ class Graph:
     def model(self, *outputs: str) -> Model:
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "case", self.inputs, results, self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+        model = model_proto(graph, self.opset)
+        model.ir_version = 9
         return Model("case", onnx.shape_inference.infer_shapes(model, strict_mode=True).SerializeToString(), True)
 
 
@@ -218,7 +221,7 @@ def layer(name: str) -> Model:
 def layer_task(name: str, precision: Precision = "float32") -> Task:
     """With its scalars compiled in. In float16, its inputs and outputs are in half too, as in the middle of a model."""
     network = Network(layer(name).onnx)
-    if FORMATS[precision].is_narrow:
+    if precision == FLOAT16.dtype:
         network.half_ports = frozenset((*network.inputs, *network.outputs))
     (task,), _ = with_merges(*partition(network, precision, scalars=()), wanted=lambda _: True)
     return task

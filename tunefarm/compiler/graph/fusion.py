@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tunefarm.compiler.graph.definition import Conv, Join, Node, Norm, Operator, Pool
+from tunefarm.compiler.graph.integers import DEQUANTISE
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import (
     ELEMENTWISE,
@@ -105,6 +106,7 @@ class Fuser:
             return Group((first,), operator)
         shape, matrix = network.shape(head.outputs[0]), isinstance(operator, Conv) and operator.matrix
         members = self._grow(first, lambda index: self._is_step(network.nodes[index], shape, matrix))
+        members[1:] = sorted({*members[1:], *self._dequantised_operands(members, shape, matrix)})
         steps = tuple(network.nodes[index] for index in members[1:])
         if isinstance(operator, Join) and head.op in ELEMENTWISE:
             return Group(tuple(members), operator, operator.pieces[0].source, (head, *steps))
@@ -116,6 +118,17 @@ class Fuser:
             if pool is not None and halves(self.operators[pool]) and all(map(keeps_order, steps)):
                 operator, members = replace(operator, pooled=True), [*members, pool]
         return Group(tuple(members), operator, head.outputs[0], steps)
+
+    def _dequantised_operands(self, members: list[int], shape: tuple[int, ...], matrix: bool) -> list[int]:
+        """The nodes that turn codes into what a step reads beside the result, such as a residual."""
+        network = self.network
+        read = {network.producer.get(name, -1) for index in members[1:] for name in network.nodes[index].inputs}
+        free = (index for index in read - self.taken if index > members[0] and self._only_consumer(index) in members)
+        return [
+            index
+            for index in free
+            if network.nodes[index].op == DEQUANTISE and self._is_step(network.nodes[index], shape, matrix)
+        ]
 
     def _fold_pieces(self, join: Join) -> tuple[Join, list[int]]:
         pieces, folded = [], set()

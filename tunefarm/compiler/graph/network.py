@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from tunefarm.compiler.graph.definition import Node, Origin
 from tunefarm.compiler.graph.half_files import has_half_ports, widen_ports
+from tunefarm.compiler.graph.integers import operator_of
 from tunefarm.compiler.graph.respell import Respeller
 from tunefarm.core.arrays import Array
 from tunefarm.core.operands import TensorType
@@ -26,6 +27,8 @@ class Network:
         self.widened = widen and has_half_ports(graph, PRODUCTS)
         self.half_ports = widen_ports(graph) if self.widened else frozenset()
         """The inputs and outputs that the file states as float16."""
+        self.code_inputs: frozenset[str] = frozenset()
+        """The inputs that hold int8 codes. Only a part of a quantised model has any."""
         self.opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
         self.constants: dict[str, Array] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self.types = {name: TensorType(value.shape, str(value.dtype)) for name, value in self.constants.items()}
@@ -95,7 +98,7 @@ class Network:
             while inputs and not inputs[-1]:
                 inputs.pop()
             attributes = {entry.name: _attribute(entry) for entry in proto.attribute}
-            node = Node(proto.op_type, tuple(inputs), tuple(proto.output), attributes)
+            node = Node(operator_of(proto), tuple(inputs), tuple(proto.output), attributes)
             self.labels.update(dict.fromkeys(proto.output, proto.name or f"that makes {proto.output[0]}"))
             if node.op in ("Identity", "Dropout") and len(node.outputs) == 1 and node.outputs[0] not in self.outputs:
                 same[node.outputs[0]] = node.inputs[0]

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper, inliner, numpy_helper
 
 from tunefarm.compiler.graph.definition import Argument, Definition, Node
+from tunefarm.compiler.graph.integers import DOMAIN, functions_for, in_our_domain
 from tunefarm.core.precision import FLOAT32
 
 
@@ -19,12 +20,16 @@ def to_onnx(definition: Definition) -> onnx.ModelProto:
     inputs = [value_info(each.name, each.dtype, each.shape) for each in definition.inputs]
     outputs = [value_info(each.name, each.dtype, each.shape) for each in definition.outputs]
     graph = helper.make_graph([node_proto(node) for node in definition.nodes], "task", inputs, outputs, constants)
-    return model_proto(graph, definition.opset)
+    model = model_proto(graph, definition.opset)
+    return inliner.inline_local_functions(model) if model.functions else model
 
 
 def model_proto(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", opset)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
+    version = helper.find_min_ir_version_for(opsets)
+    if functions := functions_for(graph.node, opset):
+        opsets.append(helper.make_opsetid(DOMAIN, 1))
+    return helper.make_model(graph, opset_imports=opsets, ir_version=version, functions=functions)
 
 
 def as_stored(definition: Definition) -> Definition:
@@ -55,6 +60,7 @@ def value_info(name: str, dtype: str, shape: tuple[int, ...] | None = None) -> o
 
 def node_proto(node: Node) -> onnx.NodeProto:
     proto = helper.make_node(node.op, node.inputs, node.outputs)
+    in_our_domain(proto)
     for name, value in node.attributes.items():
         proto.attribute.append(_attribute(name, value))
     return proto

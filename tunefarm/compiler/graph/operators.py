@@ -5,12 +5,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tunefarm.compiler.graph.definition import Conv, Join, Node, Norm, Operator, Piece, Pool, Window
+from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_CONV, INTEGER_MATMUL, QUANTISE
 from tunefarm.compiler.graph.network import Network
 
 # fmt: off
 ELEMENTWISE = frozenset({
     "Abs", "Add", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min",
-    "Mish", "Mul", "Neg", "PRelu", "Relu", "Sigmoid", "Softplus", "Sub", "Sum", "Tanh",
+    "Mish", "Mul", "Neg", "PRelu", "Relu", "Sigmoid", "Softplus", "Sub", "Sum", "Tanh", DEQUANTISE, QUANTISE,
 })
 # fmt: on
 NORMS = frozenset({"GroupNormalization", "InstanceNormalization", "LayerNormalization", "Softmax"})
@@ -22,13 +23,13 @@ TO_FIRST = (0, 3, 1, 2)
 def recognise(node: Node, network: Network) -> Operator | None:
     if not node.inputs or any(network.types[name].dtype != "float32" for name in node.inputs[:1] if name):
         return None
-    if node.op in ("Gemm", "MatMul"):
+    if node.op in ("Gemm", "MatMul", INTEGER_MATMUL):
         return _matrix_product(node, network)
     if node.op in NORMS:
         return _norm(node, network)
     if len(node.outputs) > 1 or not network.is_image(node.outputs[0]):
         return None
-    if node.op == "Conv":
+    if node.op in ("Conv", INTEGER_CONV):
         return _conv(node, network)
     if node.op in ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"):
         return _pool(node, network)
@@ -68,7 +69,7 @@ def _broadcasts(operand: tuple[int, ...], shape: tuple[int, ...], matrix: bool) 
 
 def keeps_order(node: Node) -> bool:
     """Whether a maximum can be taken before this step instead of after it."""
-    rising = node.op in ("Relu", "Clip", "Sigmoid", "Tanh")
+    rising = node.op in ("Relu", "Clip", "Sigmoid", "Tanh", DEQUANTISE, QUANTISE)
     return rising or (node.op == "LeakyRelu" and node.attributes.get("alpha", 0.01) >= 0)
 
 
@@ -77,6 +78,14 @@ def rounds_to_whole(node: Node) -> bool:
     if node.op == "Resize":
         return bool(node.attributes.get("mode", "nearest") != "nearest")
     return node.op in ("DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
+
+
+def only_moves(node: Node) -> bool:
+    """Whether each of its results is one of the values that it reads, so that it can work on codes."""
+    if node.op == "Resize":
+        return not rounds_to_whole(node)
+    moves = node.op in RESHAPES | {"Concat", "GlobalMaxPool", "MaxPool", "Slice", "Transpose"}
+    return moves and len(node.outputs) == 1
 
 
 def halves(pool: Operator | None) -> bool:
@@ -116,7 +125,8 @@ def _conv(node: Node, network: Network) -> Conv | None:
     batch, channels = network.shape(source)[:2]
     filters, _, *kernel = network.shape(weights)
     window = _window(node, network, tuple(kernel))
-    return Conv(source, weights, bias, batch, channels, filters, node.attributes.get("group", 1), window)
+    conv = Conv(source, weights, bias, batch, channels, filters, node.attributes.get("group", 1), window)
+    return replace(conv, bias="", padding=bias) if node.op == INTEGER_CONV else conv
 
 
 def _matrix_product(node: Node, network: Network) -> Conv | None:

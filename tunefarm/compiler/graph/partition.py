@@ -20,6 +20,7 @@ from tunefarm.compiler.graph.definition import (
 )
 from tunefarm.compiler.graph.describe import named_tasks
 from tunefarm.compiler.graph.fusion import Fuser, Group
+from tunefarm.compiler.graph.integers import INTEGER_CONV
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, turns_image
 from tunefarm.compiler.graph.plan import Plan, PlannedCall
@@ -33,7 +34,7 @@ from tunefarm.core.tuning import Task
 _NATIVE_OPSET = 20
 """The recognised operators mean the same from opset 17 on, so a layer's hash need not depend on its file's opset."""
 _LARGEST_INTEGER_CONSTANT = 64
-_TENSORS = ("source", "weights", "bias")
+_TENSORS = ("source", "weights", "bias", "padding")
 """The fields in which an operator names them."""
 
 
@@ -194,7 +195,7 @@ def _rename(part: Any, rename: Callable[[str], object]) -> Any:
 
 def _without_defaults(node: Node) -> Mapping[str, object]:
     """Exporters differ in which defaults they spell out, and that should not change a layer's hash."""
-    if node.op not in ("Conv", "MaxPool", "AveragePool"):
+    if node.op not in ("Conv", INTEGER_CONV, "MaxPool", "AveragePool"):
         return node.attributes
     defaults = {
         "auto_pad": "NOTSET",

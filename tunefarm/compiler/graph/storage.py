@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tunefarm.compiler.graph.definition import Conv, definition_of
 from tunefarm.compiler.graph.fusion import Group
+from tunefarm.compiler.graph.integers import INTEGER_PRODUCTS, QUANTISE
 from tunefarm.compiler.graph.network import PRODUCTS, Network
-from tunefarm.compiler.graph.operators import RESHAPES
+from tunefarm.compiler.graph.operators import RESHAPES, only_moves
 from tunefarm.compiler.graph.plan import Plan
-from tunefarm.core.precision import FLOAT16, FLOAT32, FORMATS, Format, Precision
+from tunefarm.core.precision import FLOAT16, FLOAT32, INT8, Format, Precision
 from tunefarm.core.tuning import Task
 
 Formats = Mapping[str, Format]
@@ -69,11 +70,24 @@ def _may_be_narrow(network: Network, groups: Sequence[Group], plan: Plan) -> set
     return found - wide - kept - guarded
 
 
+def codes_of(network: Network) -> set[str]:
+    """The weights and tensors of a quantised graph that hold codes."""
+    found = set(network.code_inputs)
+    for node in network.nodes:
+        moved = node.inputs if node.op == "Concat" else node.inputs[:1]
+        if node.op == QUANTISE or (only_moves(node) and found.issuperset(moved)):
+            found.update(node.outputs)
+        elif node.op in INTEGER_PRODUCTS:
+            found.update(node.inputs[1:])
+    return found
+
+
 def choose_formats(network: Network, groups: Sequence[Group], plan: Plan, precision: Precision) -> Formats:
     """For a plan that has its aliases and what is kept in float32, but no calls yet."""
     owners = dict.fromkeys(map(plan.tensor, network.half_ports), FLOAT16)
-    if FORMATS[precision].is_narrow:
-        owners |= dict.fromkeys(_may_be_narrow(network, groups, plan), FORMATS[precision])
+    if precision == FLOAT16.dtype:
+        owners |= dict.fromkeys(_may_be_narrow(network, groups, plan), FLOAT16)
+    owners |= dict.fromkeys(map(plan.tensor, codes_of(network)), INT8)
     return owners | {name: owners[plan.tensor(name)] for name in plan.aliases if plan.tensor(name) in owners}
 
 

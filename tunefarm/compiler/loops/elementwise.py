@@ -9,6 +9,7 @@ from tvm import tirx
 
 from tunefarm.compiler.graph.activation import EXPONENTIAL
 from tunefarm.compiler.graph.definition import Node
+from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
 from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.nest import ZERO, Expr, Nest, number
 from tunefarm.core.precision import Format
@@ -92,6 +93,10 @@ class Elementwise:
 
     def _apply(self, step: Node, inputs: list[Expr]) -> Expr:
         x, setting = inputs[0], step.attributes.get
+        if step.op == DEQUANTISE:
+            return x * inputs[1] + inputs[2]
+        if step.op == QUANTISE:
+            return tirx.round(_clamp(x * inputs[1] + inputs[2], -128, 127))
         match step.op:
             case "Add" | "Sum":
                 return sum(inputs[1:], x)

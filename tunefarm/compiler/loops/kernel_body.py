@@ -9,7 +9,7 @@ from tunefarm.compiler.graph.activation import Steps, around_activation
 from tunefarm.compiler.graph.definition import Argument, Conv, Definition, Join, Pool, in_part
 from tunefarm.compiler.loops.elementwise import Elementwise, is_costly
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, declare, load, number, smaller, spread
+from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, Nest, declare, load, number, smaller, spread
 from tunefarm.core.device import Device
 from tunefarm.core.operands import PackedAxis, Packing
 from tunefarm.target.limits import ceil_div, vector_unit
@@ -62,6 +62,10 @@ class KernelBody:
         pixel_step, channel_step = (channels, 1) if channels_last else (1, pixels)
         steps = (batch > 1) * channels * pixels, (pixels > 1) * pixel_step, (channels > 1) * channel_step
         return Image(self.buffers[argument.name], *steps, argument.before)
+
+    def padding(self, conv: Conv, channel: Expr) -> Expr:
+        """A channel's value outside the image."""
+        return load(self.buffers[conv.padding], channel) if conv.padding else ZERO
 
     def pack(self, conv: Conv, *axes: tuple[str, int, int], mix: tuple[tuple[float, ...], ...] = ()) -> Buffer:
         """The weights, laid out along `axes`: each is `group`, `filter`, `channel` or `tap`, a size and a step."""

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
+from operator import add
 
 from tvm import tirx
 
@@ -85,6 +86,9 @@ class SlidingWindow:
                 exists = both(*inside(row, -window.pad[0], lowest, window.image[0]))
                 with nest.when(exists), self._row_sums(results, rows, lane) as sums:
                     self._add_row(sums, lane, partial(find or in_source, ky), ky, x, channel)
+                if isinstance(self.operator, Conv) and self.operator.padding and exists is not True:
+                    with nest.otherwise():
+                        self._add_padding(results, lane, ky, channel)
             yield results, lane
 
     @contextmanager
@@ -99,6 +103,19 @@ class SlidingWindow:
         yield rows
         for place in places:
             self.nest.store(results, place, self._combined(results[place], rows[place]))
+
+    def _outside(self, channel: Expr) -> Expr:
+        return self.body.padding(self.operator, channel) if isinstance(self.operator, Conv) else self.neutral
+
+    def _weight(self, ky: Expr, kx: Expr, channel: Expr) -> Expr:
+        return load(self.weights, (ky * self.window.kernel[1] + kx) * self.operator.channels + channel)
+
+    def _add_padding(self, results: Buffer, lane: Expr, ky: Expr, channel: Expr) -> None:
+        """For a row of the window that lies outside the image."""
+        weights = reduce(add, (self._weight(ky, kx, channel) for kx in range(self.window.kernel[1])))
+        share = self.nest.let(weights * self._outside(channel))
+        for place in (step * self.lanes + lane for step in range(self.run)):
+            self.nest.store(results, place, results[place] + share)
 
     def _combined(self, so_far: Expr, value: Expr) -> Expr:
         return tirx.max(so_far, value) if self.mode == "max" else so_far + value
@@ -119,24 +136,24 @@ class SlidingWindow:
         def pixel(offset: Expr, least: int, most: int) -> Expr:
             column = x * stride + offset - pad
             exists = both(*inside(column, least - pad, last_x * stride + most - pad, window.image[1]))
-            return nest.let(load_if(exists, *find(offset, lane), self.neutral))
+            return nest.let(load_if(exists, *find(offset, lane), self._outside(channel)))
 
-        def add(step: int, kx: Expr, value: Expr) -> None:
+        def add_tap(step: int, kx: Expr, value: Expr) -> None:
             place = step * self.lanes + lane
             if self.mode == "weighted":
-                value = value * load(self.weights, (ky * taps + kx) * self.operator.channels + channel)
+                value = value * self._weight(ky, kx, channel)
             nest.store(results, place, self._combined(results[place], value))
 
         if taps > WIDEST_UNROLLED_WINDOW:
             with nest.loop(taps) as kx:
                 for step in range(self.run):
-                    add(step, kx, pixel(step * stride + kx * dilation, 0, step * stride + (taps - 1) * dilation))
+                    add_tap(step, kx, pixel(step * stride + kx * dilation, 0, step * stride + (taps - 1) * dilation))
             return
         uses = [(step * stride + kx * dilation, step, kx) for step in range(self.run) for kx in range(taps)]
         for offset in sorted({use[0] for use in uses}):
             value = pixel(offset, offset, offset)
             for _, step, kx in (use for use in uses if use[0] == offset):
-                add(step, kx, value)
+                add_tap(step, kx, value)
 
     def _average(self, total: Expr, y: Expr, x: Expr) -> Expr:
         window = self.window

@@ -43,7 +43,7 @@ from tunefarm.compiler.variants.cuda.winograd.space import FusedWinograd, GpuWin
 from tunefarm.compiler.variants.variant import Knob, Traits, Variant
 from tunefarm.core.device import Device
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.precision import FLOAT32
+from tunefarm.core.precision import FLOAT32, INT8
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.target.instructions import Instruction, half_multiplier
 from tunefarm.target.limits import MAX_THREADS, multiprocessor
@@ -74,6 +74,10 @@ def _is(*kinds: type) -> Callable[[Operator | None], bool]:
 
 def _single(definition: Definition, _: Device) -> bool:
     return definition.weight_format == FLOAT32
+
+
+def _floats(definition: Definition, _: Device) -> bool:
+    return definition.weight_format != INT8
 
 
 def _offers(atom: Atom, definition: Definition, device: Device) -> bool:
@@ -122,7 +126,7 @@ def _product(name: str, revision: int, method: type[GpuConv], atom: Atom, **fixe
 
 _ALL = (
     Variant("direct", 2, _conv, _DIRECT, Direct, "cpu.direct.loops:kernel"),
-    Variant("winograd2", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=2), "cpu.winograd.loops:kernel"),
+    Variant("winograd2", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=2), "cpu.winograd.loops:kernel", _floats),
     Variant("winograd4", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=4), "cpu.winograd.loops:kernel", _single),
     Variant("depthwise", 2, _depthwise, {**_SLIDING, **_FINISH}, Sliding, "cpu.sliding.loops:kernel"),
     Variant("pool", 2, _is(Pool), {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),

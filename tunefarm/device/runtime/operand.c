@@ -165,12 +165,17 @@ static tunefarm_status fill_floats(const tf_tensor *tensor, const json *operand,
     return valid ? TUNEFARM_OK : tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand's packing does not fit its shape");
 }
 
-static tunefarm_status fill_packed_halves(const tf_tensor *tensor, const json *operand, uint32_t base, double offset,
-                                          uint16_t *out) {
+static tunefarm_status fill_narrowed(const tf_tensor *tensor, const json *operand, uint32_t base, double offset,
+                                     void *out) {
     float *wide = malloc(tensor->elements * sizeof *wide);
     if (!wide) return tf_no_memory();
     tunefarm_status status = fill_floats(tensor, operand, base, offset, wide);
-    for (size_t i = 0; status == TUNEFARM_OK && i < tensor->elements; i++) out[i] = tf_half_bits(wide[i]);
+    for (size_t i = 0; status == TUNEFARM_OK && i < tensor->elements; i++) {
+        if (tensor->dl.type.code == DL_FLOAT)
+            ((uint16_t *)out)[i] = tf_half_bits(wide[i]);
+        else
+            ((int8_t *)out)[i] = (int8_t)fmaxf(fminf(wide[i], INT8_MAX), INT8_MIN);
+    }
     free(wide);
     return status;
 }
@@ -204,8 +209,9 @@ static tunefarm_status fill(const tf_tensor *tensor, const json *operand, void *
         return tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand lacks its seed or its offset");
     uint32_t base = (uint32_t)seed->low_bits * 0x9E3779B9u;
     if (strcmp(tensor->dtype, "float32") == 0) return fill_floats(tensor, operand, base, offset, out);
-    if (strcmp(tensor->dtype, "float16") == 0 && json_is(json_get(operand, "packing"), JSON_OBJECT))
-        return fill_packed_halves(tensor, operand, base, offset, out);
+    bool is_narrow = strcmp(tensor->dtype, "float16") == 0 || strcmp(tensor->dtype, "int8") == 0;
+    if (is_narrow && json_is(json_get(operand, "packing"), JSON_OBJECT))
+        return fill_narrowed(tensor, operand, base, offset, out);
     return fill_other(tensor, operand, base, offset, out);
 }
 

@@ -7,7 +7,7 @@ from tvm import tirx
 from tunefarm.compiler.graph.sizes import band_rows
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, moved_back, unravel
-from tunefarm.compiler.loops.nest import ZERO, Expr, both, load, spread
+from tunefarm.compiler.loops.nest import Expr, both, load, spread
 from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
@@ -77,8 +77,11 @@ class DirectLoops:
             start = padded.index(batch, row * self.pitch, plane)
 
             def clear(first: int, count: int) -> None:
-                for at, _ in spread(nest, count * depth, self.atom.lanes, "serial"):
-                    nest.store(padded.buffer, start + first * depth + at, ZERO)
+                pixels, run = (count, depth) if self.conv.padding else (1, count * depth)
+                with nest.loop(pixels) as x:
+                    for at, _ in spread(nest, run, self.atom.lanes, "serial"):
+                        value = self.body.padding(self.conv, plane + at)
+                        nest.store(padded.buffer, start + (first + x) * depth + at, value)
 
             exists = both(y >= 0, y < height)
             with nest.when(exists):
