@@ -1,5 +1,6 @@
 """The GPU instructions that only some boards have. Each is tried on a known answer when a board joins a job."""
 
+from dataclasses import replace
 from enum import StrEnum
 
 from tunefarm.core.device import Gpu
@@ -13,6 +14,10 @@ class Instruction(StrEnum):
     MMA_M16N8K16 = "mma.m16n8k16"
     """With `ldmatrix`, which feeds it."""
     CP_ASYNC = "cp.async"
+    DP4A = "dp4a"
+    WMMA_S8 = "wmma.s8"
+    MMA_M16N8K32 = "mma.m16n8k32"
+    """Of signed bytes, with `ldmatrix`."""
 
 
 def instructions_of(gpu: Gpu) -> list[Instruction]:
@@ -23,6 +28,10 @@ def instructions_of(gpu: Gpu) -> list[Instruction]:
         Instruction.MMA_M8N8K4: 70 <= level < 80 and release(gpu.cuda_version) >= (10, 1),
         Instruction.MMA_M16N8K16: level >= 80,
         Instruction.CP_ASYNC: level >= 80,
+        # A TX2 accepts it, but spends a dozen instructions on it.
+        Instruction.DP4A: level >= 61 and level != 62,
+        Instruction.WMMA_S8: 72 <= level < 80,
+        Instruction.MMA_M16N8K32: level >= 80,
     }
     return [each for each in Instruction if fast[each] and each not in gpu.failed]
 
@@ -31,3 +40,14 @@ def half_multiplier(gpu: Gpu) -> Instruction | None:
     """The fastest that works. Beside tensor cores, half2 would only take trials from them."""
     fastest_first = Instruction.MMA_M16N8K16, Instruction.MMA_M8N8K4, Instruction.HALF2
     return next((each for each in fastest_first if each in instructions_of(gpu)), None)
+
+
+def int8_multiplier(gpu: Gpu) -> Instruction | None:
+    """The fastest product of codes that works. With none, kernels widen their codes to floats."""
+    fastest_first = Instruction.MMA_M16N8K32, Instruction.WMMA_S8, Instruction.DP4A
+    return next((each for each in fastest_first if each in instructions_of(gpu)), None)
+
+
+def has_int8(gpu: Gpu) -> bool:
+    """Whether its arch has any product of codes, even one that has failed on this board."""
+    return int8_multiplier(replace(gpu, failed=())) is not None
