@@ -82,6 +82,7 @@ def _lines(result: "Accuracy", simulated: bool) -> list[str]:
         f"Worst picture: {worst.file}, {worst.agreeing:,} of {worst.compared:,}; raw outputs differ by {error}",
     ]
     if result.map50 is not None:
+        lines.append(f"mAP50-95: {result.map:.4f}, and {result.reference_map:.4f} for the source model")
         lines.append(f"mAP at IoU 0.5: {result.map50:.4f}, and {result.reference_map50:.4f} for the source model")
     notes = [*result.notes, *(["The board is simulated. A real one may round differently."] if simulated else [])]
     return [*lines, *(f"note: {note}" for note in notes)]

@@ -5,7 +5,7 @@ import pytest
 
 from tunefarm.device.onboard.boxes import Boxes
 from tunefarm.farm.accuracy.agreement import count_top_class, count_values, judge_for
-from tunefarm.farm.accuracy.average_precision import map50
+from tunefarm.farm.accuracy.average_precision import mean_average_precision
 from tunefarm.farm.accuracy.labels import Label
 
 HEAD = {"output": "y", "kind": "yolo", "classes": 2, "anchors": [[32, 32]], "scale_x_y": 1, "new_coords": True}
@@ -76,6 +76,18 @@ def test_map50():
     labels = [[Label(0, LEFT), Label(1, RIGHT)], [Label(0, RIGHT)], []]
     boxes = [found((LEFT, 0.9, 0), (LEFT, 0.9, 2)), found((RIGHT, 0.7, 0)), found((LEFT, 0.8, 0))]
     # Class 0 is hit, miss, hit: precision 1 at 51 of COCO's 101 recalls, then 2/3. Class 1 is never found.
-    assert map50(labels, boxes) == pytest.approx((51 + 50 * 2 / 3) / 101 / 2)
-    assert map50(labels, [found()] * 3) == 0
-    assert map50([[]], boxes[:1]) is None
+    assert mean_average_precision(labels, boxes).map50 == pytest.approx((51 + 50 * 2 / 3) / 101 / 2)
+    assert mean_average_precision(labels, [found()] * 3) == (0, 0)
+    assert mean_average_precision([[]], boxes[:1]) is None
+
+
+def test_map_counts_the_thresholds_that_a_box_passes():
+    # An IoU of 0.72 passes five of the ten.
+    assert mean_average_precision([[Label(0, LEFT)]], [found(((0, 0, 0.4, 0.72), 0.9, 0))]) == (0.5, 1)
+
+
+def test_boxes_in_a_crowd_are_neither_right_nor_wrong():
+    labels = [[Label(0, LEFT), Label(0, RIGHT, is_crowd=True), Label(1, RIGHT, is_crowd=True)]]
+    boxes = found(((0.7, 0, 0.8, 0.2), 0.9, 0), ((0.8, 0.5, 0.9, 0.7), 0.8, 0), (LEFT, 0.7, 0))
+    assert mean_average_precision(labels, [boxes]) == (1, 1)
+    assert mean_average_precision([labels[0][1:]], [boxes]) is None

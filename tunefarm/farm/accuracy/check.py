@@ -15,7 +15,7 @@ from tunefarm.core.model import ModelSpec
 from tunefarm.device.onboard.boxes import Boxes
 from tunefarm.device.onboard.ends import heads_of, input_ports, picture_of, takes_no_picture
 from tunefarm.farm.accuracy.agreement import Count, Measure, Outputs, count_values, judge_for
-from tunefarm.farm.accuracy.average_precision import map50, ranked_boxes
+from tunefarm.farm.accuracy.average_precision import mean_average_precision, ranked_boxes
 from tunefarm.farm.accuracy.labels import Label, read_labels
 from tunefarm.farm.accuracy.source_model import SourceModel
 from tunefarm.models.ends import check_darknet_options, scaled
@@ -55,6 +55,8 @@ class Accuracy:
     worst_picture: WorstPicture
     notes: tuple[str, ...]
     skipped: tuple[str, ...] = ()
+    map: float | None = None
+    reference_map: float | None = None
     map50: float | None = None
     reference_map50: float | None = None
 
@@ -93,7 +95,7 @@ class AccuracyCheck:
             if len(outcomes) % _PICTURES_BETWEEN_REMARKS == 0:
                 say(f"{len(outcomes):,} of {len(self._pictures.paths):,} pictures")
         result = replace(_summary(outcomes, self._judge.measure), skipped=tuple(self._pictures.skipped))
-        return _with_map50(result, outcomes, self._labels) if self._labels else result
+        return _with_map(result, outcomes, self._labels) if self._labels else result
 
     def _outcome(self, picture: Picture, got: Outputs, wanted: Outputs) -> _Outcome:
         measure, compare, decoder = self._judge
@@ -146,15 +148,18 @@ def _summary(outcomes: Sequence[_Outcome], measure: Measure) -> Accuracy:
     return Accuracy(len(outcomes), agreement, measure, agreeing, compared, worst_picture, tuple(notes))
 
 
-def _with_map50(result: Accuracy, outcomes: Sequence[_Outcome], labels: Mapping[Path, Sequence[Label]]) -> Accuracy:
+def _with_map(result: Accuracy, outcomes: Sequence[_Outcome], labels: Mapping[Path, Sequence[Label]]) -> Accuracy:
     truth = [labels.get(each.path, ()) for each in outcomes]
-    ours, reference = (map50(truth, side) for side in zip(*(each.boxes for each in outcomes), strict=True))
+    sides = zip(*(each.boxes for each in outcomes), strict=True)
+    ours, reference = (mean_average_precision(truth, side) for side in sides)
     notes = list(result.notes)
-    if ours is None:
+    if ours is None or reference is None:
         notes.append("There is no mAP, because no picture with a labelled object could be read.")
-    elif unlabelled := [each.path for each in outcomes if each.path not in labels]:
+        return replace(result, notes=tuple(notes))
+    if unlabelled := [each.path for each in outcomes if each.path not in labels]:
         notes.append(
             f"A picture with no label file counts as holding no object. That is {len(unlabelled):,} of them, "
             f"first {unlabelled[0]}."
         )
-    return replace(result, map50=ours, reference_map50=reference, notes=tuple(notes))
+    result = replace(result, map=ours.map, reference_map=reference.map, notes=tuple(notes))
+    return replace(result, map50=ours.map50, reference_map50=reference.map50)

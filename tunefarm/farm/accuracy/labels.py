@@ -16,6 +16,8 @@ class Label(NamedTuple):
     class_id: int
     corners: tuple[float, ...]
     """x1, y1, x2, y2, as fractions of the picture."""
+    is_crowd: bool = False
+    """A region of many objects, in which a box is neither right nor wrong."""
 
 
 def read_labels(folder: Path, pictures: Sequence[Path], classes: int) -> dict[Path, list[Label]]:
