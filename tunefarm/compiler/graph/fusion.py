@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tunefarm.compiler.graph.definition import Conv, Join, Node, Norm, Operator, Pool
-from tunefarm.compiler.graph.integers import DEQUANTISE
+from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_PRODUCTS
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import (
     ELEMENTWISE,
@@ -127,8 +127,15 @@ class Fuser:
         return [
             index
             for index in free
-            if network.nodes[index].op == DEQUANTISE and self._is_step(network.nodes[index], shape, matrix)
+            if network.nodes[index].op == DEQUANTISE
+            and self._is_step(network.nodes[index], shape, matrix)
+            and not self._scales_sums(network.nodes[index])
         ]
+
+    def _scales_sums(self, node: Node) -> bool:
+        """Whether it is the first step of another layer."""
+        maker = self.network.producer.get(node.inputs[0])
+        return maker is not None and self.network.nodes[maker].op in INTEGER_PRODUCTS
 
     def _fold_pieces(self, join: Join) -> tuple[Join, list[int]]:
         pieces, folded = [], set()

@@ -41,15 +41,19 @@ class Network:
         """Constants with one element that kernels take as arguments, each with the file's name for its value."""
         self.labels: dict[str, str] = {}
         """The user's name for the node that makes each value."""
-        self.nodes = _needed(list(self._read(graph.node)), self.outputs)
+        self.set_nodes(list(self._read(graph.node)))
+        for node in self.nodes:
+            if any(self.is_used(name) and name not in self.types for name in node.outputs):
+                raise self.origin(node).refusal("the shape of its result is not known before it runs")
+
+    def set_nodes(self, nodes: list[Node]) -> None:
+        """Keeps those that the outputs need."""
+        self.nodes = needed_nodes(nodes, self.outputs)
         self.producer = {name: index for index, node in enumerate(self.nodes) for name in node.outputs if name}
         self.consumers: dict[str, list[int]] = defaultdict(list)
         for index, node in enumerate(self.nodes):
             for name in dict.fromkeys(node.inputs):
                 self.consumers[name].append(index)
-        for node in self.nodes:
-            if any(self.is_used(name) and name not in self.types for name in node.outputs):
-                raise self.origin(node).refusal("the shape of its result is not known before it runs")
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.types[name].shape
@@ -108,7 +112,7 @@ class Network:
                     yield spelt
 
 
-def _needed(nodes: list[Node], outputs: Iterable[str]) -> list[Node]:
+def needed_nodes(nodes: list[Node], outputs: Iterable[str]) -> list[Node]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if wanted.intersection(node.outputs):

@@ -1,0 +1,1 @@
+"""From a model to its quantised model, whose operators are those of `graph/integers.py`."""

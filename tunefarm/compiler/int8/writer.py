@@ -1,0 +1,98 @@
+"""Writing a quantised model, node by node, from the network that it stands for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import NodeProto, helper, numpy_helper
+
+from tunefarm.compiler.graph.definition import Node
+from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
+from tunefarm.compiler.graph.network import Network, needed_nodes
+from tunefarm.compiler.graph.onnx_form import model_proto, node_proto, value_info
+from tunefarm.core.model import Model
+from tunefarm.core.operands import TensorType
+
+
+def channel_axis(shape: tuple[int, ...]) -> int:
+    """An image's second axis, and any other tensor's last."""
+    return 1 if len(shape) == 4 else len(shape) - 1
+
+
+class Writer:
+    """Takes nodes in an order that can run. They may read the network's constants, and those not needed are dropped."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._nodes: list[Node] = []
+        self._labels = dict(network.labels)
+        self._constants = dict(network.constants)
+        self.types = dict(network.types)
+
+    def fresh(self, name: str) -> str:
+        while name in self.types:
+            name += "'"
+        return name
+
+    def constant(self, name: str, values: ArrayLike) -> str:
+        """In float32, as codes are too."""
+        name = self.fresh(name)
+        self._constants[name] = np.asarray(values, np.float32)
+        self.types[name] = TensorType(self._constants[name].shape)
+        return name
+
+    def per_channel(self, name: str, values: ArrayLike, shape: tuple[int, ...]) -> str:
+        """A constant with an entry for each channel of a tensor of this shape, from that many values or from one."""
+        entries = np.broadcast_to(np.ravel(values), shape[channel_axis(shape)])
+        return self.constant(name, entries.reshape(-1, 1, 1) if len(shape) == 4 else entries)
+
+    def keep(self, node: Node) -> None:
+        """Adds a node whose results are values of the network."""
+        self._nodes.append(node)
+
+    def add(
+        self, op: str, inputs: Sequence[str], name: str, shape: tuple[int, ...], like: str = "", **attributes: Any
+    ) -> str:
+        """Adds a node with the float32 result `name`. Reports call it as they do the maker of the value `like`."""
+        self.types[name] = TensorType(shape)
+        if like in self._labels:
+            self._labels[name] = self._labels[like]
+        self._nodes.append(Node(op, tuple(inputs), (name,), attributes))
+        return name
+
+    def quantise(self, source: str, factor: ArrayLike, zero: ArrayLike, name: str) -> str:
+        shape = self.types[source].shape
+        settings = self.per_channel(f"{name}.factor", factor, shape), self.per_channel(f"{name}.zero", zero, shape)
+        return self.add(QUANTISE, (source, *settings), name, shape)
+
+    def dequantise(self, source: str, scale: ArrayLike, offset: ArrayLike, name: str) -> str:
+        shape = self.types[source].shape
+        settings = self.per_channel(f"{name}.scale", scale, shape), self.per_channel(f"{name}.offset", offset, shape)
+        return self.add(DEQUANTISE, (source, *settings), name, shape)
+
+    def model(self, original: Model) -> Model:
+        """With the original's inputs, outputs and ends."""
+        network = self._network
+        nodes = needed_nodes(self._nodes, network.outputs)
+        between = [name for node in nodes for name in node.outputs if name in self.types]
+        inputs, outputs, inner = (
+            [value_info(name, self.types[name].dtype, self.types[name].shape) for name in names]
+            for names in (network.inputs, network.outputs, [name for name in between if name not in network.outputs])
+        )
+        graph = helper.make_graph(self._named(nodes), original.name, inputs, outputs, value_info=inner)
+        proto = model_proto(graph, network.opset)
+        for name in dict.fromkeys(name for node in nodes for name in node.inputs if name in self._constants):
+            proto.graph.initializer.add().CopyFrom(numpy_helper.from_array(self._constants[name], name))
+        return replace(original, onnx=proto.SerializeToString())
+
+    def _named(self, nodes: Sequence[Node]) -> list[NodeProto]:
+        """ONNX Runtime refuses two nodes of one name, so the first keeps it."""
+        protos = list(map(node_proto, nodes))
+        taken = set()
+        for proto in protos:
+            if (label := self._labels.get(proto.output[0], "")) not in taken:
+                proto.name = label
+                taken.add(label)
+        return protos
