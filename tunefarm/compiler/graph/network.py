@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from tunefarm.compiler.graph.definition import Node, Origin
 from tunefarm.compiler.graph.half_files import has_half_ports, widen_ports
-from tunefarm.compiler.graph.integers import operator_of
+from tunefarm.compiler.graph.integers import QUANTISE, operator_of
 from tunefarm.compiler.graph.respell import Respeller
 from tunefarm.core.arrays import Array
 from tunefarm.core.operands import TensorType
@@ -24,7 +24,7 @@ class Network:
         """With `widen`, inputs and outputs in float16 are read as float32 values that are stored in half."""
         model = onnx.load_from_string(serialised)
         graph = model.graph
-        self.widened = widen and has_half_ports(graph, PRODUCTS)
+        self.widened = widen and has_half_ports(graph, PRODUCTS | {QUANTISE})
         self.half_ports = widen_ports(graph) if self.widened else frozenset()
         """The inputs and outputs that the file states as float16."""
         self.code_inputs: frozenset[str] = frozenset()
