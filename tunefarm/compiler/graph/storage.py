@@ -17,7 +17,7 @@ Formats = Mapping[str, Format]
 _TOWARDS_A_ROOT = RESHAPES | {"Add", "Clip", "GlobalAveragePool", "Max", "ReduceMean", "ReduceSum"}
 
 
-def _from_softmax(network: Network, name: str) -> bool:
+def from_softmax(network: Network, name: str) -> bool:
     while (index := network.producer.get(name)) is not None:
         node = network.nodes[index]
         if node.op not in RESHAPES and node.op != "Transpose":
@@ -31,7 +31,7 @@ def _before_a_layer(network: Network) -> set[str]:
     found: set[str] = set()
     for node in reversed(network.nodes):
         is_layer = node.op in PRODUCTS and not (
-            node.inputs[1] in network.constants and _from_softmax(network, node.inputs[0])
+            node.inputs[1] in network.constants and from_softmax(network, node.inputs[0])
         )
         if is_layer or found.intersection(node.outputs):
             found.update(node.inputs)
@@ -59,12 +59,12 @@ def _may_be_narrow(network: Network, groups: Sequence[Group], plan: Plan) -> set
     for group in (group for group in groups if group.operator):
         for name in (*group.reads(network), *network.nodes[group.members[-1]].outputs):
             is_tensor = name in upstream and name not in network.constants
-            if is_tensor and network.types[name].dtype == FLOAT32.dtype and not _from_softmax(network, name):
+            if is_tensor and network.types[name].dtype == FLOAT32.dtype and not from_softmax(network, name):
                 found.add(plan.tensor(name))
         if isinstance(conv := group.operator, Conv) and conv.weights in upstream:
             found.add(conv.weights)
             # A kernel with narrow weights may narrow its input as well.
-            if plan.tensor(conv.source) in kept or _from_softmax(network, conv.source):
+            if plan.tensor(conv.source) in kept or from_softmax(network, conv.source):
                 guarded.add(conv.weights)
     wide = set(map(plan.tensor, (*network.inputs, *network.outputs, *_delicate(network))))
     return found - wide - kept - guarded

@@ -1,6 +1,6 @@
 """Writing a quantised model, node by node, from the network that it stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
 from tunefarm.compiler.graph.network import Network, needed_nodes
 from tunefarm.compiler.graph.onnx_form import model_proto, node_proto, value_info
+from tunefarm.core.arrays import Array
 from tunefarm.core.model import Model
 from tunefarm.core.operands import TensorType
 
@@ -19,6 +20,11 @@ from tunefarm.core.operands import TensorType
 def channel_axis(shape: tuple[int, ...]) -> int:
     """An image's second axis, and any other tensor's last."""
     return 1 if len(shape) == 4 else len(shape) - 1
+
+
+def along(values: Array, axis: int, rank: int) -> Array:
+    """A vector, shaped so that it broadcasts along that axis of a tensor."""
+    return values.reshape(-1, *[1] * (rank - 1 - axis % rank))
 
 
 class Writer:
@@ -43,10 +49,10 @@ class Writer:
         self.types[name] = TensorType(self._constants[name].shape)
         return name
 
-    def per_channel(self, name: str, values: ArrayLike, shape: tuple[int, ...]) -> str:
+    def per_channel(self, name: str, values: ArrayLike, shape: tuple[int, ...], axis: int | None = None) -> str:
         """A constant with an entry for each channel of a tensor of this shape, from that many values or from one."""
-        entries = np.broadcast_to(np.ravel(values), shape[channel_axis(shape)])
-        return self.constant(name, entries.reshape(-1, 1, 1) if len(shape) == 4 else entries)
+        axis = channel_axis(shape) if axis is None else axis
+        return self.constant(name, along(np.broadcast_to(np.ravel(values), shape[axis]), axis, len(shape)))
 
     def keep(self, node: Node) -> None:
         """Adds a node whose results are values of the network."""
@@ -62,15 +68,16 @@ class Writer:
         self._nodes.append(Node(op, tuple(inputs), (name,), attributes))
         return name
 
-    def quantise(self, source: str, factor: ArrayLike, zero: ArrayLike, name: str) -> str:
-        shape = self.types[source].shape
-        settings = self.per_channel(f"{name}.factor", factor, shape), self.per_channel(f"{name}.zero", zero, shape)
-        return self.add(QUANTISE, (source, *settings), name, shape)
+    def quantise(self, source: str, factor: ArrayLike, zero: ArrayLike, name: str, axis: int | None = None) -> str:
+        return self._scaling(QUANTISE, source, {"factor": factor, "zero": zero}, name, axis)
 
-    def dequantise(self, source: str, scale: ArrayLike, offset: ArrayLike, name: str) -> str:
+    def dequantise(self, source: str, scale: ArrayLike, offset: ArrayLike, name: str, axis: int | None = None) -> str:
+        return self._scaling(DEQUANTISE, source, {"scale": scale, "offset": offset}, name, axis)
+
+    def _scaling(self, op: str, source: str, settings: Mapping[str, ArrayLike], name: str, axis: int | None) -> str:
         shape = self.types[source].shape
-        settings = self.per_channel(f"{name}.scale", scale, shape), self.per_channel(f"{name}.offset", offset, shape)
-        return self.add(DEQUANTISE, (source, *settings), name, shape)
+        vectors = [self.per_channel(f"{name}.{kind}", values, shape, axis) for kind, values in settings.items()]
+        return self.add(op, (source, *vectors), name, shape)
 
     def model(self, original: Model) -> Model:
         """With the original's inputs, outputs and ends."""

@@ -6,15 +6,13 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from tunefarm.compiler.graph.definition import Conv, Node
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.graph.onnx_form import model_proto, node_proto, value_info
 from tunefarm.compiler.graph.operators import recognise
+from tunefarm.compiler.graph.stepwise import NodeSessions
 from tunefarm.compiler.graph.storage import Formats
 from tunefarm.core.arrays import Array
-from tunefarm.core.onnx_runtime import plain_session
 from tunefarm.core.precision import Format
 
 _LONGEST_HALF_SUM = 128
@@ -51,8 +49,7 @@ class Emulation:
         operators = enumerate(recognise(node, network) for node in network.nodes)
         self.convolutions = {index: operator for index, operator in operators if isinstance(operator, Conv)}
         """By node. They include products with a constant matrix."""
-        self._sessions: dict[bytes, Any] = {}
-        self._steps = [self._session(node) for node in network.nodes]
+        self._sessions = NodeSessions(network)
 
     def run(
         self,
@@ -80,31 +77,14 @@ class Emulation:
         return {name: values[name] for name in wanted}
 
     def _results(self, index: int, read: list[Any], formats: Formats, noise: SumNoise | None) -> list[Array]:
-        def compute() -> list[Array]:
-            feeds = {f"x{at}": np.asarray(value) for at, value in enumerate(read) if value is not None}
-            return list(self._steps[index].run(None, feeds))
-
         conv = self.convolutions.get(index)
         if conv is None or conv.weights not in formats:
-            return compute()
+            return self._sessions.run(index, read)
         if conv.source not in formats:
             read[0] = _rounded(read[0], formats[conv.weights])
         read[1] = _rounded(read[1], formats[conv.weights])
         if noise is None:
-            return compute()
+            return self._sessions.run(index, read)
         # Noise in the weights is the error of terms that cancel, and noise in the result that of terms that add up.
         read[1] = noise.added_to(read[1], conv.depth)
-        return [noise.added_to(compute()[0], conv.depth)]
-
-    def _session(self, node: Node) -> Any:
-        """With no shapes and no weights in it, so that most nodes share one."""
-        inputs = tuple(name and f"x{at}" for at, name in enumerate(node.inputs))
-        outputs = tuple(name and f"y{at}" for at, name in enumerate(node.outputs))
-        types = self.network.types
-        typed = [value_info(own, types[name].dtype) for own, name in zip(inputs, node.inputs, strict=True) if own]
-        untyped = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
-        graph = helper.make_graph([node_proto(Node(node.op, inputs, outputs, node.attributes))], "node", typed, untyped)
-        model = model_proto(graph, self.network.opset)
-        if (serialised := model.SerializeToString()) not in self._sessions:
-            self._sessions[serialised] = plain_session(serialised, keep_memory=False)
-        return self._sessions[serialised]
+        return [noise.added_to(self._sessions.run(index, read)[0], conv.depth)]
