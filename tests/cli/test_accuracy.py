@@ -1,5 +1,6 @@
 """`tunefarm accuracy`, on real bundles and a real agent."""
 
+import json
 import shutil
 
 import cv2
@@ -60,11 +61,11 @@ def labels(here):
 
 def test_a_good_bundle_agrees_here_and_on_a_board(run, here, bundle, cfg, pictures, labels):
     (here / pictures / "cut.jpg").write_bytes(b"\xff\xd8")
-    command = "accuracy", bundle, pictures, "--against", cfg, "--labels", labels, "--json"
+    command = "accuracy", bundle, pictures, "--against", cfg, "--labels", labels, "--min-agreement", "1", "--json"
     done = run(*command)
     wanted = {"pictures": 3, "agreement": 1, "measure": "boxes", "compared": 2, "simulated": False}
     assert done.json.items() >= wanted.items()
-    assert (done.json["map50"], done.json["reference_map50"]) == pytest.approx((1, 1))
+    assert [done.json[name] for name in ("map", "reference_map", "map50", "reference_map50")] == [1] * 4
     assert "cut.jpg is cut short" in done.err and "cut.jpg" in done.json["skipped"][0]
     assert "no label file" in done.json["notes"][0]
     with Rig(here / "rig") as rig:
@@ -78,13 +79,38 @@ def test_other_weights_do_not_agree(run, here, bundle, cfg, pictures, labels):
     said = run("accuracy", bundle, pictures, "--against", cfg, "--weights", other, "--labels", labels).out
     assert "Agreement: 33.3%, 1 of 3 confident boxes in 3 pictures" in said
     assert "Worst picture: pictures/b.png, 0 of 2" in said
-    assert "1.0000, and 0.5000 for the source model" in said
+    assert "mAP50-95: 1.0000, and 0.5000 for the source model" in said
+    gated = "accuracy", bundle, pictures, "--against", cfg, "--weights", other, "--json", "--min-agreement"
+    run(*gated, "0.33")
+    failed = run(*gated, "0.34", status=1)
+    assert "1 of 3 confident boxes agree, which is below 0.34" in failed.err and failed.json["agreeing"] == 1
 
 
 def test_pictures_of_nothing_are_no_proof(run, here, bundle, cfg):
     write_picture(here / "dark" / "a.png", BLACK)
     result = run("accuracy", bundle, "dark", "--against", cfg, "--json").json
     assert result["measure"] == "values" and "No picture has a confident box" in result["notes"][0]
+    gated = run("accuracy", bundle, "dark", "--against", cfg, "--min-agreement", "0.5", "--json", status=1)
+    assert "cannot judge" in gated.err and (gated.json["agreement"], gated.json["conclusive"]) == (1, False)
+
+
+def test_data_sets_give_the_same_map(run, here, bundle, cfg, pictures, labels):
+    shutil.move(pictures, "images")
+    (here / "data.yaml").write_text("val: images\nnames: [red, green]\n")
+    sizes = {"a.png": (16, 8), "b.png": (32, 16), "c.png": (8, 16)}
+    coco = {
+        "images": [{"id": name, "file_name": name, "width": x, "height": y} for name, (x, y) in sizes.items()],
+        "categories": [{"id": 9, "name": "green"}, {"id": 3, "name": "red"}],
+        "annotations": [
+            {"image_id": "a.png", "category_id": 3, "bbox": [3.5, 1.5, 4, 4]},
+            {"image_id": "b.png", "category_id": 9, "bbox": [7, 3, 8, 8]},
+        ],
+    }
+    (here / "coco.json").write_text(json.dumps(coco))
+    for given in (["images"], ["data.yaml"], ["images", "--labels", "coco.json"]):
+        result = run("accuracy", bundle, *given, "--against", cfg, "--json").json
+        assert (result["pictures"], result["map"]) == (3, 1)
+    assert "other proportions than the file has for 1 of the pictures, first images/c.png" in result["notes"][-1]
 
 
 def write_classifier(path, order, gain=1.0):
@@ -142,8 +168,10 @@ def test_bad_input(run, here, bundle, cfg, pictures):
     assert "weights are random" in refusal(bundle=untrained)
     assert "holds no images" in refusal(folder=here)
     (here / "empty.png").touch()
-    assert "No picture in . can be read:\n./empty.png" in refusal(folder=".")
+    assert "No picture in . can be read:\nempty.png" in refusal(folder=".")
     assert "belong in pictures/a.txt" in refusal("--labels", pictures)
     assert "absent cannot be read" in refusal("--labels", "absent")
+    for share in ("95", "nan"):
+        assert "a share from 0 to 1" in refusal("--min-agreement", share)
     assert "Write one number" in refusal("--mean", "0,5")
     assert "Leave out --mean" in refusal("--mean", "0.5")

@@ -10,7 +10,7 @@ import typer
 from tunefarm.cli import options
 from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.text import plain, print_json, say
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import InputError, TunefarmError
 
 if TYPE_CHECKING:
     from tunefarm.farm.accuracy.check import Accuracy
@@ -21,14 +21,26 @@ _COUNTED = {"boxes": "confident boxes", "classes": "top classes", "values": "out
 
 def accuracy(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle, as `tunefarm export` writes it.")],
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Pictures like those that the model will see.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PICTURES",
+            help="A folder of pictures like those that the model will see, or a data set's data.yaml.",
+        ),
+    ],
     against: Annotated[
         str, typer.Option(metavar="MODEL", help="The source model: a .cfg file, an .onnx file or a built-in name.")
     ],
     weights: Annotated[
         str | None, typer.Option(metavar="FILE|URL", help="Darknet weights, or 'published'. Default: beside the cfg.")
     ] = None,
-    labels: Annotated[Path | None, typer.Option(metavar="DIR", help="YOLO label files, for mAP.")] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="For mAP: a folder of YOLO's files, a data.yaml or COCO's JSON.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Exit with status 1 below this share, or if the pictures cannot judge."),
+    ] = None,
     *,
     ends: Annotated[Given, flags_of("tunefarm.farm.jobs.options:EndsOptions", "mean", "std")],
     place: options.Boards = None,
@@ -48,6 +60,8 @@ def accuracy(
             f"accuracy needs OpenCV and pycocotools ({error}). Install tunefarm's `detect` extra."
         ) from error
 
+    if min_agreement is not None and not 0 <= min_agreement <= 1:
+        raise InputError(f"--min-agreement is a share from 0 to 1, not {min_agreement:g}. For 95%, write 0.95.")
     model = ModelSpec(against, weights, **check(EndsOptions, ends).ends())
     graph = read_graph(bundle)
     comparison = AccuracyCheck(graph, Request(folder, model, labels))
@@ -69,6 +83,18 @@ def accuracy(
         print_json({**asdict(result), "simulated": simulated})
     else:
         print(*map(plain, _lines(result, simulated)), sep="\n")
+    if min_agreement is not None and (shortfall := _shortfall(result, min_agreement)):
+        say(shortfall)
+        raise typer.Exit(1)
+
+
+def _shortfall(result: "Accuracy", min_agreement: float) -> str | None:
+    if not result.conclusive:
+        return f"--min-agreement is not met: these pictures cannot judge the bundle. {result.notes[0]}"
+    if result.agreement < min_agreement:
+        counted = f"{result.agreeing:,} of {result.compared:,} {_COUNTED[result.measure]}"
+        return f"--min-agreement is not met: {counted} agree, which is below {min_agreement:g}."
+    return None
 
 
 def _lines(result: "Accuracy", simulated: bool) -> list[str]:

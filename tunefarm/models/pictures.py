@@ -1,6 +1,6 @@
-"""A folder of pictures as a model's inputs. It needs OpenCV."""
+"""Pictures' files as a model's inputs. It needs OpenCV."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from tunefarm.core.ends import Preprocessing
 from tunefarm.core.errors import InputError
 from tunefarm.device.onboard import Port
 from tunefarm.device.onboard.detect_options import DetectError
+from tunefarm.device.onboard.images import read_image
 from tunefarm.device.onboard.pictures import Fit
 from tunefarm.device.onboard.sources import Folder
 
@@ -21,32 +22,40 @@ class Picture:
     fit: Fit
 
 
-def _listed(folder: Path) -> Folder:
+def picture_paths(folder: Path) -> list[Path]:
     try:
-        return Folder(str(folder))
+        return [Path(path) for path in Folder(str(folder)).paths]
     except DetectError as error:
         raise InputError(f"{error} Give the folder that holds the pictures themselves.") from error
 
 
-def picture_paths(folder: Path) -> list[Path]:
-    return [Path(path) for path in _listed(folder).paths]
+class PictureFiles:
+    """Reads a picture at a time. Those that cannot be read are left out. `source` is what the user named."""
 
-
-class PictureFolder:
-    """Reads a picture at a time, in the order of the names. Those that cannot be read are left out."""
-
-    def __init__(self, folder: Path, preprocessing: Preprocessing, port: Port) -> None:
-        self._folder, self._record, self._port = _listed(folder), asdict(preprocessing), port
-        self.paths = [Path(path) for path in self._folder.paths]
-        self.skipped = self._folder.skipped
+    def __init__(self, source: Path, paths: Sequence[Path], preprocessing: Preprocessing, port: Port) -> None:
+        self._source, self._record, self._port = source, asdict(preprocessing), port
+        self.paths = paths
+        self.skipped: list[str] = []
         """Why each picture was left out, so far."""
 
     def __iter__(self) -> Iterator[Picture]:
         self.skipped.clear()
         fit = None
-        for frame in self._folder.frames():
-            if fit is None or fit.picture_shape != frame.picture.shape:
-                fit = Fit(host_runtime(), self._record, self._port, frame.picture.shape)
-            yield Picture(Path(str(frame.path)), fit.prepare(frame.picture).copy(), fit)
+        for path in self.paths:
+            try:
+                pixels = read_image(str(path))
+            except DetectError as error:
+                self.skipped.append(str(error))
+                continue
+            if fit is None or fit.picture_shape != pixels.shape:
+                fit = Fit(host_runtime(), self._record, self._port, pixels.shape)
+            yield Picture(path, fit.prepare(pixels).copy(), fit)
         if fit is None:
-            raise InputError("\n".join([f"No picture in {self._folder.name} can be read:", *self.skipped]))
+            raise InputError("\n".join([f"No picture in {self._source} can be read:", *self.skipped]))
+
+
+class PictureFolder(PictureFiles):
+    """A folder's pictures, in the order of their names."""
+
+    def __init__(self, folder: Path, preprocessing: Preprocessing, port: Port) -> None:
+        super().__init__(folder, picture_paths(folder), preprocessing, port)

@@ -1,4 +1,4 @@
-"""Runs a bundle and its source model on a folder of pictures, and sums up how they differ."""
+"""Runs a bundle and its source model on pictures, and sums up how they differ."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,19 +16,20 @@ from tunefarm.device.onboard.boxes import Boxes
 from tunefarm.device.onboard.ends import heads_of, input_ports, picture_of, takes_no_picture
 from tunefarm.farm.accuracy.agreement import Count, Measure, Outputs, count_values, judge_for
 from tunefarm.farm.accuracy.average_precision import mean_average_precision, ranked_boxes
-from tunefarm.farm.accuracy.labels import Label, read_labels
+from tunefarm.farm.accuracy.classes import ModelClasses
+from tunefarm.farm.accuracy.data_sets import DataSet, open_data_set
 from tunefarm.farm.accuracy.source_model import SourceModel
 from tunefarm.models.ends import check_darknet_options, scaled
-from tunefarm.models.pictures import Picture, PictureFolder
+from tunefarm.models.pictures import Picture, PictureFiles
 
 _PICTURES_BETWEEN_REMARKS = 100
-_MOST_CLASSES = 1 << 24
-"""For an end-to-end head with no names, which does not say how many it has."""
+_PROPORTIONS_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Request:
-    folder: Path
+    source: Path
+    """A folder of pictures, or a data set's file."""
     model: ModelSpec
     """Its mean and std, if any, take the place of the bundle's."""
     labels: Path | None = None
@@ -53,6 +54,8 @@ class Accuracy:
     agreeing: int
     compared: int
     worst_picture: WorstPicture
+    conclusive: bool
+    """False where the pictures cannot judge the bundle, as when neither side finds a box in them."""
     notes: tuple[str, ...]
     skipped: tuple[str, ...] = ()
     map: float | None = None
@@ -64,6 +67,7 @@ class Accuracy:
 @dataclass(frozen=True)
 class _Outcome:
     path: Path
+    shape: tuple[int, ...]
     counts: Mapping[Measure, Count]
     output_error: float
     boxes: tuple[Boxes, ...]
@@ -76,15 +80,12 @@ class AccuracyCheck:
     def __init__(self, graph: Mapping[str, Any], request: Request) -> None:
         if graph["random_weights"]:
             raise InputError("The bundle's weights are random, so its results mean nothing. Export it with --weights.")
-        self._pictures = _pictures(graph, request)
-        self._input = graph["inputs"][0]["name"]
+        preprocessing = _preprocessing(graph, request.model)
+        self._input = preprocessing.input
         self._judge = judge_for(graph)
-        self._labels: dict[Path, list[Label]] = {}
-        if request.labels:
-            if not self._judge.decoder:
-                raise InputError("mAP needs boxes, but this bundle has no detector's head. Leave out --labels.")
-            classes = max(head["classes"] for head in heads_of(graph)) or _MOST_CLASSES
-            self._labels = read_labels(request.labels, self._pictures.paths, classes)
+        self._data = open_data_set(request.source, request.labels, _classes(graph) if self._judge.decoder else None)
+        port = input_ports(graph)[self._input]
+        self._pictures = PictureFiles(request.source, self._data.pictures, preprocessing, port)
         self._model = SourceModel(request.model, graph)
 
     def run(self, infer: Callable[[Outputs], Outputs], say: Callable[[str], None]) -> Accuracy:
@@ -94,8 +95,9 @@ class AccuracyCheck:
             outcomes.append(self._outcome(picture, infer(inputs), self._model.run(inputs)))
             if len(outcomes) % _PICTURES_BETWEEN_REMARKS == 0:
                 say(f"{len(outcomes):,} of {len(self._pictures.paths):,} pictures")
-        result = replace(_summary(outcomes, self._judge.measure), skipped=tuple(self._pictures.skipped))
-        return _with_map(result, outcomes, self._labels) if self._labels else result
+        result = _summary(outcomes, self._judge.measure)
+        result = replace(result, skipped=tuple(self._pictures.skipped), notes=(*result.notes, *self._data.notes))
+        return _with_map(result, outcomes, self._data) if self._data.labels else result
 
     def _outcome(self, picture: Picture, got: Outputs, wanted: Outputs) -> _Outcome:
         measure, compare, decoder = self._judge
@@ -106,23 +108,30 @@ class AccuracyCheck:
         if math.isinf(error):
             # What is decoded from NaN or infinity agrees only by chance.
             counts = {name: Count(0, max(1, count.compared)) for name, count in counts.items()}
-        boxes = [ranked_boxes(decoder, side, picture.fit) for side in (got, wanted)] if decoder and self._labels else []
-        return _Outcome(picture.path, counts, error, tuple(boxes))
+        sides = (got, wanted) if self._data.labels else ()
+        boxes = tuple(ranked_boxes(decoder, side, picture.fit) for side in sides if decoder)
+        return _Outcome(picture.path, picture.fit.picture_shape, counts, error, boxes)
 
 
-def _pictures(graph: Mapping[str, Any], request: Request) -> PictureFolder:
+def _classes(graph: Mapping[str, Any]) -> ModelClasses:
+    head = max(heads_of(graph), key=lambda each: each["classes"])
+    keypoint_numbers = head.get("keypoints", 0) * head.get("keypoint_values", 3)
+    return ModelClasses(head["classes"], graph.get("names") or (), keypoint_numbers)
+
+
+def _preprocessing(graph: Mapping[str, Any], model: ModelSpec) -> Preprocessing:
     inputs, record = input_ports(graph), picture_of(graph)
     if record is None:
         raise InputError(f"{takes_no_picture(inputs)} `tunefarm run --inputs` gives outputs for arrays of your own.")
     if graph["heads"]:
-        check_darknet_options(request.model)
-    picture = scaled(TypeAdapter(Preprocessing).validate_python(record), inputs, request.model)
-    return PictureFolder(request.folder, picture, inputs[picture.input])
+        check_darknet_options(model)
+    return scaled(TypeAdapter(Preprocessing).validate_python(record), inputs, model)
 
 
 def _summary(outcomes: Sequence[_Outcome], measure: Measure) -> Accuracy:
     notes = []
-    if measure == "boxes" and not any(each.counts[measure].compared for each in outcomes):
+    conclusive = any(each.counts[measure].compared for each in outcomes)
+    if measure == "boxes" and not conclusive:
         measure = "values"
         notes.append(
             "No picture has a confident box, so raw outputs were compared, which does not show that boxes agree. "
@@ -145,21 +154,32 @@ def _summary(outcomes: Sequence[_Outcome], measure: Measure) -> Accuracy:
     error = worst.output_error if math.isfinite(worst.output_error) else None
     worst_picture = WorstPicture(str(worst.path), *worst.counts[measure], error)
     agreement = agreeing / compared if compared else 1.0
-    return Accuracy(len(outcomes), agreement, measure, agreeing, compared, worst_picture, tuple(notes))
+    return Accuracy(len(outcomes), agreement, measure, agreeing, compared, worst_picture, conclusive, tuple(notes))
 
 
-def _with_map(result: Accuracy, outcomes: Sequence[_Outcome], labels: Mapping[Path, Sequence[Label]]) -> Accuracy:
-    truth = [labels.get(each.path, ()) for each in outcomes]
+def _with_map(result: Accuracy, outcomes: Sequence[_Outcome], data: DataSet) -> Accuracy:
+    truth = [data.labels.get(each.path, ()) for each in outcomes]
     sides = zip(*(each.boxes for each in outcomes), strict=True)
     ours, reference = (mean_average_precision(truth, side) for side in sides)
     notes = list(result.notes)
     if ours is None or reference is None:
         notes.append("There is no mAP, because no picture with a labelled object could be read.")
         return replace(result, notes=tuple(notes))
-    if unlabelled := [each.path for each in outcomes if each.path not in labels]:
+    if unlabelled := [each.path for each in outcomes if each.path not in data.labels]:
         notes.append(
             f"A picture with no label file counts as holding no object. That is {len(unlabelled):,} of them, "
             f"first {unlabelled[0]}."
         )
+    if misshapen := [each.path for each in outcomes if _is_misshapen(each, data)]:
+        notes.append(
+            f"The labels give other proportions than the file has for {len(misshapen):,} of the pictures, "
+            f"first {misshapen[0]}. If those were turned or cut after labelling, their boxes are misplaced."
+        )
     result = replace(result, map=ours.map, reference_map=reference.map, notes=tuple(notes))
     return replace(result, map50=ours.map50, reference_map50=reference.map50)
+
+
+def _is_misshapen(outcome: _Outcome, data: DataSet) -> bool:
+    rows, columns = outcome.shape[:2]
+    height, width = data.shapes.get(outcome.path, (rows, columns))
+    return not math.isclose(rows * width, columns * height, rel_tol=_PROPORTIONS_TOLERANCE)
