@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Engine = Literal["tunefarm", "tunefarm-default", "tensorrt", "onnxruntime"]
+Engine = Literal["tunefarm", "tunefarm-default", "tensorrt", "tensorrt-dla", "onnxruntime"]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,14 @@
 """The only way into ONNX Runtime, which by default makes a device id and reports to its makers."""
 
+import logging
 import os
+import tempfile
+from collections.abc import Mapping
+from types import SimpleNamespace
 
 import onnx
 
+from tunefarm.core.arrays import Array
 from tunefarm.core.byte_products import with_factors_of_one_type
 
 # It reads this as it is imported.
@@ -33,3 +38,46 @@ def in_float16(model: onnx.ModelProto) -> onnx.ModelProto:
 
     converted: onnx.ModelProto = convert_float_to_float16(model, keep_io_types=True)
     return converted
+
+
+def in_int8(model: onnx.ModelProto, inputs: Mapping[str, Array], for_tensorrt: bool) -> onnx.ModelProto:
+    """By its own quantiser, with a scale for each channel of a weight, calibrated on these inputs."""
+    from onnxruntime import quantization
+
+    recipe: dict[str, object] = {"activation_type": quantization.QuantType.QUInt8}
+    if for_tensorrt:
+        # It takes no zero points and no quantised bias, and wants the scales before a layer only.
+        products = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+        extra = {"ActivationSymmetric": True, "QuantizeBias": False, "AddQDQPairToWeight": True}
+        recipe = {
+            "activation_type": quantization.QuantType.QInt8,
+            "op_types_to_quantize": products,
+            "extra_options": {**extra, "OpTypesToExcludeOutputQuantization": products},
+        }
+    feeds = iter([dict(inputs)])
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    with tempfile.TemporaryDirectory(prefix="tunefarm-") as scratch:
+        folded, quantised = f"{scratch}/folded.onnx", f"{scratch}/quantised.onnx"
+        _save_folded(model, folded)
+        # It gives its advice to the root logger.
+        level = logging.root.manager.disable
+        logging.disable(logging.WARNING)
+        try:
+            quantization.quantize_static(folded, quantised, reader, per_channel=True, **recipe)
+        finally:
+            logging.disable(level)
+        result = onnx.load(quantised)
+    # Folding states the latest version of every domain, which a board's older release would refuse.
+    result.ClearField("opset_import")
+    result.opset_import.extend(model.opset_import)
+    return result
+
+
+def _save_folded(model: onnx.ModelProto, path: str) -> None:
+    """With constants and batch norms folded, as the quantiser asks."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = _ONLY_FATAL
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = path
+    onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

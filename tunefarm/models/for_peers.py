@@ -3,14 +3,19 @@
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import numpy as np
 import onnx
 
+from tunefarm.core.errors import TunefarmError
 from tunefarm.core.model import Model, ModelSpec
+from tunefarm.models.evidence import ports_of
 from tunefarm.models.graph import OPSET, versioned_model
 from tunefarm.models.onnx_files.reader import read_whole
 
 _OLD_OPSET = 13
 """The newest that all of JetPack 4's engines read. What both have means the same in it as in ours."""
+_PER_CHANNEL_OPSET = 13
+_QUANTISED_OPERATORS = {"QuantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
 
 
 def peer_model(spec: ModelSpec, base: Path, model: Model) -> bytes:
@@ -38,6 +43,29 @@ def _restated(model: onnx.ModelProto) -> bytes | None:
         onnx.checker.check_model(data)
     except onnx.checker.ValidationError:
         return None
+    return data
+
+
+def is_quantised(serialised: bytes) -> bool:
+    return any(node.op_type in _QUANTISED_OPERATORS for node in onnx.load_from_string(serialised).graph.node)
+
+
+def as_int8(serialised: bytes, for_tensorrt: bool = False) -> bytes:
+    """A QDQ model for timing alone: its scales come from one random input."""
+    from tunefarm.core.onnx_runtime import in_int8
+
+    model = onnx.load_from_string(serialised)
+    constants = {each.name for each in model.graph.initializer}
+    ports = ports_of([each for each in model.graph.input if each.name not in constants])
+    random = np.random.default_rng(0)
+    inputs = {name: np.asarray(random.random(port.shape), port.dtype) for name, port in ports.items()}
+    try:
+        if next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")) < _PER_CHANNEL_OPSET:
+            model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+        data: bytes = in_int8(model, inputs, for_tensorrt).SerializeToString()
+    except Exception as error:
+        # Neither the converter's errors nor the quantiser's have a narrower base.
+        raise TunefarmError(f"ONNX Runtime's quantiser cannot make this model int8 ({error!r}).") from error
     return data
 
 

@@ -26,9 +26,18 @@ def fail(text):
 
 
 print(f"&&&& RUNNING TensorRT.trtexec [TensorRT v{settings['release']}] # trtexec", flush=True)
-known = {"--help", "--onnx", "--saveEngine", "--loadEngine", "--warmUp", "--duration"}
+known = {
+    "--help",
+    "--onnx",
+    "--saveEngine",
+    "--loadEngine",
+    "--warmUp",
+    "--duration",
+    "--useDLACore",
+    "--allowGPUFallback",
+}
 known |= {"--workspace"} if settings["release"] < 100000 else set()
-known |= {"--fp16", "--useCudaGraph", "--noDataTransfers"} if settings["release"] < 110000 else set()
+known |= {"--fp16", "--int8", "--useCudaGraph", "--noDataTransfers"} if settings["release"] < 110000 else set()
 if unknown := set(flags) - known:
     fail(f"Unknown option: {unknown}")
 if "--onnx" in flags:
@@ -39,6 +48,11 @@ if "--onnx" in flags:
     half = "--fp16" in flags or b"graph_input_cast" in model
     if settings.get("refuses") == ("float16" if half else "float32"):
         fail('[TRT] ModelImporter.cpp:773: While parsing node number 3 [Mod -> "y"]:')
+    if "--useDLACore" in flags:
+        say("I", "[TRT] ---------- Layers Running on DLA ----------")
+        say("I", "[TRT] [DlaLayer] {ForeignNode[Conv_0...Relu_1]}")
+        say("I", "[TRT] ---------- Layers Running on GPU ----------")
+        say("I", "[TRT] [GpuLayer] Softmax_2")
     Path(flags["--saveEngine"]).write_text(str(settings["ms"] / (2 if half else 1)))
     say("I", "Engine built in 61.5 sec.")
 if "--loadEngine" in flags:

@@ -5,6 +5,7 @@ import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -21,11 +22,11 @@ from tunefarm.boards.catalog.profiles import profile
 from tunefarm.boards.session.connect import Place, wait_for_board
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.core.comparison import Comparison, EngineRow
-from tunefarm.core.errors import BoardRefused
+from tunefarm.core.errors import BoardRefused, TunefarmError
 from tunefarm.core.model import ModelSpec
 from tunefarm.farm.compare import contestants, race, tensorrt
 from tunefarm.models import load_model
-from tunefarm.models.for_peers import as_float16, peer_model
+from tunefarm.models.for_peers import as_float16, as_int8, peer_model
 from tunefarm.report.data.comparison import sentences
 from tunefarm.report.pages.render import report_page
 from tunefarm.sim import environment
@@ -127,6 +128,53 @@ def test_a_model_that_tensorrt_refuses_is_a_row_and_release_11_gets_a_float16_mo
     refused = rows.pop(("tensorrt", "float32"))
     assert refused.median_ms is None and "While parsing node number 3 [Mod" in refused.note
     assert all(row.median_ms for row in rows.values()) and rows["tensorrt", "float16"].median_ms == 5e-4
+
+
+def test_int8_peers_and_the_dla_say_what_they_are(board, monkeypatch):
+    """The board is this machine, so the choice of peers is told that it is a Xavier with an int8 job."""
+    peers_of = race.peers_of
+    monkeypatch.setattr(race, "peers_of", lambda model, *_: peers_of(model, "int8", profile("jetson-xavier-nx"))[2:])
+    board.behave(release=8502)
+    rows = board.compare()
+    assert all(row.median_ms for row in rows.values()), rows
+    assert rows["tensorrt-dla", "int8"].note.startswith("TensorRT 8.5. Some layers fell back to the GPU. ")
+    for engine in ("tensorrt", "tensorrt-dla", "onnxruntime"):
+        assert "not calibrated" in rows[engine, "int8"].note
+    assert [("--int8" in one, "--useDLACore" in one) for one in board.builds()] == [(True, False), (True, True)]
+    said = sentences(Comparison("xavier", "Jetson Xavier NX", 0, 0, tuple(rows.values())))
+    assert any("TensorRT on the DLA in int8" in each for each in said)
+
+
+def small_model():
+    graph = Graph()
+    return graph.model(graph.conv(graph.op("Relu", graph.conv(graph.input(1, 3, 8, 8), 3, 4)), 4, 4)).onnx
+
+
+def test_peers_follow_the_precision_the_file_and_the_board():
+    def peers(model, precision, device):
+        return [f"{each.engine} {each.precision}" for each in race.peers_of(model, precision, device)]
+
+    model, usual = small_model(), ["tensorrt float32", "tensorrt float16"]
+    with_dla, without = profile("jetson-orin-nx"), profile("jetson-orin-nano")
+    assert peers(model, "float16", with_dla) == [*usual, "tensorrt-dla float16", "onnxruntime float32"]
+    assert peers(model, "int8", without) == [*usual, "tensorrt int8", "onnxruntime float32", "onnxruntime int8"]
+    unsure = replace(without, model="Jetson Orin Nano or Jetson Orin NX")
+    assert peers(as_int8(model), "int8", unsure) == ["tensorrt int8", "tensorrt-dla int8", "onnxruntime int8"]
+
+
+def test_a_peers_int8_model_has_each_convolution_quantised():
+    for for_tensorrt in (False, True):
+        model = onnx.load_from_string(as_int8(small_model(), for_tensorrt))
+        onnx.checker.check_model(model, full_check=True)
+        assert [each.domain for each in model.opset_import] == [""]
+        makers = {node.output[0]: node.op_type for node in model.graph.node}
+        factors = [makers[name] for node in model.graph.node if node.op_type == "Conv" for name in node.input[:2]]
+        assert factors == ["DequantizeLinear"] * 4
+    zeros = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name.endswith("zero_point")]
+    assert zeros and all(each.dtype == "int8" and not each.any() for each in zeros), "TensorRT takes no others"
+    model.graph.node[0].op_type = "Unheard"
+    with pytest.raises(TunefarmError, match="cannot make this model int8"):
+        as_int8(model.SerializeToString())
 
 
 def test_ctrl_c_stops_the_build_and_no_kernel_is_timed_beside_one(board, cli):

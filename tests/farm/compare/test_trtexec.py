@@ -53,6 +53,25 @@ def test_flags_follow_the_release():
     assert trtexec.build_arguments((10, 3), "float32")[2:] == trtexec.build_arguments((11, 0), "float16")[2:] == []
 
 
+def test_int8_and_the_dla():
+    assert trtexec.build_arguments((8, 5), "int8")[2:] == ["--int8", "--fp16"]
+    assert trtexec.build_arguments((11, 0), "int8")[2:] == []
+    assert trtexec.build_arguments((10, 3), "float16", True)[2:] == ["--fp16", "--useDLACore=0", "--allowGPUFallback"]
+    assert trtexec.run_arguments((8, 5), 0.5, 2, True)[3:] == ["--useDLACore=0", "--noDataTransfers"]
+
+
+def test_a_log_with_no_layer_on_the_dla(log):
+    assert trtexec.placement(log("8.0-nano-whole")) == "Every layer fell back to the GPU"
+
+
+def test_where_layers_were_put():
+    whole = "[TRT] --- Layers Running on DLA ---\n[TRT] [DlaLayer] {a}\n[TRT] --- Layers Running on GPU ---\n"
+    assert trtexec.placement(whole) == "Every layer runs on the DLA"
+    assert trtexec.placement(f"{whole}[TRT] [GpuLayer] b").startswith("Some")
+    assert trtexec.placement("[W] [TRT] Layer 'b': Switching this layer's device type to GPU.").startswith("Some")
+    assert "does not say" in trtexec.placement("[I] Engine built")
+
+
 def test_every_release_is_timed_with_a_graph_and_without_copies():
     for release in ((8, 0), (10, 16)):
         assert trtexec.run_arguments(release, 0.5, 2)[3:] == ["--useCudaGraph", "--noDataTransfers"]

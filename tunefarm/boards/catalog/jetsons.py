@@ -54,6 +54,8 @@ LEAST_MEMORY_GIB = {
 }  # fmt: skip
 """Of each model's smallest module, for a board that has not said what it has."""
 
+WITH_DLA = frozenset({"Jetson Xavier NX", "Jetson AGX Xavier", "Jetson Orin NX", "Jetson AGX Orin"})
+
 GPU_CLOCK_NODES = {
     "tegra210": ("57000000.gpu",),
     "tegra186": ("17000000.gp10b",),

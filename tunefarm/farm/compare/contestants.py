@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,11 @@ from tunefarm.device.onboard.power import NO_ENERGY, energy_of
 from tunefarm.device.peers import script, script_result
 from tunefarm.farm.compare.same_board import SameBoard
 from tunefarm.farm.tuning.pairing import turns_of
+from tunefarm.models.for_peers import as_int8
 
 WARM_S, TIMED_S = 0.5, 2
+TIMING_ONLY = "It was not calibrated, so it shows int8's speed and nothing of its accuracy"
+OWN_SCALES = "It has the file's own scales"
 _PROGRAM_LIMIT_S = 900
 _LEAST_RUNS, _MOST_RUNS = 2, 20_000
 
@@ -105,19 +108,37 @@ def program_turn(answer: Mapping[str, Any], median_ms: float) -> Turn:
 @dataclass(kw_only=True)
 class OnnxRuntime(Contestant):
     model: bytes = field(repr=False)
+    is_quantised: bool = False
+    """The model has scales of its own."""
+    _files: ProgramFiles = NO_FILES
 
-    @cached_property
-    def _files(self) -> ProgramFiles:
-        return ProgramFiles({"peer.py": script("time_onnxruntime"), "model.onnx": self.model})
+    @property
+    def _quantises(self) -> bool:
+        return self.precision == "int8" and not self.is_quantised
+
+    def prepare(self, board: SameBoard) -> None:
+        model = as_int8(self.model) if self._quantises else self.model
+        self._files = ProgramFiles({"peer.py": script("time_onnxruntime"), "model.onnx": model})
 
     def turn(self, runner: Runner) -> Turn:
         device = runner.board.device
-        settings = {"on_gpu": bool(device.gpu), "threads": device.cpu.cores, "warm_s": WARM_S, "timed_s": TIMED_S}
+        # Its CUDA provider computes quantised layers in float, which the float model's row shows at its best.
+        on_gpu = bool(device.gpu) and not self._quantises
+        settings = {"on_gpu": on_gpu, "threads": device.cpu.cores, "warm_s": WARM_S, "timed_s": TIMED_S}
         request = program_request(runner, "python", ["peer.py", json.dumps(settings)], energy=not self.turns)
         answer = ask_with_files(runner, request, self._files)
         found = script_result(answer)
         if "reason" in found:
             raise DidNotRun(f"ONNX Runtime did not run: {found['reason']}")
-        where = "with CUDA" if found["place"] == "cuda" else "on the CPU" + ", as it has no CUDA" * bool(device.gpu)
-        self.note, self.build_s = f"ONNX Runtime {found['version']}, {where}", found["build_s"]
+        self.note = f"ONNX Runtime {found['version']}, {self._how(found['place'] == 'cuda', bool(device.gpu))}"
+        self.build_s = found["build_s"]
         return program_turn(answer, found["median_ms"])
+
+    def _how(self, with_cuda: bool, has_gpu: bool) -> str:
+        if self._quantises:
+            why = ", as its CUDA provider has no int8 convolution" if has_gpu else ""
+            return f"on the CPU{why}, by its own quantiser. {TIMING_ONLY}"
+        if with_cuda:
+            return "with CUDA, which computes quantised layers in float" if self.is_quantised else "with CUDA"
+        where = "on the CPU, as it has no CUDA" if has_gpu else "on the CPU"
+        return f"{where}. {OWN_SCALES}" if self.is_quantised else where

@@ -9,8 +9,11 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from tunefarm.boards.catalog.description import EITHER
+from tunefarm.boards.catalog.jetsons import WITH_DLA
 from tunefarm.boards.session.connect import THIS_MACHINE, Place
 from tunefarm.core.comparison import Comparison, EngineRow
+from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardRefused, InputError, JobConflict, TunefarmError
 from tunefarm.core.pairs import gain_of, sample_of
 from tunefarm.core.records import Job, Standing
@@ -24,7 +27,7 @@ from tunefarm.farm.compare.tensorrt import TensorRt, cancel_build
 from tunefarm.farm.tuning.choice import choose, default_lineup
 from tunefarm.farm.tuning.kernels import KernelMaker, job_model, same_code
 from tunefarm.models import load_model
-from tunefarm.models.for_peers import peer_model
+from tunefarm.models.for_peers import is_quantised, peer_model
 from tunefarm.store.database import Database
 from tunefarm.store.jobs import job_tasks
 from tunefarm.store.measurements import keep_measurement
@@ -82,6 +85,18 @@ def _ours(database: Database, job: Job, folder: Path) -> tuple[list[Contestant],
     return [first, second], same
 
 
+def peers_of(model: bytes, precision: str, device: Device) -> list[Contestant]:
+    """The other engines for a job of this precision. A quantised file has no float form to give them."""
+    quantised = is_quantised(model)
+    narrow = ["int8"] if quantised or precision == "int8" else []
+    tensorrt = narrow if quantised else ["float32", "float16", *narrow]
+    runtime = narrow if quantised else ["float32", *narrow]
+    peers: list[Contestant] = [TensorRt("tensorrt", each, model=model, is_quantised=quantised) for each in tensorrt]
+    if WITH_DLA.intersection(device.model.split(EITHER)):
+        peers.append(TensorRt("tensorrt-dla", tensorrt[-1], model=model, is_quantised=quantised))
+    return [*peers, *(OnnxRuntime("onnxruntime", each, model=model, is_quantised=quantised) for each in runtime)]
+
+
 def _race(board: SameBoard, entrants: Sequence[Contestant], quiet: Callable[[], AbstractContextManager[None]]) -> None:
     @contextmanager
     def on_its_own_account(entrant: Contestant) -> Iterator[None]:
@@ -134,12 +149,11 @@ def compare_job(database: Database, job: Job, place: Place | None, say: Callable
     with tempfile.TemporaryDirectory(prefix="tunefarm-") as scratch:
         (tuned, default), same = _ours(database, job, Path(scratch))
         model = peer_model(job.model, job.folder, load_model(job.model, base=job.folder))
-        peers: list[Contestant] = [TensorRt("tensorrt", precision, model=model) for precision in ("float32", "float16")]
-        peers.append(OnnxRuntime("onnxruntime", model=model))
-        entrants = [tuned, *peers] if same else [tuned, default, *peers]
         with _leased(job, place, say) as leased:
             board = leased.board
             _check_fit(job, board)
+            peers = peers_of(model, job.settings.precision, board.device)
+            entrants = [tuned, *peers] if same else [tuned, default, *peers]
             cores = HostCores(database.folder, 1, threading.Event())
             _race(leased, entrants, cores.timing if board.is_host else nullcontext)
     simulated = device.simulated or board.device.simulated

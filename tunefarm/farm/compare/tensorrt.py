@@ -19,7 +19,7 @@ from tunefarm.farm.compare.contestants import (
     program_turn,
 )
 from tunefarm.farm.compare.same_board import SameBoard
-from tunefarm.models.for_peers import as_float16
+from tunefarm.models.for_peers import as_float16, as_int8
 from tunefarm.target.limits import capability
 
 _POLL_S = 1.0
@@ -36,8 +36,14 @@ def cancel_build(runner: Runner, key: str | None = None) -> bool:
 @dataclass(kw_only=True)
 class TensorRt(Contestant):
     model: bytes = field(repr=False)
+    is_quantised: bool = False
+    """The model has scales of its own."""
     _release: trtexec.Release = (0, 0)
     _key: str = ""
+
+    @property
+    def _on_dla(self) -> bool:
+        return self.engine == "tensorrt-dla"
 
     def prepare(self, board: SameBoard) -> None:
         banner = board.do(partial(self._run, ["--help"], timed=False))
@@ -47,20 +53,34 @@ class TensorRt(Contestant):
         self._release, gpu = release, board.board.device.gpu
         with_tf32 = self.precision == "float32" and gpu and capability(gpu.arch) >= _FIRST_WITH_TF32
         self.note = f"TensorRT {release[0]}.{release[1]}{', which may round to TF32' if with_tf32 else ''}"
-        converted = self.precision == "float16" and release >= trtexec.STRONGLY_TYPED
-        model = as_float16(self.model) if converted else self.model
-        arguments = trtexec.build_arguments(release, self.precision)
+        if self._on_dla and release in trtexec.WITHOUT_DLA:
+            raise DidNotRun(f"{self.note} cannot use a DLA.")
+        arguments = trtexec.build_arguments(release, self.precision, self._on_dla)
         # An engine is tuned to its board's clocks, and loads only in the very release that built it.
         made_by = [board.board.device.key, trtexec.banner(banner["output"]), self.precision, arguments]
         self._key = hashlib.sha256(repr(made_by).encode() + self.model).hexdigest()
-        ended = self._await_build(board, arguments, model)
+        ended = self._await_build(board, arguments, self._typed_model())
         if ended["status"] != 0:
             board.do(partial(cancel_build, key=self._key))
             raise DidNotRun(f"{self.note} did not build the model: {trtexec.failure(ended['status'], ended['output'])}")
         self.build_s = trtexec.build_s(ended["output"]) or ended["elapsed_s"]
+        self.note = ". ".join([self.note, *self._remarks(ended["output"])])
+
+    def _typed_model(self) -> bytes:
+        if self._release < trtexec.STRONGLY_TYPED or self.is_quantised or self.precision == "float32":
+            return self.model
+        return as_float16(self.model) if self.precision == "float16" else as_int8(self.model, for_tensorrt=True)
+
+    def _remarks(self, build_output: str) -> list[str]:
+        remarks = [trtexec.placement(build_output)] if self._on_dla else []
+        if self.precision == "int8":
+            remarks.append(contestants.OWN_SCALES if self.is_quantised else contestants.TIMING_ONLY)
+            if self._release >= trtexec.STRONGLY_TYPED and not self.is_quantised:
+                remarks.append("Only its convolutions and products are int8, and the rest is float32")
+        return remarks
 
     def turn(self, runner: Runner) -> Turn:
-        arguments = trtexec.run_arguments(self._release, contestants.WARM_S, contestants.TIMED_S)
+        arguments = trtexec.run_arguments(self._release, contestants.WARM_S, contestants.TIMED_S, self._on_dla)
         answer = self._run(arguments, runner, engine=self._key, energy=not self.turns)
         median_ms = trtexec.median_ms(answer["output"])
         if answer["status"] != 0 or median_ms is None:
@@ -105,5 +125,6 @@ class TensorRt(Contestant):
         if found["state"] != "building":
             return "Waiting for another TensorRT build on the board to end."
         minutes, seconds = divmod(round(found["elapsed_s"]), 60)
-        doing = f"Building the {self.precision} TensorRT engine, which can take an hour: {minutes}m {seconds:02}s."
+        engine = f"{self.precision} TensorRT engine{' for the DLA' if self._on_dla else ''}"
+        doing = f"Building the {engine}, which can take an hour: {minutes}m {seconds:02}s."
         return f"{doing} {trtexec.last_message(found['output'])}".strip()

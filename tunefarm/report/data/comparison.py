@@ -4,7 +4,7 @@ from tunefarm.core.comparison import Comparison, EngineRow
 from tunefarm.report.data.quantities import MISSING, duration, number
 
 HEADERS = ("Engine", "Precision", "Median (ms)", "Turns (ms)", "Against ours", "Build", "Memory (MB)", "Energy (mJ)")
-_PEERS = {"tensorrt": "TensorRT", "onnxruntime": "ONNX Runtime"}
+_PEERS = {"tensorrt": "TensorRT", "tensorrt-dla": "TensorRT on the DLA", "onnxruntime": "ONNX Runtime"}
 
 
 def cells(row: EngineRow) -> tuple[str, ...]:
