@@ -9,7 +9,6 @@ the best known bundle: `--best`, or else the one that the true estimates choose.
 
 import argparse
 import hashlib
-import math
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -26,13 +25,13 @@ from tunefarm.compiler.graph.describe import count_flops
 from tunefarm.compiler.variants.registry import VARIANTS
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.compiler.variants.variant import Knobs, Traits
-from tunefarm.core.pairs import Verdict, gain_of, sample_until, verdict
-from tunefarm.core.runner import Measurement, Runner, Timing
+from tunefarm.core.pairs import Verdict, gain_of, verdict
+from tunefarm.core.runner import Runner, Timing
 from tunefarm.core.tuning import Build, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import Builders, LocalBuilders
-from tunefarm.farm.tuning import timing
+from tunefarm.farm.tuning.trial import time_candidate
 from tunefarm.search.progress import Limits
 from tunefarm.search.proposals import Proposal, Tactics
 from tunefarm.search.search import Search
@@ -91,14 +90,7 @@ class Tuner:
             return self._leaders[task][1]
         leader, leader_ms = self._leaders[task]
         request = replace(request, incumbent=self._checks[task].request(leader, Timing(), 60))
-
-        def samples_of(runs: list[Measurement]) -> list[float]:
-            return [-math.log(ratio) for run in runs for ratio in run.ratios]
-
-        def enough(runs: list[Measurement]) -> bool:
-            return timing.enough_of_candidate(samples_of(runs), len(runs))
-
-        samples = samples_of(sample_until(enough, lambda: [self._runner.measure(request)]))
+        _, samples = time_candidate(self._runner.measure, request)
         latency_ms = leader_ms / gain_of(samples).ratio
         if verdict(samples) == Verdict.WINS:
             self._leaders[task] = build, latency_ms

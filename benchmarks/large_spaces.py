@@ -90,7 +90,7 @@ def costs_ms(task: Task, device: Device, trials: int, seed: int) -> tuple[float,
     with tempfile.TemporaryDirectory() as folder, Database(Path(folder), "create") as database:
         settings, spent_s = JobSettings(trials=10**6, seed=seed), 0.0
         job = jobs.add_job(database, "j", "j", ModelSpec("j"), settings, [task], device=device, revisions=revisions())
-        search = restore(database, job).search
+        search = restore(database, job)
         while search.spent < trials:
             started = time.process_time()
             proposals = search.propose(BATCH)
@@ -102,7 +102,7 @@ def costs_ms(task: Task, device: Device, trials: int, seed: int) -> tuple[float,
                 add_trial(database, trial, device)
         space_for.cache_clear()
         started = time.process_time()
-        restore(database, job).search.propose(BATCH)
+        restore(database, job).propose(BATCH)
         return 1000 * spent_s / search.spent, 1000 * (time.process_time() - started)
 
 

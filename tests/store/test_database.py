@@ -225,5 +225,5 @@ def test_a_database_of_each_released_format_opens_and_its_search_goes_on(tmp_pat
         job = jobs.find_job(database, "net")
         status = job_status(database, job)
         assert (status.state, status.trials_done, len(status.tasks)) == ("done", 4, 4)
-        search = restore(database, replace(job, trials_budget=6)).search
+        search = restore(database, replace(job, trials_budget=6))
     assert len(search.propose(10)) == 2

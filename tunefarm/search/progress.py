@@ -30,6 +30,8 @@ class TaskProgress:
     space: Space
     seen: set[str] = field(default_factory=set)
     """Hashes of the schedules that are measured, here or in the history, or on their way to a board."""
+    code_hashes: set[str] = field(default_factory=set)
+    """Of the code that those schedules compiled to."""
     hints: list[Schedule] = field(default_factory=list)
     """Proposed first, whatever the cost model thinks."""
     leaders: list[tuple[float, Schedule]] = field(default_factory=list)

@@ -82,7 +82,7 @@ def test_a_new_knob_or_estimate_loses_no_trial(tuned, change_direct, fields):
     assert exported(lab, job) == before
 
     second = lab.submit(model(), trials=4)
-    search = restore(lab.database, replace(second, device=job.device)).search
+    search = restore(lab.database, replace(second, device=job.device))
     assert len(search.model._examples[task.workload]) == len(trials) == 9
     assert lab.run(second) == "done"
     assert not {one["schedule_hash"] for one in trials} & {

@@ -24,11 +24,9 @@ def test_the_histories_of_two_precisions_never_mix(lab, monkeypatch):
         return restore(lab.database, lab.job(job))
 
     half = restored(precision="float16")
-    assert not half.search.tasks.keys() & {task.workload for task in jobs.job_tasks(lab.database, single.id)}
-    assert not (
-        taught or half.defaults_ms or any(has_borrowed_hints(one) or one.seen for one in half.search.tasks.values())
-    )
-    assert any(has_borrowed_hints(one) for one in restored(side=16).search.tasks.values()) and taught
+    assert not half.tasks.keys() & {task.workload for task in jobs.job_tasks(lab.database, single.id)}
+    assert not (taught or any(has_borrowed_hints(one) or one.seen for one in half.tasks.values()))
+    assert any(has_borrowed_hints(one) for one in restored(side=16).tasks.values()) and taught
 
 
 def test_a_job_gives_its_advice_once_it_has_a_device_and_never_again(lab, monkeypatch):

@@ -10,6 +10,15 @@ Followup = Callable[[], None]
 """Runs in the job's own thread, which alone touches the search."""
 
 
+def raising(error: Exception) -> Followup:
+    """Ends the job's present work with an error from a board's thread."""
+
+    def followup() -> None:
+        raise error
+
+    return followup
+
+
 @dataclass
 class BoardWork:
     run: Callable[[AdmittedBoard], Followup]

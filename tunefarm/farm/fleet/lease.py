@@ -4,12 +4,11 @@ import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 from tunefarm.core.errors import BoardLost, BoardRefused, Untrusted
 from tunefarm.core.runner import MeasureRequest, Runner
 from tunefarm.farm.fleet.admitted_board import AdmittedBoard
-from tunefarm.farm.fleet.board_work import BoardWork, Followup
+from tunefarm.farm.fleet.board_work import BoardWork, Followup, raising
 from tunefarm.farm.fleet.members import Members
 
 _MARGIN_S = 15.0
@@ -38,14 +37,10 @@ class WorkQueue:
         self.inbox.put(counted)
 
     def fail(self, error: Exception) -> None:
-        self.inbox.put(partial(_raise, error))
+        self.inbox.put(raising(error))
 
     def has_trusted_board(self) -> bool:
         return any(runner.board.trusted for runner in tuple(self.admitted))
-
-
-def _raise(error: Exception) -> None:
-    raise error
 
 
 class Lease:
@@ -118,4 +113,4 @@ class Lease:
             self._queue.waiting.put(work)
             self._queue.stop.wait(_MAKE_WAY_S)
         else:
-            self._queue.finish(partial(_raise, error))
+            self._queue.finish(raising(error))

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.core.errors import HostFault, TunefarmError
 from tunefarm.core.records import Standing
 from tunefarm.core.tuning import Task
+from tunefarm.farm.plans import job_plan
 from tunefarm.farm.tuning.choice import DEEPEST, measured_options
 from tunefarm.farm.tuning.contest import Result, contest, noise_note
 from tunefarm.farm.tuning.kernels import KernelMaker
 from tunefarm.farm.tuning.pairing import WholeModels
 from tunefarm.farm.tuning.trial import Trials
-from tunefarm.farm.tuning.weights import Option, WeightBound
+from tunefarm.farm.tuning.weights import Option
 from tunefarm.store import events, standings
 
 _CONTENDER = 1.1
@@ -58,8 +60,9 @@ class _Entrants:
 class KernelContest:
     def __init__(self, trials: Trials, rounds: int) -> None:
         """The challengers are built and checked here, on a board."""
-        self._trials, self._caps, self._rounds = trials, trials.restored.caps, rounds
-        self._bound = WeightBound(list(self._caps), trials.device, trials.job.settings.max_weights)
+        self._trials, self._caps, self._rounds = trials, trials.caps, rounds
+        self._bound = trials.bound
+        self._plan = read_plan(job_plan(trials.database, trials.job))
         self._entrants = {task: self._entrants_of(task, one) for task, one in self._incumbents().items()}
         offered = [(task, _standing(one)) for task, entrants in self._entrants.items() for one in entrants.waiting]
         verified = trials.verifier.verify(offered)
@@ -121,7 +124,7 @@ class KernelContest:
             return []
         incumbents = {task: one.incumbent for task, one in self._entrants.items()}
         old, new = (maker.kernels(_standings(side)) for side in (incumbents, incumbents | entered))
-        results = contest(models, old, new, [[task] for task in entered])
+        results = contest(models, self._plan, old, new, [[task] for task in entered])
         for task, result in zip(entered, results, strict=True):
             entrants = self._entrants[task]
             entrants.timed.append((entrants.waiting.pop(0), result))
@@ -136,7 +139,7 @@ class KernelContest:
         if len(entered := self._bound.affordable(held, hopefuls)) < 2:
             return False
         old, new = (maker.kernels(_standings(side)) for side in (held, held | entered))
-        (result,) = contest(models, old, new, [entered])
+        (result,) = contest(models, self._plan, old, new, [entered])
         for task in entered if result.wins else ():
             self._entrants[task].take(entered[task], result.gain)
         return result.wins

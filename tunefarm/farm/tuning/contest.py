@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunefarm.compiler.graph.plan import Plan, read_plan
+from tunefarm.compiler.graph.plan import Plan
 from tunefarm.core.pairs import Verdict, gain_of, sample_of, verdict
 from tunefarm.core.tuning import Task
 from tunefarm.farm.tuning import timing
@@ -77,10 +77,9 @@ def result_of(change: Change, samples: Sequence[Sample]) -> Result:
 
 
 def contest(
-    models: WholeModels, incumbent: Kernels, challenger: Kernels, groups: Iterable[Iterable[Task]]
+    models: WholeModels, plan: Plan, incumbent: Kernels, challenger: Kernels, groups: Iterable[Iterable[Task]]
 ) -> list[Result]:
     """A result for each group of the tasks in which the challenger differs. A group wins or loses as one."""
-    plan = read_plan(models.source.plan)
     changes = [change_of(tasks, plan, incumbent, challenger) for tasks in groups]
 
     def results(samples: Sequence[Sample]) -> list[Result]:
@@ -89,7 +88,7 @@ def contest(
     def enough(samples: Sequence[Sample], spent_s: float) -> bool:
         return timing.enough_of_contest([(one.share, one.samples) for one in results(samples)], spent_s)
 
-    return results(models.sample([incumbent, challenger], enough, each_call=True))
+    return results(models.sample([incumbent, challenger], enough, plan, each_call=True))
 
 
 def noise_note(results: Iterable[Result]) -> str:

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -23,7 +23,7 @@ from tunefarm.farm.fleet.leasing import Fleet
 from tunefarm.farm.fleet.members import Members
 from tunefarm.farm.tuning import merging, timing
 from tunefarm.farm.tuning.challengers import KernelContest
-from tunefarm.farm.tuning.kernels import KernelMaker, job_model
+from tunefarm.farm.tuning.kernels import KernelMaker
 from tunefarm.farm.tuning.monitor import Monitor
 from tunefarm.farm.tuning.pairing import WholeModels
 from tunefarm.farm.tuning.pipeline import Pipeline
@@ -31,17 +31,12 @@ from tunefarm.farm.tuning.restore import adopt_revisions, restore
 from tunefarm.farm.tuning.searching import measure_defaults, measure_suggestions, spend_budget
 from tunefarm.farm.tuning.shared_winners import check_shared_winners
 from tunefarm.farm.tuning.trial import Trials
-from tunefarm.farm.tuning.weights import WeightBound
 from tunefarm.farm.tuning.whole_model import time_whole_model
 from tunefarm.store import events, jobs
 from tunefarm.store.database import Database
 from tunefarm.store.measurements import keep_measurement
 
 _FINISHING = "The search is over. Timing its fastest kernels inside the model, which may raise the sum, then the model."
-_SEEDED = (
-    "The job's boards are stock TVM servers, so the whole model is timed and checked there with seeded weights. "
-    "For a check with your own, use the agent or --trust-stock-servers."
-)
 
 
 @dataclass(frozen=True)
@@ -103,6 +98,10 @@ class _Run:
         running.callback(ending.set)
         self._pipeline = Pipeline(self._builders, fleet, inbox, self._monitor.tick)
         self._checks: dict[str, Checks] = {}
+        self._trials: Trials
+        """Of the tasks that the job runs, from the time that it has a board."""
+        self._spent = 0
+        self._winners: dict[Task, Standing] = {}
 
     @property
     def _job(self) -> Job:
@@ -110,69 +109,77 @@ class _Run:
 
     def run(self) -> None:
         self._meet_board()
-        trials = self._trials()
-        if shared := check_shared_winners(trials):
-            self._leave_builders()
-            winners = shared
+        self._winners = check_shared_winners(self._trials)
+        phases: list[Callable[[], None]]
+        if self._winners:
+            phases = [self._leave_builders, partial(self._time_whole_model, shared=True)]
         else:
-            measure_defaults(trials)
-            trials = self._decide_merges() or trials
-            self._search(trials)
-            winners = self._contest_kernels(trials)
-        time_whole_model(self._database, trials.job, self._pipeline, self._models, self._maker, winners, bool(shared))
+            phases = [
+                self._measure_defaults,
+                self._decide_merges,
+                self._search,
+                self._contest_kernels,
+                self._time_whole_model,
+            ]
+        for phase in phases:
+            phase()
 
     def _meet_board(self) -> None:
-        tasks = jobs.job_tasks(self._database, self._job.id)
-        self._work_out_checks(tasks)
+        self._checks_of(jobs.job_tasks(self._database, self._job.id))
         self._pipeline.wait_for_board()
         job = self._job
         assert job.device is not None
         merging.follow_device(self._database, job)
-        bound = WeightBound(tasks, job.device, job.settings.max_weights)
-        for note in filter(None, [job.settings.precision_advice(job.device), bound.note_on_defaults()]):
+        self._trials = self._trials_of(jobs.job_tasks(self._database, job.id))
+        for note in filter(None, [job.settings.precision_advice(job.device), self._trials.bound.note_on_defaults()]):
             events.note_once(self._database, job.id, note)
 
-    def _work_out_checks(self, tasks: Iterable[Task]) -> None:
+    def _checks_of(self, tasks: Sequence[Task]) -> dict[Task, Checks]:
         new = [task for task in tasks if task.workload not in self._checks]
         checks = self._pipeline.call_all([partial(calls.checks_of, task) for task in new])
         self._checks |= {task.workload: pair for task, pair in zip(new, checks, strict=True)}
+        return {task: self._checks[task.workload] for task in tasks}
 
-    def _trials(self, spare: Sequence[Task] = ()) -> Trials:
-        """With the search of the job's tasks as they now stand, or of these spare ones."""
+    def _trials_of(self, tasks: Sequence[Task]) -> Trials:
         job = replace(self._job, trials_budget=jobs.find_job(self._database, self._job.id).trials_budget)
-        restored = restore(self._database, job, spare)
-        self._work_out_checks(restored.caps)
-        if not spare:
-            self._monitor.rank_correlation = restored.search.rank_correlation
-        return Trials(self._database, job, self._pipeline, restored, self._checks)
+        return Trials(self._database, job, self._pipeline, self._checks_of(tasks))
 
-    def _decide_merges(self) -> Trials | None:
-        """Gives new trials if the job's tasks may have changed."""
+    def _measure_defaults(self) -> None:
+        measure_defaults(self._trials)
+        if layers := merging.unmeasured_layers(self._database, self._job):
+            measure_defaults(self._trials_of(layers))
+
+    def _decide_merges(self) -> None:
         database, job = self._database, self._job
-        if layers := merging.unmeasured_layers(database, job):
-            measure_defaults(self._trials(layers))
         if self._monitor.out_of_time() or not (offers := merging.untried_merges(database, job)):
-            return None
+            return
         jobs.add_spare_tasks(database, job.id, list(offers))
-        measure_defaults(self._trials(list(offers)))
+        measure_defaults(self._trials_of(list(offers)))
         merging.decide_merges(database, job, offers, self._models, self._maker)
-        return self._trials()
+        self._trials = self._trials_of(jobs.job_tasks(database, job.id))
 
-    def _search(self, trials: Trials) -> None:
-        measure_suggestions(trials)
-        self._forecast_last_phase(trials.job.trials_budget, None)
-        spend_budget(trials, self._monitor)
-        self._forecast_last_phase(trials.search.spent, self._monitor.elapsed_s)
+    def _search(self) -> None:
+        measure_suggestions(self._trials)
+        search = restore(self._database, self._trials.job)
+        self._monitor.rank_correlation = search.rank_correlation
+        self._forecast_last_phase(self._trials.job.trials_budget, None)
+        spend_budget(self._trials, search, self._monitor)
+        self._spent = search.spent
+        self._forecast_last_phase(search.spent, self._monitor.elapsed_s)
         events.log_event(self._database, self._job.id, "note", _FINISHING)
 
     def _forecast_last_phase(self, trials: int, began_s: float | None) -> None:
         forecast = {"takes_s": timing.last_phase_s(trials), "began_s": began_s}
         keep_measurement(self._database, self._job.id, "last_phase", forecast)
 
-    def _contest_kernels(self, trials: Trials) -> dict[Task, Standing]:
-        contest = KernelContest(trials, timing.contest_rounds(trials.search.spent))
+    def _contest_kernels(self) -> None:
+        contest = KernelContest(self._trials, timing.contest_rounds(self._spent))
         self._leave_builders()
-        return contest.run(self._models, self._maker)
+        self._winners = contest.run(self._models, self._maker)
+
+    def _time_whole_model(self, shared: bool = False) -> None:
+        job = self._trials.job
+        time_whole_model(self._database, job, self._pipeline, self._models, self._maker, self._winners, shared)
 
     def _leave_builders(self) -> None:
         """A board may yet join, or come back, so the local builder takes over its admission."""
@@ -189,18 +196,12 @@ class _Run:
 
     @cached_property
     def _maker(self) -> KernelMaker:
-        return KernelMaker(
-            self._database, self._models.source.device, partial(self._pipeline.call_all, builders=self._local)
-        )
+        return KernelMaker(self._database, self._trials.device, partial(self._pipeline.call_all, builders=self._local))
 
     @cached_property
     def _models(self) -> WholeModels:
-        job = self._job
         call_all = partial(self._pipeline.call_all, builders=self._local)
-        on_seeded = partial(events.note_once, self._database, job.id, _SEEDED)
-        models = WholeModels(
-            job_model(self._database, job), job.folder / "final-run", self._pipeline, call_all, on_seeded
-        )
+        models = WholeModels(self._database, self._job, self._pipeline, call_all)
         self._running.callback(models.close)
         return models
 

@@ -93,10 +93,9 @@ def decide_merges(database: Database, job: Job, offers: Offers, models: WholeMod
         stored = task_results(connection, job)
     if not all(stored[task.workload].best for task in now):
         return
-    plan = read_plan(models.source.plan)
+    plan = read_plan(job_plan(database, job))
     merges = (*plan.merges, *(merge for listed in offers.values() for merge in listed))
     plan = replace(plan, merges=merges, merged_on=job.device.key)
-    models.source = replace(models.source, plan=plan.to_json())
 
     def tasks_with(merged: Sequence[Task]) -> list[Task]:
         return plan.taking({task.workload for task in (*now, *merged)}).called(known)
@@ -106,7 +105,8 @@ def decide_merges(database: Database, job: Job, offers: Offers, models: WholeMod
     if working and _fits(job, tasks_with(working)):
         apart, together = (maker.kernels(choose(database, job, tasks).lineup) for tasks in (now, tasks_with(working)))
         try:
-            results = dict(zip(working, contest(models, apart, together, [[task] for task in working]), strict=True))
+            timed = contest(models, plan, apart, together, [[task] for task in working])
+            results = dict(zip(working, timed, strict=True))
         except HostFault:
             raise
         except TunefarmError as error:

@@ -5,29 +5,37 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from tunefarm.compiler.graph.plan import Plan
 from tunefarm.core.arrays import Array, make, mean_error, relative_error
 from tunefarm.core.errors import BoardLost, BoardRefused, HostFault, TunefarmError, Untrusted
 from tunefarm.core.pairs import sample_until
 from tunefarm.core.program import ChosenKernel, SelfTest
+from tunefarm.core.records import Job
 from tunefarm.core.runner import Board, Runner, Turns
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.fleet.admitted_board import AdmittedBoard
-from tunefarm.farm.fleet.board_work import BoardWork, Followup
+from tunefarm.farm.fleet.board_work import BoardWork, Followup, raising
 from tunefarm.farm.tuning import timing
-from tunefarm.farm.tuning.kernels import CallAll
+from tunefarm.farm.tuning.kernels import CallAll, job_model
 from tunefarm.farm.tuning.pipeline import Pipeline
+from tunefarm.store.database import Database
+from tunefarm.store.events import note_once
 
 Kernels = Mapping[Task, ChosenKernel]
 
 _TRIES = 10
 _MEMORY_OVER_BUNDLES = 2
+_SEEDED = (
+    "The job's boards are stock TVM servers, so the whole model is timed and checked there with seeded weights. "
+    "For a check with your own, use the agent or --trust-stock-servers."
+)
 
 
 class WrongOutput(TunefarmError):
@@ -84,10 +92,13 @@ class Pair:
     model_ms: float
     each_call: bool = False
 
+    @cached_property
+    def _inputs(self) -> dict[str, Array]:
+        return {name: make(operand) for name, operand in self.test.inputs.items()}
+
     def sample(self, runner: Runner, number: int) -> Sample:
-        inputs = {name: make(operand) for name, operand in self.test.inputs.items()}
         span_ms = timing.sample_span_ms(self.model_ms)
-        turns = turns_of(runner, self.folders, inputs, span_ms, swapped=number % 2 == 1, each_call=self.each_call)
+        turns = turns_of(runner, self.folders, self._inputs, span_ms, swapped=number % 2 == 1, each_call=self.each_call)
         for one in turns:
             if fault := wrong_output(self.test, one.outputs):
                 raise WrongOutput(f"{fault} on {runner.board.name}")
@@ -95,37 +106,40 @@ class Pair:
 
 
 class WholeModels:
-    """Writes a job's bundles in `folder` as they are needed, and samples them."""
+    """Writes a job's bundles as they are needed, and samples them."""
 
-    def __init__(
-        self, source: calls.JobModel, folder: Path, pipeline: Pipeline, call_all: CallAll, on_seeded: Callable[[], None]
-    ) -> None:
+    def __init__(self, database: Database, job: Job, pipeline: Pipeline, call_all: CallAll) -> None:
         """`call_all` has builders that can read the job's folder."""
-        self.source, self._folder, self._pipeline = source, folder, pipeline
-        self._call_all, self._on_seeded = call_all, on_seeded
+        self._database, self._job, self._pipeline, self._call_all = database, job, pipeline, call_all
+        self._folder = job.folder / "final-run"
+        self._seeded = False
         self._tests: dict[Path, SelfTest] = {}
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def sample(self, models: Sequence[Kernels], enough: Enough, each_call: bool = False) -> list[Sample]:
+    def sample(
+        self, models: Sequence[Kernels], enough: Enough, plan: Plan | None = None, each_call: bool = False
+    ) -> list[Sample]:
         """The weights are seeded from the moment that no board may have the user's."""
         if self._pipeline.has_only_untrusted_boards():
             self._seed()
         try:
-            return self._sample(self.pair(models, each_call), enough)
+            return self._sample(self.pair(models, plan, each_call), enough)
         except Untrusted:
             self._seed()
-            return self._sample(self.pair(models, each_call), enough)
+            return self._sample(self.pair(models, plan, each_call), enough)
 
-    def pair(self, models: Sequence[Kernels], each_call: bool = False) -> Pair:
-        """Only the bundles of the latest pair stay on the disk."""
+    def pair(self, models: Sequence[Kernels], plan: Plan | None = None, each_call: bool = False) -> Pair:
+        """`plan` is in place of the job's stored one. Only the bundles of the latest pair stay on the disk."""
+        source = job_model(self._database, self._job)
+        source = replace(source, plan=plan.to_json() if plan else source.plan, seeded=self._seeded)
         folders = [self._folder / self._name(kernels) for kernels in models]
         for old in set(self._folder.glob("*")) - set(folders):
             shutil.rmtree(old)
             self._tests.pop(old, None)
         new = {folder: kernels for folder, kernels in zip(folders, models, strict=True) if folder not in self._tests}
-        writes = [partial(calls.write_bundle, self.source, kernels, None, folder) for folder, kernels in new.items()]
+        writes = [partial(calls.write_bundle, source, kernels, None, folder) for folder, kernels in new.items()]
         try:
             self._tests.update(zip(new, self._call_all(writes), strict=True))
         except TunefarmError as error:
@@ -137,11 +151,11 @@ class WholeModels:
         return Pair(folders, self._tests[folders[0]], model_ms, each_call)
 
     def _name(self, kernels: Kernels) -> str:
-        return f"{hash((self.source.seeded, *sorted(kernel.code.hash for kernel in kernels.values()))):x}"
+        return f"{hash((self._seeded, *sorted(kernel.code.hash for kernel in kernels.values()))):x}"
 
     def _seed(self) -> None:
-        self.source = replace(self.source, seeded=True)
-        self._on_seeded()
+        self._seeded = True
+        note_once(self._database, self._job.id, _SEEDED)
 
     def _sample(self, pair: Pair, enough: Enough) -> list[Sample]:
         """A sample that a lost link cuts short is taken again, and spends nothing."""
@@ -158,10 +172,6 @@ class WholeModels:
         return sample_until(lambda samples: bool(samples) and enough(samples, sum(took_s[1:])), take)
 
 
-def _fail(error: Exception) -> None:
-    raise error
-
-
 def _take_sample(pair: Pair, taken: list[Sample], took_s: list[float], board: AdmittedBoard) -> Followup:
     try:
         with board.quiet():
@@ -170,7 +180,7 @@ def _take_sample(pair: Pair, taken: list[Sample], took_s: list[float], board: Ad
     except (BoardLost, BoardRefused):
         raise
     except TunefarmError as error:
-        return partial(_fail, error)
+        return raising(error)
     return partial(took_s.append, time.monotonic() - started)
 
 
@@ -179,4 +189,4 @@ def _give_up(board: Board, cause: str) -> Followup:
         f"The whole model takes board {board.name} down each time: {cause} Check its memory and its power supply, "
         "then resume the job. The trials are kept."
     )
-    return partial(_fail, TunefarmError(message))
+    return raising(TunefarmError(message))

@@ -2,17 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.variants.registry import revisions
 from tunefarm.compiler.variants.space import space_for
-from tunefarm.core.device import Device
 from tunefarm.core.records import Job, TrialKind
 from tunefarm.core.tuning import Schedule, Space, Task
-from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes
+from tunefarm.farm.tuning.weights import WeightBound, is_within
 from tunefarm.search.cost_model import Example
 from tunefarm.search.progress import LEADERS, Limits, TaskProgress
 from tunefarm.search.search import Search
@@ -22,17 +20,6 @@ from tunefarm.store.database import Database
 _HINTS = 3
 _BORROWED_TASKS = 40
 _ROWS_PER_BORROWED_TASK = 48
-
-
-@dataclass
-class Restored:
-    search: Search
-    defaults: dict[str, Schedule]
-    caps: dict[Task, int]
-    """The most that each task's weights may take."""
-    defaults_ms: dict[str, float] = field(default_factory=dict)
-    """For each task whose default schedule is verified, by this job or another."""
-    code_hashes: set[str] = field(default_factory=set)
 
 
 def adopt_revisions(database: Database, job: Job) -> Job:
@@ -48,30 +35,27 @@ def adopt_revisions(database: Database, job: Job) -> Job:
     return replace(job, revisions=today)
 
 
-def restore(database: Database, job: Job, tasks: Sequence[Task] = ()) -> Restored:
-    """Of `tasks`, or else of all that the job runs."""
+def restore(database: Database, job: Job) -> Search:
+    """The search of the tasks that the job runs."""
     assert job.device is not None
-    spaces = [(task, space_for(task, job.device)) for task in tasks or jobs.job_tasks(database, job.id)]
-    bound = WeightBound([task for task, _ in spaces], job.device, job.settings.max_weights)
-    plan = bound.defaults()
-    defaults = {task.workload: option.schedule for task, option in plan.items()}
-    jobs.set_defaults(database, job.id, defaults)
+    tasks = jobs.job_tasks(database, job.id)
+    bound = WeightBound(tasks, job.device, job.settings.max_weights)
+    caps = bound.caps(bound.defaults())
     with database.reading() as connection:
         spent = Counter(standings.trials_by_task(connection, job.id))
-    on_spare_tasks = spent.total() - sum(spent[workload] for workload in defaults)
+    on_spare_tasks = spent.total() - sum(spent[task.workload] for task in tasks)
     limits = Limits(job.trials_budget - on_spare_tasks, job.settings.trials_per_task, job.settings.early_stopping)
-    restored = Restored(Search(spaces, limits, job.settings.seed), defaults, bound.caps(plan))
-    search = restored.search
+    search = Search([(task, space_for(task, job.device)) for task in tasks], limits, job.settings.seed)
     for workload, progress in search.tasks.items():
-        progress.allows = partial(_is_within, progress.task, job.device, restored.caps[progress.task])
+        progress.allows = partial(is_within, progress.task, job.device, caps[progress.task])
         progress.hints = _one_of_each_variant(progress.space)
-        _replay(database, job, progress, restored)
+        _replay(database, job, progress)
         # Trials on a device that the job has since left, or of an older revision, were paid for too.
         progress.spent = spent[workload]
         _teach(database, job, search, progress.task, search.model.rows_per_task)
     if job.settings.history:
         _borrow(database, job, search)
-    return restored
+    return search
 
 
 def _one_of_each_variant(space: Space) -> list[Schedule]:
@@ -79,25 +63,18 @@ def _one_of_each_variant(space: Space) -> list[Schedule]:
     return list({one.variant: one for one in reversed(space.starters())}.values())[::-1]
 
 
-def _is_within(task: Task, device: Device, cap_bytes: int, schedule: Schedule) -> bool:
-    return space_for(task, device).applies(schedule) and schedule_bytes(task, schedule, device) <= cap_bytes
-
-
-def _replay(database: Database, job: Job, progress: TaskProgress, restored: Restored) -> None:
+def _replay(database: Database, job: Job, progress: TaskProgress) -> None:
     workload = progress.task.workload
     for past in history.past_trials(database, job, workload):
         own = past.job_id == job.id
         progress.seen.add(past.schedule_hash)
         progress.note(past.latency_ms, f"{past.outcome}: {past.error}", spends=own and past.kind == TrialKind.SEARCH)
         if past.code_hash:
-            restored.code_hashes.add(past.code_hash)
+            progress.code_hashes.add(past.code_hash)
         if own and past.latency_ms and past.predicted_ms:
             progress.forecasts.append((past.predicted_ms, past.latency_ms))
     with database.reading() as connection:
         leaders = standings.leaders(connection, job, workload, LEADERS)
-        default = standings.default(connection, job, workload)
-    if default:
-        restored.defaults_ms[workload] = default.latency_ms
     progress.best_ms = leaders[0].latency_ms if leaders else math.inf
     for leader in leaders:
         if progress.allows(leader.schedule):

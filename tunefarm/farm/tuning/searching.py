@@ -1,41 +1,39 @@
 """The trials of a job: each task's default, the schedules suggested from elsewhere, and the search's own."""
 
-from tunefarm.core.records import Job, TrialKind
+from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.records import Job
 from tunefarm.farm.tuning.monitor import Monitor
 from tunefarm.farm.tuning.trial import Trials
+from tunefarm.farm.tuning.weights import is_within
+from tunefarm.search.search import Search
 from tunefarm.store import events, history, jobs
 from tunefarm.store.database import Database
 from tunefarm.store.results import NOTABLE_GAIN
 from tunefarm.store.status import job_status
-from tunefarm.store.trials import allow_retry
 
 _LOOKS_A_DOUBLING = 20
 
 
 def measure_defaults(trials: Trials) -> None:
     """One that any job has verified is known. One that failed gets a new try whenever the job runs."""
-    restored = trials.restored
-    unknown = [task for task in restored.caps if task.workload not in restored.defaults_ms]
+    unknown = {task: default for task, default in trials.defaults.items() if task not in trials.defaults_ms}
     trials.seat_incumbents(unknown)
-    for task in unknown:
-        default = restored.defaults[task.workload]
-        allow_retry(trials.database, trials.job.id, task.workload, default)
-        trials.start_outside_budget(task, default, TrialKind.DEFAULT)
-    trials.pipeline.drain()
+    trials.measure_given(unknown.items())
 
 
 def measure_suggestions(trials: Trials) -> None:
-    unseen = {}
-    for workload, suggested in history.suggested(trials.database, trials.job.id):
-        if not (progress := trials.search.tasks.get(workload)):
+    """Each as it is and as its task's space adapts it, unless that has had a trial."""
+    database, job, device = trials.database, trials.job, trials.device
+    suggested, unseen = history.suggested(database, job.id), []
+    for task, cap_bytes in trials.caps.items():
+        if not (given := [schedule for workload, schedule in suggested if workload == task.workload]):
             continue
-        for schedule in filter(None, (suggested, progress.space.adapt(suggested))):
-            if schedule.hash not in progress.seen and progress.allows(schedule):
-                unseen[workload, schedule.hash] = progress.task, schedule
-    trials.seat_incumbents({task for task, _ in unseen.values()})
-    for task, schedule in unseen.values():
-        trials.start_outside_budget(task, schedule, TrialKind.RECHECK)
-    trials.pipeline.drain()
+        seen = {past.schedule_hash for past in history.past_trials(database, job, task.workload)}
+        adapted = filter(None, map(space_for(task, device).adapt, given))
+        fresh = {one.hash: one for one in (*given, *adapted) if one.hash not in seen}
+        unseen += [(task, one) for one in fresh.values() if is_within(task, device, cap_bytes, one)]
+    trials.seat_incumbents({task for task, _ in unseen})
+    trials.measure_given(unseen)
 
 
 class _Convergence:
@@ -56,13 +54,12 @@ class _Convergence:
         return self._reached
 
 
-def spend_budget(trials: Trials, monitor: Monitor) -> None:
-    search = trials.search
+def spend_budget(trials: Trials, search: Search, monitor: Monitor) -> None:
     stopped: set[str] = set()
     convergence = _Convergence(trials.database, trials.job)
 
     def feed(room: int) -> int:
-        started = 0 if monitor.out_of_time() or convergence.is_reached(search.spent) else trials.propose(room)
+        started = 0 if monitor.out_of_time() or convergence.is_reached(search.spent) else trials.propose(search, room)
         for workload, progress in search.tasks.items():
             if workload not in stopped and (reason := progress.stop_reason(search.limits)):
                 stopped.add(workload)
@@ -70,5 +67,5 @@ def spend_budget(trials: Trials, monitor: Monitor) -> None:
         return started
 
     if search.spent < search.limits.trials and not monitor.out_of_time():
-        trials.seat_incumbents(trials.restored.caps)
+        trials.seat_incumbents(trials.caps)
     trials.pipeline.drain(feed)

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 
 from tunefarm.compiler.variants.space import space_for
-from tunefarm.core.records import Standing, TrialKind
+from tunefarm.core.records import Standing
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.tuning.trial import Trials
-from tunefarm.farm.tuning.weights import WeightBound, schedule_bytes
+from tunefarm.farm.tuning.weights import schedule_bytes
 from tunefarm.store.events import note_once
 from tunefarm.store.history import own_standing
 from tunefarm.store.measurements import kept_measurement
-from tunefarm.store.trials import allow_retry
 
 _INSTEAD = "So the shared trials are compared with the default schedules, which takes longer."
 
@@ -21,8 +20,7 @@ def _objection(trials: Trials, device_key: str, winners: Mapping[Task, Schedule]
         return "The history is from another device or power mode."
     if not all(space_for(task, device).applies(schedule) for task, schedule in winners.items()):
         return "The history is from a release with other kernels."
-    bound = WeightBound(list(winners), device, trials.job.settings.max_weights)
-    if bound.spare_bytes(schedule_bytes(task, schedule, device) for task, schedule in winners.items()) < 0:
+    if trials.bound.spare_bytes(schedule_bytes(task, schedule, device) for task, schedule in winners.items()) < 0:
         return "The shared winners' weights exceed this job's bound."
     return None
 
@@ -30,12 +28,8 @@ def _objection(trials: Trials, device_key: str, winners: Mapping[Task, Schedule]
 def _verify(trials: Trials, winners: Mapping[Task, Schedule]) -> dict[Task, Standing]:
     """By a trial of the job's own, since another job's may not have had every check, nor kept its code."""
     database, job = trials.database, trials.job
-    for task, schedule in winners.items():
-        if not own_standing(database, job, task.workload, schedule):
-            allow_retry(database, job.id, task.workload, schedule)
-            kind = TrialKind.DEFAULT if schedule == trials.restored.defaults[task.workload] else TrialKind.RECHECK
-            trials.start_outside_budget(task, schedule, kind)
-    trials.pipeline.drain()
+    unverified = {task: one for task, one in winners.items() if not own_standing(database, job, task.workload, one)}
+    trials.measure_given(unverified.items())
     return {task: found for task, one in winners.items() if (found := own_standing(database, job, task.workload, one))}
 
 
@@ -45,7 +39,8 @@ def check_shared_winners(trials: Trials) -> dict[Task, Standing]:
     shared = kept_measurement(database, job.id, "shared_winners")
     if not shared or job.trials_budget:
         return {}
-    winners = {trials.search.tasks[workload].task: Schedule(**one) for workload, one in shared["schedules"].items()}
+    tasks = {task.workload: task for task in trials.caps}
+    winners = {tasks[workload]: Schedule(**one) for workload, one in shared["schedules"].items()}
     if not (objection := _objection(trials, shared["device"], winners)):
         verified = _verify(trials, winners)
         if len(verified) == len(winners):

@@ -4,9 +4,9 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,13 +23,13 @@ from tunefarm.farm.fleet.board_work import BoardWork, Followup
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.choice import DEEPEST, measured_options
 from tunefarm.farm.tuning.pipeline import Pipeline
-from tunefarm.farm.tuning.restore import Restored
 from tunefarm.farm.tuning.verifier import Verifier
-from tunefarm.farm.tuning.weights import weight_bytes
+from tunefarm.farm.tuning.weights import WeightBound, weight_bytes
 from tunefarm.search.proposals import Proposal
-from tunefarm.store import standings
+from tunefarm.search.search import Search
+from tunefarm.store import jobs, standings
 from tunefarm.store.database import Database
-from tunefarm.store.trials import add_trial
+from tunefarm.store.trials import add_trial, allow_retry
 
 _VERDICTS: dict[type[BaseException], Outcome] = {
     Rejected: Outcome.REJECTED,
@@ -50,79 +50,121 @@ class _Incumbent(NamedTuple):
     latency_ms: float
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    """A trial under way. Only one that spends budget has a search, and that search's proposal."""
+
+    task: Task
+    search: Search | None = None
+    proposal: Proposal | None = None
+
+    def is_twin(self, build: Build) -> bool:
+        """Whether the search has already met this code. From now on it has."""
+        if not self.search:
+            return False
+        met = self.search.tasks[self.task.workload].code_hashes
+        known = build.code.hash in met
+        met.add(build.code.hash)
+        return known
+
+    def withdraw(self) -> None:
+        if self.search and self.proposal:
+            self.search.withdraw(self.proposal)
+
+    def observe(self, trial: Trial) -> None:
+        if self.search and self.proposal:
+            failure = f"{trial.outcome}: {trial.error}"
+            self.search.observe(self.proposal, trial.latency_ms, failure, resources=trial.resources)
+
+
 def _samples(runs: Iterable[Measurement]) -> list[float]:
     return [-math.log(ratio) for run in runs for ratio in run.ratios]
 
 
-class Trials:
-    """`_measure` and `_give_up` run in a board's thread. All else runs in the job's, which alone touches the search."""
+def time_candidate(
+    measure: Callable[[MeasureRequest], Measurement], request: MeasureRequest
+) -> tuple[list[Measurement], list[float]]:
+    """As many runs as it takes to judge a candidate, and their samples against the request's incumbent, if any."""
 
-    def __init__(
-        self, database: Database, job: Job, pipeline: Pipeline, restored: Restored, checks: Mapping[str, Checks]
-    ) -> None:
+    def enough(runs: list[Measurement]) -> bool:
+        if not runs:
+            return False
+        cannot_win = not request.incumbent or runs[-1].outcome != Outcome.OK
+        return cannot_win or timing.enough_of_candidate(_samples(runs), len(runs))
+
+    runs = sample_until(enough, lambda: [measure(request)])
+    return runs, _samples(runs)
+
+
+class Trials:
+    """The trials of some of a job's tasks. Only `_measure` and `_give_up` run in a board's thread."""
+
+    def __init__(self, database: Database, job: Job, pipeline: Pipeline, checks: Mapping[Task, Checks]) -> None:
         assert job.device is not None
         self.database, self.job, self.device, self.pipeline = database, job, job.device, pipeline
-        self.restored, self.search, self._checks = restored, restored.search, checks
+        self.bound = WeightBound(list(checks), job.device, job.settings.max_weights)
+        plan = self.bound.defaults()
+        self.caps = self.bound.caps(plan)
+        self.defaults = {task: option.schedule for task, option in plan.items()}
+        jobs.set_defaults(database, job.id, {task.workload: one for task, one in self.defaults.items()})
+        with database.reading() as connection:
+            verified = {task: standings.default(connection, job, task.workload) for task in checks}
+        self.defaults_ms = {task: one.latency_ms for task, one in verified.items() if one}
+        self._checks = checks
         self._lost_builds = 0
-        self._model_bytes = sum(weight_bytes(progress.task, {}) for progress in self.search.tasks.values())
-        self._incumbents: dict[str, _Incumbent] = {}
+        self._model_bytes = sum(weight_bytes(task, {}) for task in checks)
+        self._incumbents: dict[Task, _Incumbent] = {}
         self.verifier = Verifier(database, job, pipeline, checks, self._timeout_s)
 
     def seat_incumbents(self, tasks: Iterable[Task]) -> None:
         """For tasks that are about to have trials: the leader from the history, once it has run here."""
         leaders = {}
-        for task in (task for task in tasks if task.workload not in self._incumbents):
+        for task in (task for task in tasks if task not in self._incumbents):
             with self.database.reading() as connection:
                 ranked = standings.leaders(connection, self.job, task.workload, DEEPEST)
             options = measured_options(self.database, self.device, task, ranked)
-            within = (one.standing for one in options if one.size_bytes <= self.restored.caps[task])
+            within = (one.standing for one in options if one.size_bytes <= self.caps[task])
             if leader := next(within, None):
                 leaders[task] = leader
         builds = self.verifier.verify(leaders.items())
         for task, leader in leaders.items():
             if leader.trial_id in builds:
-                self._incumbents[task.workload] = _Incumbent(builds[leader.trial_id], leader.latency_ms)
+                self._incumbents[task] = _Incumbent(builds[leader.trial_id], leader.latency_ms)
 
-    # 1. The search proposes schedules.
+    # 1. The search proposes schedules, or they are given.
 
-    def propose(self, count: int) -> int:
+    def propose(self, search: Search, count: int) -> int:
         started = time.monotonic()
-        proposals = self.search.propose(count)
+        proposals = search.propose(count)
         spent_s = time.monotonic() - started
-        for proposal in proposals:
-            self._start(proposal, TrialKind.SEARCH, {"propose": spent_s / len(proposals)})
+        for one in proposals:
+            trial = Trial(self.job.id, one.task.workload, TrialKind.SEARCH, one.schedule, Outcome.OK)
+            trial = replace(trial, predicted_ms=one.predicted_ms, phases_s={"propose": spent_s / len(proposals)})
+            self._start(_Candidate(one.task, search, one), trial)
         return len(proposals)
 
-    def start_outside_budget(self, task: Task, schedule: Schedule, kind: TrialKind) -> None:
-        progress = self.search.tasks[task.workload]
-        progress.seen.add(schedule.hash)
-        self._start(Proposal(task, schedule, progress.space.features(schedule)), kind, {})
+    def measure_given(self, schedules: Iterable[tuple[Task, Schedule]]) -> None:
+        """Outside the budget, and even if they have failed before. A search finds the results in the store."""
+        for task, schedule in schedules:
+            allow_retry(self.database, self.job.id, task.workload, schedule)
+            kind = TrialKind.DEFAULT if schedule == self.defaults[task] else TrialKind.RECHECK
+            self._start(_Candidate(task), Trial(self.job.id, task.workload, kind, schedule, Outcome.OK))
+        self.pipeline.drain()
 
     # 2. A builder compiles each.
 
-    def _start(self, proposal: Proposal, kind: TrialKind, phases_s: Mapping[str, float]) -> None:
-        task, schedule = proposal.task, proposal.schedule
-        trial = Trial(
-            self.job.id,
-            task.workload,
-            kind,
-            schedule,
-            Outcome.OK,
-            predicted_ms=proposal.predicted_ms,
-            phases_s=phases_s,
-        )
-        call = partial(calls.build_candidate, task, schedule, self.device)
-        self.pipeline.build(call, partial(self._built, proposal, trial))
+    def _start(self, candidate: _Candidate, trial: Trial) -> None:
+        call = partial(calls.build_candidate, candidate.task, trial.schedule, self.device)
+        self.pipeline.build(call, partial(self._built, candidate, trial))
 
-    def _built(self, proposal: Proposal, trial: Trial, future: Future[Build]) -> None:
+    def _built(self, candidate: _Candidate, trial: Trial, future: Future[Build]) -> None:
         if error := future.exception():
-            self._not_built(proposal, trial, error)
+            self._not_built(candidate, trial, error)
             return
         build, self._lost_builds = future.result(), 0
-        if trial.kind == TrialKind.SEARCH and build.code.hash in self.restored.code_hashes:
-            self.search.withdraw(proposal)
+        if candidate.is_twin(build):
+            candidate.withdraw()
             return
-        self.restored.code_hashes.add(build.code.hash)
         trial = replace(
             trial,
             variant_hash=build.variant_hash,
@@ -131,37 +173,28 @@ class Trials:
             resources=build.code.resources,
             phases_s={**trial.phases_s, **build.phases_s},
         )
-        measure, give_up = partial(self._measure, proposal, trial, build), partial(self._give_up, proposal, trial)
-        self.pipeline.measure(BoardWork(measure, give_up, _MOST_RUNS * self._timeout_s(proposal.task), _TRIES))
+        measure, give_up = partial(self._measure, candidate, trial, build), partial(self._give_up, candidate, trial)
+        self.pipeline.measure(BoardWork(measure, give_up, _MOST_RUNS * self._timeout_s(candidate.task), _TRIES))
 
-    def _not_built(self, proposal: Proposal, trial: Trial, error: BaseException) -> None:
+    def _not_built(self, candidate: _Candidate, trial: Trial, error: BaseException) -> None:
         """Raises what is the host's fault, which pauses the job."""
         if outcome := _VERDICTS.get(type(error)):
-            self._store(proposal, replace(trial, outcome=outcome, error=str(error)))()
+            self._store(candidate, replace(trial, outcome=outcome, error=str(error)))()
             return
         # A crash may be either's fault. Passing over one candidate keeps it from pausing the job at every resume.
         self._lost_builds += 1
         if not isinstance(error, BuilderCrashed | BuilderStarved) or self._lost_builds >= _LOST_BUILDS_IN_A_ROW:
             raise error
-        self.verifier.note(proposal.task, f"a candidate was passed over, and nothing is held against it. {error}")
-        if trial.kind == TrialKind.SEARCH:
-            self.search.withdraw(proposal)
+        self.verifier.note(candidate.task, f"a candidate was passed over, and nothing is held against it. {error}")
+        candidate.withdraw()
 
     # 3. A board checks it, and times it beside the incumbent. One that would lead is checked on the flat input too.
 
-    def _measure(self, proposal: Proposal, trial: Trial, build: Build, board: AdmittedBoard) -> Followup:
-        task, incumbent = proposal.task, self._incumbents.get(trial.workload)
+    def _measure(self, candidate: _Candidate, trial: Trial, build: Build, board: AdmittedBoard) -> Followup:
+        task, incumbent = candidate.task, self._incumbents.get(candidate.task)
         request = replace(self._request(task, build), incumbent=incumbent and self._request(task, incumbent.build))
-
-        def enough(runs: list[Measurement]) -> bool:
-            if not runs:
-                return False
-            return (
-                not incumbent or runs[-1].outcome != Outcome.OK or timing.enough_of_candidate(_samples(runs), len(runs))
-            )
-
-        runs = sample_until(enough, lambda: [board.measure_confirmed(request)])
-        last, samples = runs[-1], _samples(runs)
+        runs, samples = time_candidate(board.measure_confirmed, request)
+        last = runs[-1]
         leads = last.outcome == Outcome.OK and (not incumbent or verdict(samples) == Verdict.WINS)
         if leads and (failure := self.verifier.flat_failure(task, build, board)):
             last, leads = failure, False
@@ -177,42 +210,41 @@ class Trials:
             phases_s={**trial.phases_s, **phases_s},
         )
         if last.outcome != Outcome.OK:
-            return self._store(proposal, trial)
+            return self._store(candidate, trial)
         samples_ms = [sample for run in runs for sample in run.samples_ms]
         median_ms = statistics.median(samples_ms)
         latency_ms = incumbent.latency_ms / gain_of(samples).ratio if incumbent and samples else median_ms
         trial = replace(
             trial, latency_ms=latency_ms, samples_ms=samples_ms, drift=median_ms / latency_ms, beaten=not leads
         )
-        return self._store(proposal, trial, build)
+        return self._store(candidate, trial, build)
 
     def _request(self, task: Task, build: Build) -> MeasureRequest:
         how = Timing(self.job.settings.repeats, self.job.settings.min_sample_ms)
-        request = self._checks[task.workload].varied.request(build, how, self._timeout_s(task))
+        request = self._checks[task].varied.request(build, how, self._timeout_s(task))
         weights = [position for position, argument in enumerate(definition_of(task).inputs) if argument.weight]
         return replace(request, reuse_bytes=dict.fromkeys(weights, self._model_bytes))
 
     def _timeout_s(self, task: Task) -> float:
-        return timing.timeout_s(self.job.settings, self.restored.defaults_ms.get(task.workload))
+        return timing.timeout_s(self.job.settings, self.defaults_ms.get(task))
 
-    def _give_up(self, proposal: Proposal, trial: Trial, board: Board, cause: str) -> Followup:
+    def _give_up(self, candidate: _Candidate, trial: Trial, board: Board, cause: str) -> Followup:
         error = f"It took a board that had just run other work down {_TRIES} times. The last time: {cause}"
-        return self._store(proposal, replace(trial, outcome=Outcome.BOARD_CRASH, error=error, board=board.identity))
+        return self._store(candidate, replace(trial, outcome=Outcome.BOARD_CRASH, error=error, board=board.identity))
 
     # 4. The row is committed, and then the search learns from it.
 
-    def _store(self, proposal: Proposal, trial: Trial, build: Build | None = None) -> Followup:
+    def _store(self, candidate: _Candidate, trial: Trial, build: Build | None = None) -> Followup:
         """`build` is for a trial that went well. The code of one that leads is kept."""
         trial_id = add_trial(self.database, trial, self.device, build.code if build and not trial.beaten else None)
-        return partial(self._learn, proposal, replace(trial, id=trial_id), build)
+        return partial(self._learn, candidate, replace(trial, id=trial_id), build)
 
-    def _learn(self, proposal: Proposal, trial: Trial, build: Build | None) -> None:
+    def _learn(self, candidate: _Candidate, trial: Trial, build: Build | None) -> None:
         if build and trial.latency_ms:
             self.verifier.remember(trial, build)
-            incumbent = self._incumbents.get(trial.workload)
+            incumbent = self._incumbents.get(candidate.task)
             if not trial.beaten and (not incumbent or trial.latency_ms < incumbent.latency_ms):
-                self._incumbents[trial.workload] = _Incumbent(build, trial.latency_ms)
+                self._incumbents[candidate.task] = _Incumbent(build, trial.latency_ms)
             if trial.kind == TrialKind.DEFAULT:
-                self.restored.defaults_ms[trial.workload] = trial.latency_ms
-        failure = f"{trial.outcome}: {trial.error}"
-        self.search.observe(proposal, trial.latency_ms, failure, trial.kind == TrialKind.SEARCH, trial.resources)
+                self.defaults_ms[candidate.task] = trial.latency_ms
+        candidate.observe(trial)

@@ -30,7 +30,7 @@ class Verifier:
         database: Database,
         job: Job,
         pipeline: Pipeline,
-        checks: Mapping[str, Checks],
+        checks: Mapping[Task, Checks],
         timeout_s: Callable[[Task], float],
     ) -> None:
         assert job.device is not None
@@ -47,7 +47,7 @@ class Verifier:
             del fastest[max(fastest, key=lambda trial_id: fastest[trial_id][0])]
 
     def flat_failure(self, task: Task, build: Build, board: AdmittedBoard) -> Measurement | None:
-        request = self._checks[task.workload].flat.request(build, UNTIMED, self._timeout_s(task))
+        request = self._checks[task].flat.request(build, UNTIMED, self._timeout_s(task))
         result = board.measure_confirmed(request)
         if result.outcome == Outcome.OK:
             return None
@@ -79,7 +79,7 @@ class Verifier:
 
     def _send(self, task: Task, trial_id: int, passed: dict[int, Build], build: Build) -> None:
         def check(board: AdmittedBoard) -> Followup:
-            request = self._checks[task.workload].varied.request(build, UNTIMED, self._timeout_s(task))
+            request = self._checks[task].varied.request(build, UNTIMED, self._timeout_s(task))
             result = board.measure_confirmed(request)
             failure = self.flat_failure(task, build, board) if result.outcome == Outcome.OK else result
             if not failure:

@@ -39,6 +39,11 @@ def schedule_bytes(task: Task, schedule: Schedule, device: Device) -> int:
     return weight_bytes(task, {}) + task.calls * added * definition_of(task).weight_format.bytes
 
 
+def is_within(task: Task, device: Device, cap_bytes: int, schedule: Schedule) -> bool:
+    """Whether the schedule applies, and its weights fit the task's cap."""
+    return space_for(task, device).applies(schedule) and schedule_bytes(task, schedule, device) <= cap_bytes
+
+
 def _index_bytes(tasks: Iterable[Task]) -> int:
     return _ENTRY_BYTES * sum(task.calls * one.weight for task in tasks for one in definition_of(task).inputs)
 
