@@ -90,6 +90,16 @@ class Window:
         return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     @property
+    def pads(self) -> list[int]:
+        """As ONNX states them. After the image there is as much as before it, if that gives the same output."""
+        after = []
+        for axis in (0, 1):
+            needed = self.reach(axis, self.output[axis]) - self.image[axis] - self.pad[axis]
+            usual = needed <= self.pad[axis] < needed + self.stride[axis]
+            after.append(self.pad[axis] if usual else max(needed, 0))
+        return [*self.pad, *after]
+
+    @property
     def padded(self) -> bool:
         return any(self.pad[axis] or self.reach(axis, self.output[axis]) > self.image[axis] for axis in (0, 1))
 

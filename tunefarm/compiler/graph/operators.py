@@ -195,17 +195,26 @@ def _upsampled(node: Node, network: Network) -> Piece | None:
     return Piece(node.inputs[0], 0, before[1], (after[2] // before[2], after[3] // before[3]))
 
 
-def _sliced(node: Node, network: Network) -> Piece | None:
+def slices_of(node: Node, network: Network) -> list[slice] | None:
+    """What a Slice takes along each axis; None if that is computed."""
     if not _rest_is_constant(node, network):
         return None
-    source, starts, ends, axes, steps = (*node.inputs, "", "")[:5]
-    before, after = network.shape(source), network.shape(node.outputs[0])
-    if (before[0], *before[2:]) != (after[0], *after[2:]) or (steps and any(network.constants[steps] != 1)):
+    settings = (*node.inputs, "", "")[1:5]
+    starts, ends, axes, steps = (network.constants[name].tolist() if name else [] for name in settings)
+    found = [slice(None)] * len(network.shape(node.inputs[0]))
+    for at, axis in enumerate(axes or range(len(starts))):
+        found[axis] = slice(starts[at], ends[at], steps[at] if steps else 1)
+    return found
+
+
+def _sliced(node: Node, network: Network) -> Piece | None:
+    cuts = slices_of(node, network)
+    if cuts is None or any(cut.step not in (None, 1) for cut in cuts):
         return None
-    starts_at, ends_at = network.constants[starts].tolist(), network.constants[ends].tolist()
-    named = network.constants[axes].tolist() if axes else range(len(starts_at))
-    bounds = {axis % 4: slice(start, end) for axis, start, end in zip(named, starts_at, ends_at, strict=True)}
-    return Piece(source, bounds.get(1, slice(None)).indices(before[1])[0], after[1])
+    before, after = network.shape(node.inputs[0]), network.shape(node.outputs[0])
+    if (before[0], *before[2:]) != (after[0], *after[2:]):
+        return None
+    return Piece(node.inputs[0], cuts[1].indices(before[1])[0], after[1])
 
 
 def _rest_is_constant(node: Node, network: Network) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunefarm.compiler.graph.definition import Conv, Node
+from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.graph.integers import INTEGER_CONV, INTEGER_MATMUL
 from tunefarm.compiler.int8.calibration import Calibration
 from tunefarm.compiler.int8.structure import Structure, by_filter
@@ -108,20 +108,9 @@ class _Rewrite:
         inputs = [_codes(conv.source), weights]
         if conv.matrix:
             return writer.add(INTEGER_MATMUL, inputs, name + _SUMS, shape, name)
-        pads = _pads(conv)
+        pads = conv.window.pads
         if any(pads):
             zero = np.rint(self._calibration.grids[conv.source].zero)
             inputs.append(writer.per_channel(f"{name}.padding", zero, self._network.shape(conv.source)))
         window = {"dilations": list(conv.window.dilation), "pads": pads, "strides": list(conv.window.stride)}
         return writer.add(INTEGER_CONV, inputs, name + _SUMS, shape, name, group=conv.groups, **window)
-
-
-def _pads(conv: Conv) -> list[int]:
-    """After the image there is as much padding as before it, if that gives the same size."""
-    window = conv.window
-    after = []
-    for axis in (0, 1):
-        needed = window.reach(axis, window.output[axis]) - window.image[axis] - window.pad[axis]
-        usual = needed <= window.pad[axis] < needed + window.stride[axis]
-        after.append(window.pad[axis] if usual else max(needed, 0))
-    return [*window.pad, *after]

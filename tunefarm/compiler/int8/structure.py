@@ -10,8 +10,9 @@ import numpy as np
 from tunefarm.compiler.graph.definition import Conv, Node, Pool
 from tunefarm.compiler.graph.fusion import Fuser
 from tunefarm.compiler.graph.network import PRODUCTS, Network
-from tunefarm.compiler.graph.operators import RESHAPES, only_moves
+from tunefarm.compiler.graph.operators import RESHAPES, only_moves, slices_of
 from tunefarm.compiler.graph.storage import from_softmax
+from tunefarm.compiler.int8.focus import fold_focus
 from tunefarm.compiler.int8.writer import along
 from tunefarm.core.arrays import Array
 from tunefarm.core.model import Model
@@ -44,7 +45,9 @@ class Structure:
     """A layer's name is that of its product's result."""
 
     def __init__(self, model: Model) -> None:
+        self.picture = model.ends.picture
         self.network = network = Network(model.onnx, widen=False)
+        fold_focus(network)
         fuser = Fuser(network)
         self._operators = fuser.operators
         self._groups = {index: group for group in fuser.groups() for index in group.members}
@@ -156,20 +159,11 @@ class Structure:
             return None
         channels = np.arange(sum(map(self.channels, sources)))
         if node.op == "Slice":
-            if not all(name in network.constants for name in node.inputs[1:] if name):
+            if not (cuts := slices_of(node, network)):
                 return None
-            channels = channels[self._channel_slice(node)]
+            channels = channels[cuts[1]]
         extrapolates = node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
         return None if extrapolates or len(channels) != self.channels(result) else Move((index,), sources, channels)
-
-    def _channel_slice(self, node: Node) -> slice:
-        constants = self.network.constants
-        starts, ends, axes, steps = (constants[name].tolist() if name else None for name in (*node.inputs, "", "")[1:5])
-        assert starts is not None and ends is not None
-        for at, axis in enumerate(axes or range(len(starts))):
-            if axis % 4 == 1:
-                return slice(starts[at], ends[at], steps[at] if steps else 1)
-        return slice(None)
 
     def _rearranging(self, first: int) -> Move | None:
         """A run of reshapes and transposes, such as a flatten or a shuffle, if no channel is then a mix of several."""
