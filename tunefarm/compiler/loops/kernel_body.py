@@ -94,12 +94,16 @@ class KernelBody:
         place = batch, pixel, channel
         return self._stepped(Steps(self.definition.result, self.definition.steps), self._biased(value, place), place)
 
-    def _biased(self, value: Expr, place: Place) -> Expr:
+    @property
+    def bias(self) -> Image | None:
         operator = self.definition.operator
         if not (isinstance(operator, Conv) and operator.bias):
-            return value
+            return None
         shape = None if operator.matrix else (operator.filters, 1, 1)
-        return value + self._view(self.definition.argument(operator.bias), shape).at(*place)
+        return self._view(self.definition.argument(operator.bias), shape)
+
+    def _biased(self, value: Expr, place: Place) -> Expr:
+        return value + bias.at(*place) if (bias := self.bias) else value
 
     def _stepped(self, steps: Steps, value: Expr, place: Place) -> Expr:
         if not steps.nodes:

@@ -156,7 +156,10 @@ class Nest:
         return buffer
 
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
-        value = format_of(buffer).narrow(value)
+        self.put(buffer, index, format_of(buffer).narrow(value))
+
+    def put(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        """Stores what already has the buffer's type."""
         self._bodies[-1].append(tirx.BufferStore(buffer, value, list(index) if isinstance(index, tuple) else [index]))
 
     def do(self, call: Expr) -> None:

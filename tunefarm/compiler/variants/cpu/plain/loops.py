@@ -1,22 +1,28 @@
 """Copies and generic tasks on a CPU, with their outer loops shared among threads."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tunefarm.compiler.graph.definition import Join, Piece
 from tunefarm.compiler.graph.sizes import SHORTEST_VECTOR_LOOP
 from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.generic import extent, generic_function, inlined_blocks
 from tunefarm.compiler.loops.join import copy_element, placed
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
+from tunefarm.compiler.loops.kernel_body import KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Expr, spread
+from tunefarm.compiler.variants.cpu.finish import Patch, patch_values, write_patch
+from tunefarm.compiler.variants.cpu.machine import power_of_two_within
+from tunefarm.compiler.variants.cpu.packing import PACKED_REGISTERS
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
 from tunefarm.compiler.variants.cpu.register_tile import sharing
 from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.target.limits import ceil_div
 
 _FUNCTIONS: dict[str, Callable[[Expr, transcendental.Let], Expr]] = {
     "tirx.erf": transcendental.erf,
@@ -27,6 +33,8 @@ _FUNCTIONS: dict[str, Callable[[Expr, transcendental.Let], Expr]] = {
 
 
 def copy_kernel(choices: Copy, knobs: Knobs) -> Kernel:
+    if choices.on_codes:
+        return _copy_codes(choices, knobs)
     body, join = KernelBody(choices.definition, choices.device), choices.operator
     nest, (batches, _, height, width) = body.nest, body.definition.outputs[0].shape
     lanes = choices.machine.unit.lanes
@@ -43,6 +51,43 @@ def copy_kernel(choices: Copy, knobs: Knobs) -> Kernel:
                     for x, _ in spread(nest, width, lanes, "serial"):
                         copy_element(body, piece, first, (batch, y, x, channel))
     return body.kernel()
+
+
+def _copy_codes(choices: Copy, knobs: Knobs) -> Kernel:
+    body = KernelBody(choices.definition, choices.device)
+    batches, _, height, _ = body.definition.outputs[0].shape
+    with body.nest.loop(batches * height, sharing(knobs)) as job:
+        batch, y = unravel(job, batches, height)
+        copy_row_of_codes(body, choices.operator, batch, y)
+    return body.kernel()
+
+
+def copy_row_of_codes(body: KernelBody, join: Join, batch: Expr, y: Expr) -> None:
+    """For a task that reads or writes codes. A patch that would pass the end overlaps its neighbour."""
+    nest, width = body.nest, body.definition.outputs[0].shape[3]
+    for piece, first in placed(join):
+        source, (down, across) = body.image(piece.source), piece.scale
+        planar = source.channel_step > 1
+        pixels, channels = _patch_shape(body, piece, planar)
+        with (
+            nest.loop(ceil_div(width // across, pixels)) as run,
+            nest.loop(ceil_div(piece.channels, channels)) as group,
+            nest.unrolled(across) as repeat,
+        ):
+            x, channel = moved_back(run, pixels, width // across), moved_back(group, channels, piece.channels)
+            read = Patch((batch, y // down * (width // across) + x, piece.first + channel), pixels, channels, planar)
+            written = replace(read, corner=(batch, y * width + x * across + repeat, first + channel))
+            write_patch(body, written, read.load(source))
+
+
+def _patch_shape(body: KernelBody, piece: Piece, planar: bool) -> tuple[int, int]:
+    """Its pixels and channels. A picture's few channels go together, so that one shuffle of bytes interleaves them."""
+    most, width = patch_values(body), body.definition.outputs[0].shape[3]
+    pixels = power_of_two_within(width) if piece.scale[1] == 1 else 1
+    if planar and piece.channels <= PACKED_REGISTERS:
+        return min(pixels, most), piece.channels
+    channels = min(power_of_two_within(piece.channels), PACKED_REGISTERS if planar else most)
+    return min(pixels, most // channels), channels
 
 
 def generic_kernel(choices: Generic, knobs: Knobs) -> Kernel:

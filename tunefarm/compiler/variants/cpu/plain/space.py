@@ -7,15 +7,21 @@ from tunefarm.compiler.graph.describe import count_flops
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES, SHORTEST_VECTOR_LOOP
 from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, OnCpu
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
+from tunefarm.core.precision import INT8
 
 
 def _estimate(task: "Copy | Generic", jobs: int, knobs: Knobs, work_cycles: float = 0) -> Traits:
-    moved = sum(argument.size for argument in (*task.definition.inputs, *task.definition.outputs))
-    cycles = 50 + moved * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE + work_cycles
+    arguments = (*task.definition.inputs, *task.definition.outputs)
+    moved = sum(each.size * (INT8.bytes if each.format == INT8 else FLOAT_BYTES) for each in arguments)
+    cycles = 50 + moved / OUTER_BYTES_PER_CYCLE + work_cycles
     return task.machine.shared_out(cycles, jobs, knobs["parallel"])
 
 
 class Copy(OnCpu[Join]):
+    @property
+    def on_codes(self) -> bool:
+        return any(each.format == INT8 for each in (*self.definition.inputs, *self.definition.outputs))
+
     @property
     def _jobs(self) -> int:
         batch, _, height, _ = self.definition.outputs[0].shape

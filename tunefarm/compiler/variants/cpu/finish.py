@@ -1,0 +1,120 @@
+"""From a quantised task's sums to what it stores, on a CPU, several registers at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from tvm import tirx
+
+from tunefarm.compiler.loops.kernel_body import Image, KernelBody, Place
+from tunefarm.compiler.loops.nest import Expr, Nest, number
+from tunefarm.compiler.loops.vectors import (
+    converted,
+    element_of,
+    held,
+    in_powers_of_two,
+    joined,
+    picked,
+    ramp,
+    reinterpreted,
+)
+from tunefarm.compiler.variants.cpu.folded_steps import FoldedSteps, Linear, repeated
+from tunefarm.compiler.variants.cpu.packing import PACKED_REGISTERS
+from tunefarm.target.limits import vector_unit
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Adjacent pixels and channels whose values make one vector."""
+
+    corner: Place
+    pixels: int
+    channels: int
+    planar: bool = False
+    """The vector has all of a channel's values together, and not all of a pixel's."""
+
+    @cached_property
+    def cells(self) -> list[tuple[int, int]]:
+        """The pixel and the channel of each lane."""
+        cells = [(pixel, channel) for pixel in range(self.pixels) for channel in range(self.channels)]
+        return sorted(cells, key=lambda cell: cell[::-1]) if self.planar else cells
+
+    def _runs(self, image: Image) -> tuple[list[Expr], list[int]]:
+        """The indices of each run of its values that lie together in the image, and each lane's place among them."""
+        offsets = [pixel * image.pixel_step + channel * image.channel_step for pixel, channel in self.cells]
+        places = {offset: place for place, offset in enumerate(sorted(set(offsets)))}
+        starts = [offset for offset in places if offset - 1 not in places]
+        first, length = image.index(*self.corner), len(places) // len(starts)
+        return [ramp(first + start, length) for start in starts], [places[offset] for offset in offsets]
+
+    def load(self, image: Image) -> Expr:
+        runs, places = self._runs(image)
+        return picked([image.buffer[run] for run in runs], places)
+
+    def store(self, nest: Nest, image: Image, vector: Expr) -> None:
+        runs, places = self._runs(image)
+        lanes = sorted(range(len(places)), key=places.__getitem__)
+        vector, length = held(nest, vector), len(lanes) // len(runs)
+        for at, run in enumerate(runs):
+            nest.put(image.buffer, run, picked([vector], lanes[at * length : (at + 1) * length]))
+
+
+def patch_values(body: KernelBody) -> int:
+    """How many results should be finished together."""
+    return vector_unit(body.device.cpu).lanes * PACKED_REGISTERS
+
+
+def write_sums(body: KernelBody, sums: Callable[[Expr, Expr], Expr], shape: tuple[int, int], corner: Place) -> None:
+    """Finishes and stores a tile of so many pixels and channels. `sums` takes a pixel of it and a vector of columns."""
+    pixels, channels = shape
+    most = patch_values(body)
+    for column, width in _pieces(body.nest, channels, most):
+        for pixel, height in _pieces(body.nest, pixels, most // width):
+            patch = Patch((corner[0], corner[1] + pixel, corner[2] + column), height, width)
+            write_patch(body, patch, joined([sums(pixel + row, ramp(column, width)) for row in range(height)]))
+
+
+def _pieces(nest: Nest, count: int, most: int) -> Iterator[tuple[Expr, int]]:
+    """Opens loops over `range(count)`. Gives the first place and the size of a piece."""
+    for first, size, times in in_powers_of_two(count, most):
+        with nest.unrolled(times) as piece:
+            yield first + piece * size, size
+
+
+def write_patch(body: KernelBody, patch: Patch, results: Expr) -> None:
+    """Takes the operator's results, in any type, through the steps.
+
+    The output may hold codes in a form that a product reads: as int16, or as uint8 with 128 added.
+    """
+    definition, stored = body.definition, str(body.output.buffer.dtype)
+    if not (definition.steps or body.bias) and element_of(results) == stored:
+        patch.store(body.nest, body.output, results)
+        return
+    steps = FoldedSteps(body, partial(repeated, channels=[channel for _, channel in patch.cells]))
+    value = Linear.of(converted(results, "float32"))
+    if bias := body.bias:
+        value = value.added(_operand(bias, patch))
+    value = steps.run({**_operands(body, patch), definition.result: value})
+    if stored.startswith("float"):
+        vector = converted(steps.floats(value), stored)
+    elif stored == "uint8":
+        vector = reinterpreted(steps.codes(value, "int8"), stored) ^ tirx.const(128, stored)
+    else:
+        vector = steps.codes(value, stored)
+    patch.store(body.nest, body.output, vector)
+
+
+def _operands(body: KernelBody, patch: Patch) -> dict[str, Linear]:
+    """What the steps read beside the operator's result."""
+    definition = body.definition
+    read = {name for step in definition.steps for name in step.inputs} - {definition.result}
+    values = {each.name: Linear(offset=number(each.values[0])) for each in definition.constants if each.name in read}
+    return values | {
+        each.name: _operand(body.image(each.name), patch) for each in definition.inputs if each.name in read
+    }
+
+
+def _operand(image: Image, patch: Patch) -> Linear:
+    if image.pixel_step:
+        return Linear.of(converted(patch.load(image), "float32"))
+    return Linear(offset=converted(Patch(patch.corner, 1, patch.channels).load(image), "float32"))
