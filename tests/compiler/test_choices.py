@@ -5,7 +5,6 @@ import numpy as np
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.reference import selftest_of
-from tunefarm.compiler.rounding.choices import quantisation_note
 from tunefarm.core.arrays import mean_error
 from tunefarm.device.onboard import tensors
 from tunefarm.farm.tuning.pairing import wrong_output
@@ -22,8 +21,6 @@ def test_a_flipped_step_passes_in_a_quantised_model_and_a_wrong_layer_does_not()
     flipped.flat[7] += 0.02
     assert wrong_output(test, {**test.outputs, stepped: flipped}) is None
     assert stepped in wrong_output(test, {**test.outputs, stepped: flipped * 1.02})
-    assert "gains no speed" in quantisation_note(Network(model.onnx))
-    assert quantisation_note(Network(g.model(plain).onnx)) is None
 
 
 def test_near_ties_may_swap_the_rows_of_a_ranking():

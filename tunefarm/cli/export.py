@@ -12,6 +12,7 @@ from tunefarm.cli.farms import Server, open_farm
 from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.models import download_progress
 from tunefarm.cli.options import JobName, Json, Results
+from tunefarm.cli.progress import showing_steps
 from tunefarm.cli.text import milliseconds, plain, print_json, print_table, ratio, say
 from tunefarm.core.errors import InputError
 
@@ -74,8 +75,8 @@ def export(
     with tempfile.TemporaryDirectory() as scratch:
         # Absolute, since an export into the working directory replaces that directory.
         folder = Path(scratch, "bundle") if only_packed else output.absolute()
-        with open_farm(results, server, "read") as farm, download_progress() as progress:
-            warnings = farm.export(job, folder, options, progress)
+        with open_farm(results, server, "read") as farm, download_progress() as progress, showing_steps() as steps:
+            warnings = farm.export(job, folder, options, progress, steps)
         graph = read_graph(folder)
         weights_bytes = (folder / PARAMS).stat().st_size
         if packed:

@@ -10,6 +10,7 @@ from tunefarm.cli.flags import Given, flags_of, option
 from tunefarm.cli.foreground import accept_ctrl_c, attend, last_event
 from tunefarm.cli.models import download_progress
 from tunefarm.cli.options import JobName, Results
+from tunefarm.cli.progress import showing_steps
 from tunefarm.cli.text import milliseconds, plain, say, write_file
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.flags import KEY, Flag
@@ -29,7 +30,7 @@ _NEW_JOB = flags_of(
     "server_address",
     "trust_stock_servers",
     weights=_WEIGHTS,
-    samples=Flag("FOLDER", "As for submit, in float16."),
+    samples=Flag("FOLDER", "As for submit. An int8 job needs them."),
     name=Flag(None, "The new job's name."),
     key=KEY,
 )
@@ -114,8 +115,8 @@ def history_import(
     new = _new_job(shared, model, flags) if len(words) == 1 else None
     with open_farm(results, server, "create" if new else "write", attended=True) as farm:
         after_event = 0 if new else last_event(farm, words[0])
-        with download_progress() as progress:
-            queued = farm.submit([new], shared, progress) if new else [farm.import_history(words[0], shared)]
+        with download_progress() as progress, showing_steps() as steps:
+            queued = farm.submit([new], shared, progress, steps) if new else [farm.import_history(words[0], shared)]
         (status,) = attend(farm, queued, after_event)
     if status.state == "failed":
         raise TunefarmError(status.reason)

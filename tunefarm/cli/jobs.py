@@ -11,6 +11,7 @@ from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.foreground import accept_ctrl_c, attend, last_event, say_notes
 from tunefarm.cli.models import download_progress
 from tunefarm.cli.options import JobName, Json, Results
+from tunefarm.cli.progress import showing_steps
 from tunefarm.cli.results import print_summary
 from tunefarm.cli.text import command, plain, print_json, say
 from tunefarm.core.errors import TunefarmError
@@ -70,8 +71,8 @@ def submit(
 
     jobs = state_jobs(model, flags)
     with open_farm(results, server, "create", attended=not detach) as farm:
-        with download_progress() as progress:
-            statuses = farm.submit(jobs, progress=progress)
+        with download_progress() as progress, showing_steps() as steps:
+            statuses = farm.submit(jobs, progress=progress, steps=steps)
         for status in statuses if detach else ():
             say_notes(farm, status.name)
         _report(_leave_to_daemon(farm, statuses) if detach else attend(farm, statuses), as_json)

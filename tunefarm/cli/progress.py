@@ -1,4 +1,4 @@
-"""A job's progress: a live display on a terminal, plain lines anywhere else."""
+"""The progress of a job or of a calibration: a live display on a terminal, plain lines anywhere else."""
 
 import sys
 import time
@@ -7,7 +7,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from tunefarm.cli.farms import Farm
-from tunefarm.cli.text import console, duration, milliseconds, one_line
+from tunefarm.cli.text import console, duration, milliseconds, one_line, say
+from tunefarm.core.steps import Steps
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -35,14 +36,39 @@ def progress_line(status: "JobStatus") -> str:
     return one_line(", ".join(parts))
 
 
-def _display(status: "JobStatus") -> "RenderableType":
+def _bar(name: str, done: int, total: int, words: str) -> "RenderableType":
     from rich.progress_bar import ProgressBar
     from rich.table import Table
 
     grid = Table.grid(padding=(0, 1))
-    bar = ProgressBar(max(status.trials_budget, 1), status.trials_done, width=20)
-    grid.add_row(one_line(status.name), bar, progress_line(status))
+    grid.add_row(name, ProgressBar(max(total, 1), done, width=20), words)
     return grid
+
+
+@contextmanager
+def showing_steps() -> Iterator[Steps]:
+    """It shows nothing until there is a step."""
+    from rich.live import Live
+
+    output = console(sys.stderr)
+    live = Live(console=output, auto_refresh=False, transient=True, redirect_stdout=False)
+    is_live = sys.stderr.isatty() and not output.is_dumb_terminal
+    shown_at: dict[str, float] = {}
+
+    def show(what: str, done: int, total: int) -> None:
+        count = f"{done}/{total}" if done else ""
+        if is_live:
+            with suppress(OSError):
+                live.start()
+                live.update(_bar(what, done, total, count), refresh=True)
+        elif what not in shown_at or time.monotonic() >= shown_at[what] + _LINE_EVERY_S:
+            shown_at[what] = time.monotonic()
+            say(f"{what}: {count}" if count else f"{what}.")
+
+    try:
+        yield show
+    finally:
+        live.stop()
 
 
 @contextmanager
@@ -73,7 +99,7 @@ def watching(farm: Farm, job: str, after_event: int, alone: bool) -> Iterator[Ca
                     show(event.at, one_line(event.line()))
             line = progress_line(status)
             if is_live:
-                live.update(_display(status), refresh=True)
+                live.update(_bar(one_line(status.name), status.trials_done, status.trials_budget, line), refresh=True)
             elif line != shown and time.monotonic() >= shown_at + _LINE_EVERY_S:
                 shown, shown_at = line, time.monotonic()
                 show(time.time(), line)

@@ -121,4 +121,4 @@ def model_outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]
 def selftest_of(
     model: Model, network: Network, precision: Precision = "float32", kept: Collection[str] = ()
 ) -> SelfTest:
-    return POLICIES[precision].selftest(network, kept, partial(model_outputs, model))
+    return POLICIES[precision].selftest(model, network, kept, partial(model_outputs, model))

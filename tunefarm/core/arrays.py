@@ -76,10 +76,11 @@ def typical_magnitude(reference: Array) -> float:
     return float(np.median(sizes)) if sizes.size else 1.0
 
 
-def mean_error(result: Array, reference: Array, typical: float, unordered: bool = False) -> float:
+def mean_error(result: Array, reference: Array, typical: float, unordered: bool = False, part_values: int = 0) -> float:
     """The RMS of each value's error as a share of its own size, for which `typical` is a floor.
 
     So scores count beside coordinates, and a few wild values do not decide. A bundle's run.py has the same measure.
+    With `part_values`, it is that of the worst run of about so many values.
     """
     got, wanted = result.astype(np.float64).ravel(), reference.astype(np.float64).ravel()
     if unordered:
@@ -87,9 +88,11 @@ def mean_error(result: Array, reference: Array, typical: float, unordered: bool 
     finite = np.isfinite(wanted)
     if not (np.isfinite(got[finite]).all() and np.array_equal(got[~finite], wanted[~finite], equal_nan=True)):
         return math.inf
-    got, wanted = got[finite], wanted[finite]
+    got, wanted = np.where(finite, got, 0), np.where(finite, wanted, 0)
     shares = (got - wanted) / np.maximum(np.maximum(np.abs(got), np.abs(wanted)), typical)
-    return math.sqrt(float(np.square(shares).sum()) / max(reference.size, 1))
+    count = max(shares.size // part_values, 1) if part_values else 1
+    parts = np.split(shares, [place * shares.size // count for place in range(1, count)])
+    return max(math.sqrt(float(np.square(part).sum()) / max(part.size, 1)) for part in parts)
 
 
 def relative_error(result: Array, reference: Array) -> float:

@@ -69,6 +69,8 @@ class RoundingLimit:
     """None where anything may come out."""
     unordered: bool = False
     """Near ties may swap its rows, so its values are sorted before they are compared."""
+    part_values: int = 0
+    """If not 0, the output is cut into parts of about so many values, and the worst part counts."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from datetime import time
 from functools import partial
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tunefarm.core.byte_sizes import ByteSize
 from tunefarm.core.config import AddressText, Seconds, Strict
@@ -32,6 +32,17 @@ def parse_hours(text: str) -> tuple[time, time]:
     return start, end
 
 
+def _share(value: Any) -> Any:
+    found = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", str(value).lower())
+    share = float(found[1]) / (100 if found[2] else 1) if found else 0
+    if not 0 < share <= 1:
+        raise ValueError(f"{value!r} is not a share above 0 and up to 1; write it as 0.05 or 5%")
+    return share
+
+
+Share = Annotated[float, BeforeValidator(_share)]
+
+
 class JobSettings(Strict):
     key: Annotated[
         str | None, Flag(None, "The key that the boards register under. Repeat it for a job on each.", repeatable=True)
@@ -43,8 +54,11 @@ class JobSettings(Strict):
     board: Annotated[str | None, _target("PROFILE", "The board to expect, such as jetson-nano.")] = None
     arch: Annotated[str | None, _target("sm_NN", "The GPU to expect."), Field(pattern=r"^sm_\d+$")] = None
     precision: Annotated[
-        Precision, Flag("float32|float16", "How weights and tensors are stored. Default: float32.", "Model")
+        Precision, Flag("float32|float16|int8", "How weights and tensors are stored. Default: float32.", "Model")
     ] = "float32"
+    max_loss: Annotated[
+        Share | None, Flag("SHARE", "How far int8 may move the answers on the samples, as 0.05 or 5%.", "Model")
+    ] = None
     max_weights: Annotated[
         ByteSize | None, _target("SIZE", "The most that the weights take, as 300MB. Default: a quarter of the memory.")
     ] = None

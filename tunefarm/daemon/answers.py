@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+CALIBRATION_S = 7200
+"""How long a request may take that calibrates a model."""
 WARNINGS_HEADER = "Tunefarm-Warnings"
 
 

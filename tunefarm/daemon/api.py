@@ -128,7 +128,7 @@ def _steering(database: Database, transfers: Transfers) -> APIRouter:
         job: Annotated[str, Form(description="A job file's fields, as a JSON object.")] = "{}",
         model: Annotated[UploadFile | None, File(description="A .cfg or .onnx file, unless `job` names one.")] = None,
         weights: Annotated[UploadFile | None, File(description="Darknet weights.")] = None,
-        samples: Annotated[list[UploadFile] | None, File(description="Pictures, for a float16 job.")] = None,
+        samples: Annotated[list[UploadFile] | None, File(description="Pictures, or a .zip of them.")] = None,
         history: Annotated[UploadFile | None, File(description="A shared history, to measure first.")] = None,
         top: Top = 1,
         key: RequestKey = None,
@@ -224,7 +224,7 @@ def _refuse(_: Request, error: Exception) -> JSONResponse:
 
 
 def application(database: Database, config: DaemonConfig) -> FastAPI:
-    transfers = Transfers(database.folder)
+    transfers = Transfers(database.folder, config.max_upload_mb)
     # FastAPI's own pages for the schema load their scripts from another host.
     app = FastAPI(title="tunefarm", version=metadata.version("tunefarm"), docs_url=None, redoc_url=None)
     parts = _reading(database, config), _views(database), _steering(database, transfers), _bundles(database, transfers)

@@ -24,8 +24,10 @@ from tunefarm.core.config import farm_config
 from tunefarm.core.errors import InputError, JobConflict, TunefarmError, UnknownJob
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import ACTIVE_STATES, BoardStatus, Event, JobStatus
+from tunefarm.core.steps import Steps, unwatched
 from tunefarm.daemon import handshake
-from tunefarm.daemon.answers import WARNINGS_HEADER, Health, TrialPage
+from tunefarm.daemon.answers import CALIBRATION_S, WARNINGS_HEADER, Health, TrialPage
+from tunefarm.daemon.multipart import MultipartBody
 from tunefarm.device.shared.settings import is_loopback
 from tunefarm.report.plots.formats import FigureFormat
 
@@ -44,7 +46,9 @@ _POLL_S = 1.0
 _QUICK_S = (5, 30)
 _SLOW_S = (60, 930)
 """For uploads, and requests that make the daemon load a model or draw. The first also limits a stall while sending."""
+_CALIBRATING_S = (60, CALIBRATION_S + 30)
 _RETRY = Retry(total=3, backoff_factor=0.3, allowed_methods=None, status_forcelist=(502, 504), raise_on_status=False)
+_CALIBRATING = "The daemon is calibrating"
 _ERRORS = {404: UnknownJob, 409: JobConflict}
 
 
@@ -169,9 +173,13 @@ class RemoteFarm:
         return self._ask(JobStatus, "POST", f"{_job_path(job)}/history", **options)
 
     def submit(
-        self, jobs: Sequence["JobFile"], shared: "SharedHistory | None" = None, progress: "Progress" = None
+        self,
+        jobs: Sequence["JobFile"],
+        shared: "SharedHistory | None" = None,
+        progress: "Progress" = None,
+        steps: Steps = unwatched,
     ) -> list[JobStatus]:
-        return [self._submit(job, shared, progress) for job in jobs]
+        return [self._submit(job, shared, progress, steps) for job in jobs]
 
     def attend(
         self, job: str, stop: threading.Event, on_progress: Callable[[], None], say: Callable[[str], None]
@@ -192,7 +200,9 @@ class RemoteFarm:
     def missing_daemon(self) -> None:
         return None
 
-    def export(self, job: str, folder: Path, options: "ExportOptions", progress: "Progress" = None) -> list[str]:
+    def export(
+        self, job: str, folder: Path, options: "ExportOptions", progress: "Progress" = None, steps: Steps = unwatched
+    ) -> list[str]:
         from tunefarm.compiler.bundle import check_destination
         from tunefarm.daemon.unpacking import unpack
         from tunefarm.farm.jobs.options import BundleOptions
@@ -202,7 +212,9 @@ class RemoteFarm:
         form = {"ends": json.dumps(options.ends())}
         files = self._weights_upload(job, options.weights, progress)
         path = f"{_job_path(job)}/bundle"
-        response = self._request("POST", path, params=query, data=form, files=files, timeout=_SLOW_S)
+        if (options.weights or options.ends()) and self.status(job).precision == "int8":
+            steps(_CALIBRATING, 0, 1)
+        response = self._request("POST", path, params=query, data=form, files=files, timeout=_CALIBRATING_S)
         warnings = self._decode(list[str], response.headers.get(WARNINGS_HEADER, ""))
         unpack(response.content, folder)
         return warnings
@@ -211,30 +223,30 @@ class RemoteFarm:
         from tunefarm.farm.jobs.interchange import check_empty, new_folder
 
         check_empty(folder)
-        options = {"params": {"top": top}, "files": self._weights_upload(job, weights, progress), "timeout": _SLOW_S}
+        options = {
+            "params": {"top": top},
+            "files": self._weights_upload(job, weights, progress),
+            "timeout": _CALIBRATING_S,
+        }
         files = self._unzip(self._request("POST", f"{_job_path(job)}/metaschedule", **options))
         with new_folder(folder) as draft:
             for name, content in files.items():
                 (draft / name).write_bytes(content)
 
-    def _submit(self, job: "JobFile", shared: "SharedHistory | None", progress: "Progress") -> JobStatus:
-        """The model's files are gathered here, weights from a URL too, and uploaded."""
-        from tunefarm.farm.jobs.precision import sample_files
-        from tunefarm.models import keep_model
-
-        samples = [("samples", path) for path in sample_files(job.samples)] if job.samples else []
+    def _submit(self, job: "JobFile", shared: "SharedHistory | None", progress: "Progress", steps: Steps) -> JobStatus:
         with tempfile.TemporaryDirectory() as folder:
-            kept = keep_model(job.spec, Path(folder), progress=progress)
-            parts = {
-                part: Path(folder, name) for part, name in (("model", kept.source), ("weights", kept.weights)) if name
-            }
-            files = self._uploads([*((part, path) for part, path in parts.items() if path.is_file()), *samples])
-        fields = job.model_dump(mode="json", exclude_unset=True, exclude={"weights", "samples"})
-        fields |= {**job.ends(), "model": kept.source}
-        files += [("history", ("history.json", shared.encode()))] if shared else []
-        query = {"top": _ALL} if shared else {}
-        options = {"data": {"job": json.dumps(fields)}, "files": files, "params": query, "timeout": _SLOW_S}
-        return self._ask(JobStatus, "POST", "/jobs", **options)
+            model, parts = _job_parts(job, Path(folder), progress)
+            if shared:
+                Path(folder, "history.json").write_bytes(shared.encode())
+                parts.append(("history", Path(folder, "history.json")))
+            fields = job.model_dump(mode="json", exclude_unset=True, exclude={"weights", "samples"})
+            body = MultipartBody({"job": json.dumps(fields | {**job.ends(), "model": model})}, parts)
+            self._check_upload(len(body))
+            if job.samples and job.precision == "int8":
+                steps(_CALIBRATING, 0, 1)
+            query = {"top": _ALL} if shared else {}
+            timeout = _CALIBRATING_S if job.samples else _SLOW_S
+            return self._ask(JobStatus, "POST", "/jobs", data=body, params=query, timeout=timeout)
 
     def _weights_upload(self, job: str, weights: str | None, progress: "Progress") -> Uploads:
         if not weights:
@@ -251,19 +263,21 @@ class RemoteFarm:
             raise self._not_a_daemon() from error
 
     def _uploads(self, paths: Sequence[tuple[str, Path]]) -> Uploads:
-        # However long the files took to gather, the daemon has then only just proved itself.
-        self._key = None
-        limit_mb = self._ask(Health, "GET", "/health").max_upload_mb
         try:
-            size_mb = sum(path.stat().st_size for _, path in paths) / 2**20
-            if size_mb > limit_mb:
-                raise InputError(
-                    f"The upload has {size_mb:.1f} MB, and the daemon takes {limit_mb}. "
-                    "Raise daemon.max_upload_mb in its config."
-                )
+            self._check_upload(sum(path.stat().st_size for _, path in paths))
             return [(part, (path.name, path.read_bytes())) for part, path in paths]
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+    def _check_upload(self, size_bytes: int) -> None:
+        # However long the files took to gather, the daemon has then only just proved itself.
+        self._key = None
+        limit_mb = self._ask(Health, "GET", "/health").max_upload_mb
+        if (size_mb := size_bytes / 2**20) > limit_mb:
+            raise InputError(
+                f"The upload has {size_mb:.1f} MB, and the daemon takes {limit_mb}. "
+                "Raise daemon.max_upload_mb in its config."
+            )
 
     def _shake_hands(self) -> str:
         """Gives the session key, once the daemon has proved that it holds one of this user's tokens."""
@@ -312,6 +326,8 @@ class RemoteFarm:
     def _request(self, method: str, path: str, **options: Any) -> requests.Response:
         # The daemon acts on a key once, so a retry after a lost answer does nothing twice.
         headers = {"Idempotency-Key": secrets.token_hex(8)} if method != "GET" else {}
+        if isinstance(body := options.get("data"), MultipartBody):
+            headers["Content-Type"] = body.content_type
         with self._turn:
             self.session_key()
             response = self._send(method, path, headers=headers, **options)
@@ -345,6 +361,31 @@ class RemoteFarm:
         raise _ERRORS.get(status, InputError if status < 500 else DaemonAway if status == 503 else TunefarmError)(
             detail
         )
+
+
+def _job_parts(job: "JobFile", folder: Path, progress: "Progress") -> tuple[str, list[tuple[str, Path]]]:
+    """The model's name, and the files to upload, which it gathers in `folder`: weights from a URL too."""
+    from tunefarm.farm.jobs.sample_folder import sample_files
+    from tunefarm.models import keep_model
+
+    samples = sample_files(job.samples, job.precision) if job.samples else []
+    kept = keep_model(job.spec, folder / "model", progress=progress)
+    named = {"model": kept.source, "weights": kept.weights}
+    parts = [(part, path) for part, name in named.items() if name and (path := folder / "model" / name).is_file()]
+    if samples:
+        parts.append(("samples", _packed(samples, folder / "samples.zip")))
+    return kept.source, parts
+
+
+def _packed(pictures: Sequence[Path], path: Path) -> Path:
+    """As one file, since the daemon's web framework keeps small parts in memory, and takes at most 1,000."""
+    try:
+        with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
+            for picture in pictures:
+                archive.write(picture, picture.name.encode(errors="replace").decode())
+    except OSError as error:
+        raise InputError(f"{error.filename or path} cannot be packed for the daemon: {error.strerror}.") from error
+    return path
 
 
 def _weights_file(model: str, weights: str, folder: Path, progress: "Progress") -> Path:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tunefarm.core.address import Address
 from tunefarm.core.records import BoardStatus, Event, JobStatus, TrialKind
+from tunefarm.core.steps import Steps, unwatched
 from tunefarm.daemon.presence import daemon_runs
 from tunefarm.report.plots.formats import FigureFormat
 from tunefarm.store.database import Database
@@ -99,7 +100,11 @@ class LocalFarm:
         return self.status(job)
 
     def submit(
-        self, jobs: Sequence["JobFile"], shared: "SharedHistory | None" = None, progress: Progress = None
+        self,
+        jobs: Sequence["JobFile"],
+        shared: "SharedHistory | None" = None,
+        progress: Progress = None,
+        steps: Steps = unwatched,
     ) -> list[JobStatus]:
         """Queues new jobs, which measure the `shared` trials first."""
         from tunefarm.farm.jobs.job_file import settle
@@ -110,7 +115,16 @@ class LocalFarm:
             checked_name(self.database, name, "")
         made = [
             create_job(
-                self.database, spec, settings, job.name, progress, self.attended, job.samples, shared, self.receipt
+                self.database,
+                spec,
+                settings,
+                job.name,
+                progress,
+                self.attended,
+                job.samples,
+                shared,
+                self.receipt,
+                steps,
             )
             for settings, spec, job in settled
         ]
@@ -140,11 +154,13 @@ class LocalFarm:
             return None
         return f"No daemon is running on {self.database.folder}. The job starts when `tunefarm daemon` does."
 
-    def export(self, job: str, folder: Path, options: "ExportOptions", progress: Progress = None) -> list[str]:
+    def export(
+        self, job: str, folder: Path, options: "ExportOptions", progress: Progress = None, steps: Steps = unwatched
+    ) -> list[str]:
         """Writes the job's bundle, and gives the warnings."""
         from tunefarm.farm.jobs.export import export_job
 
-        return export_job(self.database, find_job(self.database, job), folder, options, progress)
+        return export_job(self.database, find_job(self.database, job), folder, options, progress, steps)
 
     def metaschedule(self, job: str, folder: Path, top: int, weights: str | None, progress: Progress = None) -> None:
         from tunefarm.farm.jobs.interchange import export_history

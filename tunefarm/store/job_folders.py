@@ -16,8 +16,8 @@ from tunefarm.store.ownership import OWNER_LOCK
 
 _MARK = ".submitting"
 """Lies in a folder until its job is stored, locked by the submit. It names the folder, so a copy of it is no mark."""
-_SCRATCH = ("final-run", "reserve", ".linking", _MARK)
-_BESIDE_THE_MODEL = ("samples.npz", "selftest.safetensors", "job.log", OWNER_LOCK)
+_SCRATCH = ("final-run", "reserve", ".linking", ".selftest", _MARK)
+_BESIDE_THE_MODEL = ("samples.npz", "calibration.safetensors", "selftest.safetensors", "job.log", OWNER_LOCK)
 
 
 def scratch_files(folder: Path) -> list[Path]:

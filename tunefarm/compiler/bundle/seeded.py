@@ -8,10 +8,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from tunefarm.compiler.bundle.seeded_scales import SeededScales
 from tunefarm.compiler.graph.check_inputs import model_inputs, seeded_values
 from tunefarm.compiler.graph.definition import Node, definition_of
+from tunefarm.compiler.graph.integers import INTEGER_PRODUCTS
 from tunefarm.compiler.graph.network import PRODUCTS, Network
 from tunefarm.compiler.graph.plan import Plan
+from tunefarm.compiler.graph.storage import codes_of
 from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.core.arrays import Array, make
 from tunefarm.core.model import Model
@@ -30,6 +33,7 @@ _RECIPES = (_Recipe((-1, 1), 1), _Recipe((-1, 1), 1 / 8), _Recipe((0.5, 1), 1 / 
 """The second is for a model that multiplies results with one another, and the third for one that takes their roots."""
 _SCALAR_SPAN = (0.5, 1)
 _LARGEST_VALUE = FLOAT16.largest / 16
+_LARGEST_CODE = 127
 _BIAS_SHARE = 0.1
 """Larger biases would drown the first layers' results, and a check would miss a fault there."""
 
@@ -84,6 +88,8 @@ def _drawn(network: Network, names: Sequence[str], span: tuple[float, float]) ->
     small |= {name for node in network.nodes if node.op in PRODUCTS for name in node.inputs[2:]}
     for name in small & weights.keys():
         weights[name] = np.asarray(weights[name] * _BIAS_SHARE, weights[name].dtype)
+    for name in codes_of(network) & weights.keys():
+        weights[name] = np.rint(weights[name] * _LARGEST_CODE)
     return weights
 
 
@@ -94,6 +100,7 @@ def _level(network: Network, weights: dict[str, Array], size: float) -> float:
     """
     levelled: set[str] = set()
     peaks = [0.0]
+    scales = SeededScales(network, weights, size)
 
     def level(node: Node, result: Array) -> Array:
         if result.dtype.kind != "f":
@@ -107,9 +114,13 @@ def _level(network: Network, weights: dict[str, Array], size: float) -> float:
                     network.constants[name] = weights[name]
                 levelled.update(own)
                 result = result / excess
-        peaks.append(float(np.abs(result).max(initial=0, where=np.isfinite(result))))
+        result = scales.levelled(node, result)
+        if len(node.outputs) == 1:
+            scales.note(node.outputs[0], result)
+        if node.op not in INTEGER_PRODUCTS:
+            peaks.append(float(np.abs(result).max(initial=0, where=np.isfinite(result))))
         return result
 
     inputs = {name: make(operand) for name, operand in model_inputs(network).items()}
-    outputs = Emulation(network).run(inputs, disturb=level)
+    outputs = Emulation(network).run(inputs, observe=scales.note, disturb=level)
     return max(peaks) if all(np.isfinite(values).all() for values in outputs.values()) else math.inf

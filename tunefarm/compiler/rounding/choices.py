@@ -3,12 +3,13 @@
 import numpy as np
 
 from tunefarm.compiler.graph.definition import Node
+from tunefarm.compiler.graph.integers import INTEGER_PRODUCTS
 from tunefarm.compiler.graph.network import PRODUCTS, Network
 from tunefarm.compiler.graph.operators import rounds_to_whole
 from tunefarm.core.arrays import Array
 
 # fmt: off
-_SUMS = PRODUCTS | {
+_SUMS = PRODUCTS | INTEGER_PRODUCTS | {
     "AveragePool", "CumSum", "DeformConv", "Einsum", "GlobalAveragePool", "GridSample", "GroupNormalization",
     "InstanceNormalization", "LayerNormalization", "LogSoftmax", "ReduceMean", "ReduceSum",
 }
@@ -73,14 +74,3 @@ class LastBits:
 
     def _noise(self, values: Array) -> Array:
         return self._random.standard_normal(values.shape, np.float32)
-
-
-def quantisation_note(network: Network) -> str | None:
-    if not any(
-        node.op.endswith(("uantizeLinear", "Integer")) or node.op.startswith("QLinear") for node in network.nodes
-    ):
-        return None
-    return (
-        "This model is quantised. It runs correctly but gains no speed, since tunefarm has no int8 kernels. "
-        "The model from before quantisation is faster, most of all with --precision float16."
-    )

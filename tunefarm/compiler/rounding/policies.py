@@ -6,14 +6,15 @@ from functools import cache
 
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
-from tunefarm.compiler.graph.storage import Formats, narrow_formats
+from tunefarm.compiler.graph.storage import Formats, codes_of, narrow_formats
 from tunefarm.compiler.rounding.emulation import Emulation
+from tunefarm.compiler.rounding.int8_selftest import int8_selftest
 from tunefarm.compiler.rounding.losses import MOST_LOSS, Loss
 from tunefarm.compiler.rounding.ranges import HEADROOM, LEAST_HEADROOM, Finding, Ranges
 from tunefarm.compiler.rounding.selftest import Reference, exact_selftest, narrow_selftest
 from tunefarm.core.arrays import Array
 from tunefarm.core.model import Model
-from tunefarm.core.precision import FLOAT16, FLOAT32, Format, Precision
+from tunefarm.core.precision import FLOAT16, FLOAT32, INT8, Format, Precision
 from tunefarm.core.program import SelfTest
 from tunefarm.target.limits import ceil_div
 
@@ -61,7 +62,7 @@ class Policy:
         """None if an earlier survey's choice still serves for these weights and this preprocessing."""
         return None
 
-    def selftest(self, network: Network, kept: Collection[str], reference: Reference) -> SelfTest:
+    def selftest(self, model: Model, network: Network, kept: Collection[str], reference: Reference) -> SelfTest:
         return exact_selftest(network, reference)
 
 
@@ -101,7 +102,7 @@ class NarrowPolicy(Policy):
             return None
         return self.survey(model, network, inputs, kept)
 
-    def selftest(self, network: Network, kept: Collection[str], reference: Reference) -> SelfTest:
+    def selftest(self, model: Model, network: Network, kept: Collection[str], reference: Reference) -> SelfTest:
         if formats := self.formats(network, kept):
             return narrow_selftest(network, reference, self.format, formats)
         return exact_selftest(network, reference)
@@ -126,7 +127,18 @@ class NarrowPolicy(Policy):
         return culprits, note
 
 
-POLICIES: dict[Precision, Policy] = {each.format.dtype: each for each in (Policy(FLOAT32), NarrowPolicy(FLOAT16))}
+class Int8Policy(Policy):
+    """The policy of a model that is quantised already. Its calibration has chosen what stays in float32."""
+
+    def selftest(self, model: Model, network: Network, kept: Collection[str], reference: Reference) -> SelfTest:
+        if codes_of(network):
+            return int8_selftest(network, reference, model.ends.picture)
+        return exact_selftest(network, reference)
+
+
+POLICIES: dict[Precision, Policy] = {
+    each.format.dtype: each for each in (Policy(FLOAT32), NarrowPolicy(FLOAT16), Int8Policy(INT8))
+}
 
 
 def _with(kept: Collection[str], findings: Iterable[Finding]) -> frozenset[str]:

@@ -27,11 +27,11 @@ _STRENGTH, _MARGIN = 2.0, 1.5
 """Most of the margin is in the noise itself, which then also flips the choices that real rounding could."""
 _KERNELS_OVER_LAST_BIT = 20
 """Winograd's method loses about so many times more than the rounding of a plain sum."""
-_LEAST_LIMIT = 2e-3
+LEAST_LIMIT = 2e-3
 _RUNS, _RUNS_FOR_FEW_VALUES, _FEW_VALUES = 3, 12, 100
 _WIDEST_TELLING_LIMIT = 0.15
 """Beyond this, many a wrong layer would pass."""
-_REMEDY = "Check the bundle on your own pictures with `tunefarm accuracy`."
+REMEDY = "Check the bundle on your own pictures with `tunefarm accuracy`."
 
 Reference = Callable[[Mapping[str, Array]], dict[str, Array]]
 
@@ -116,7 +116,7 @@ def _worst_errors(
 
 
 def _limit(error: float) -> float | None:
-    limit = max(_MARGIN * error, _LEAST_LIMIT)
+    limit = max(_MARGIN * error, LEAST_LIMIT)
     if limit <= _WIDEST_TELLING_LIMIT:
         return limit
     # In such a model, errors no longer grow in proportion to the noise, so its strength gives no margin.
@@ -134,5 +134,5 @@ def _with_limits(test: SelfTest, network: Network, errors: Mapping[str, float], 
     cause = f"{stored.dtype}'s rounding alone moves it too far"
     if any(each.limit is None for each in limits.values()):
         cause = f"its inputs overflow {stored.dtype} in this model"
-    caution = f"The self-test cannot tell whether output {', '.join(loose)} is right: {cause}. {_REMEDY}"
+    caution = f"The self-test cannot tell whether output {', '.join(loose)} is right: {cause}. {REMEDY}"
     return replace(test, rounding=limits, caution=caution if loose else None)

@@ -17,6 +17,7 @@ from .tensors import BundleError, Tensor, check_ports, mean_error, ports_of
 if TYPE_CHECKING:
     from .pictures import Fit, Outputs
 
+_MEASURE = ("typical", "unordered", "part_values")
 PICTURE_LIMIT = 0.01
 """The GPU may round a value to the next float16, or to the next byte."""
 
@@ -163,8 +164,8 @@ class Bundle(PictureCalls):
             begin, end = header[name]["data_offsets"]
             reference, rounding = stored[start + begin : start + end], self.graph["selftest"].get("rounding", {})
             if name in rounding:
-                typical, unordered = rounding[name]["typical"], rounding[name].get("unordered", False)
-                errors[name] = mean_error(result, result._replace(data=reference), typical, unordered)
+                measure = {key: value for key, value in rounding[name].items() if key in _MEASURE}
+                errors[name] = mean_error(result, result._replace(data=reference), **measure)
             else:
                 errors[name] = native.relative_error(self.runtime, result, reference)
         return errors

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from typing import Any, Dict, Mapping, NamedTuple, Tuple
+from typing import Any, Dict, Mapping, NamedTuple, Sequence, Tuple
 
 STRUCT_CODES = {
     "bool": "?",
@@ -56,10 +56,22 @@ class Tensor(NamedTuple):
         return struct.unpack(f"<{memoryview(self.data).nbytes // struct.calcsize(code)}{code}", self.data)
 
 
-def mean_error(result: Tensor, reference: Tensor, typical: float, unordered: bool = False) -> float:
-    """The RMS of each value's error as a share of its own size, for which `typical` is a floor."""
-    total, results = 0.0, result.values()
-    for got, wanted in zip(*(sorted(each) if unordered else each for each in (results, reference.values()))):
+def mean_error(
+    result: Tensor, reference: Tensor, typical: float, unordered: bool = False, part_values: int = 0
+) -> float:
+    """The RMS of each value's error as a share of its own size, for which `typical` is a floor.
+
+    With `part_values`, it is that of the worst run of about so many values.
+    """
+    got, wanted = (sorted(each.values()) if unordered else each.values() for each in (result, reference))
+    count = max(len(got) // part_values, 1) if part_values else 1
+    ends = [place * len(got) // count for place in range(count + 1)]
+    return max(_rms_share(got[start:end], wanted[start:end], typical) for start, end in zip(ends, ends[1:]))
+
+
+def _rms_share(results: Sequence[float], references: Sequence[float], typical: float) -> float:
+    total = 0.0
+    for got, wanted in zip(results, references):
         if math.isfinite(got) and math.isfinite(wanted):
             total += ((got - wanted) / max(abs(got), abs(wanted), typical)) ** 2
         elif got != wanted and not (math.isnan(got) and math.isnan(wanted)):

@@ -56,6 +56,15 @@ def link_kept(code: KernelCode, device: Device) -> Build:
 
 
 @dataclass(frozen=True)
+class Recalibration:
+    """Of an int8 job's model, for other weights or another preprocessing."""
+
+    calibration: bytes
+    kept: frozenset[str]
+    notes: Sequence[str]
+
+
+@dataclass(frozen=True)
 class JobModel:
     """A job's model, as a builder on the same disk finds it."""
 
@@ -68,6 +77,7 @@ class JobModel:
     """In place of the job's own."""
     seeded: bool = False
     """With seeded weights in place of the user's, for a board that is not trusted."""
+    recalibration: Recalibration | None = None
 
 
 @dataclass(frozen=True)

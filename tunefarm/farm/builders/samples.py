@@ -1,7 +1,13 @@
-"""The inputs on which a float16 job's ranges are checked: built-in pictures, and the samples kept in its folder."""
+"""The sample pictures that a job keeps in its folder, and the inputs on which float16's ranges are checked.
 
-from collections.abc import Sequence
+Samples are BGR bytes of the input's size, so that another preprocessing can be applied to them later.
+"""
+
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +15,8 @@ from tunefarm.compiler.graph.check_inputs import model_inputs
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.rounding.policies import SurveyInputs
 from tunefarm.core.arrays import Array, make
+from tunefarm.core.ends import Preprocessing
+from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model
 from tunefarm.device.onboard import Port
 from tunefarm.device.onboard.ends import input_size
@@ -18,32 +26,66 @@ _FILE = "samples.npz"
 _FLAT = (0.99, 1.0)
 
 
-def keep_samples(folder: Path, pictures: Sequence[Array]) -> None:
-    """They are BGR bytes of the input's size, so that another preprocessing can be applied to them later."""
-    if pictures:
-        np.savez_compressed(folder / _FILE, *pictures)
+def keep_samples(folder: Path, pictures: Iterable[Array]) -> None:
+    """It holds one at a time, which numpy's `savez` cannot."""
+    with zipfile.ZipFile(folder / _FILE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for number, picture in enumerate(pictures):
+            with archive.open(f"arr_{number}.npy", "w") as entry:
+                np.save(entry, picture)
 
 
-def kept_samples(folder: Path) -> list[Array]:
-    if not (folder / _FILE).exists():
-        return []
-    with np.load(folder / _FILE) as stored:
-        return list(stored.values())
+class _Inputs(Sequence[Mapping[str, Array]]):
+    """Samples as a model's inputs. Each is read when it is asked for."""
+
+    def __init__(self, stored: Mapping[str, Array], picture: Preprocessing, port: Port) -> None:
+        self._stored = stored
+        self._names = list(stored)
+        self._picture = picture
+        self._port = port
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            part = _Inputs(self._stored, self._picture, self._port)
+            part._names = self._names[index]
+            return part
+        sample = self._stored[self._names[index]]
+        # Release 0.2 kept its samples as the model's inputs, which have four axes.
+        return {self._picture.input: sample if sample.ndim == 4 else as_input(sample, self._picture, self._port)}
 
 
-def survey_inputs(model: Model, network: Network, samples: Sequence[Array]) -> SurveyInputs:
-    """Pictures go through the model's own preprocessing. A model that takes none gets seeded values."""
+@contextmanager
+def kept_samples(folder: Path, model: Model, network: Network) -> Iterator[Sequence[Mapping[str, Array]]]:
+    """Through the model's own preprocessing. Empty if the job has none."""
+    picture = model.ends.picture
+    if not (picture and (folder / _FILE).exists()):
+        yield ()
+        return
+    try:
+        with np.lib.npyio.NpzFile(str(folder / _FILE)) as stored:
+            yield _Inputs(stored, picture, _port(network, picture))
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{folder / _FILE} is damaged. Restore it, or submit the model again.") from error
+
+
+def _port(network: Network, picture: Preprocessing) -> Port:
+    kind = network.port(picture.input)
+    return Port(kind.shape, kind.dtype)
+
+
+def survey_inputs(model: Model, network: Network, folder: Path) -> SurveyInputs:
+    """With the samples in a job's folder. A model that takes no picture gets seeded values."""
     noise = {name: make(operand) for name, operand in model_inputs(network).items()}
     picture = model.ends.picture
     if picture is None:
         flat = {name: make(operand) for name, operand in model_inputs(network, _FLAT).items()}
         return SurveyInputs(usual=[noise], extreme=[flat])
-    kind = network.port(picture.input)
-    port = Port(kind.shape, kind.dtype)
+    port = _port(network, picture)
     drawn = scenes(*input_size(picture.layout, port.shape))
     built_in = {name: {picture.input: as_input(pixels, picture, port)} for name, pixels in drawn.items()}
     photos = [built_in.pop(name) for name in list(built_in) if name.startswith("photo")]
-    # Release 0.2 kept its samples as the model's inputs, which have four axes.
-    tensors = [sample if sample.ndim == 4 else as_input(sample, picture, port) for sample in samples]
-    # The self-test runs on the noise, so that must stay in range too.
-    return SurveyInputs(photos, [*built_in.values(), noise], [{picture.input: tensor} for tensor in tensors])
+    with kept_samples(folder, model, network) as samples:
+        # The self-test runs on the noise, so that must stay in range too.
+        return SurveyInputs(photos, [*built_in.values(), noise], list(samples))

@@ -22,6 +22,7 @@ from tunefarm.core.precision import Precision
 from tunefarm.core.program import RoundingLimit, SelfTest
 
 _FILE = "selftest.safetensors"
+_DRAFT = ".selftest"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class SelfTestSource:
         test = self._worked_out()
         header = _Header(self._digest(), dict(test.inputs), test.tolerance, dict(test.rounding), test.caution)
         outputs = {name: np.asarray(values, order="C") for name, values in test.outputs.items()}
-        (folder / _FILE).write_bytes(safetensors.numpy.save(outputs, {"header": json.dumps(asdict(header))}))
+        (folder / _DRAFT).write_bytes(safetensors.numpy.save(outputs, {"header": json.dumps(asdict(header))}))
+        (folder / _DRAFT).replace(folder / _FILE)
 
     def selftest(self, folder: Path) -> SelfTest:
         """The one kept in `folder`, unless that is for other weights or other layers in float32."""

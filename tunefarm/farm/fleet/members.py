@@ -19,6 +19,7 @@ from tunefarm.farm.builders.cores import HostCores
 from tunefarm.farm.fleet.admission import Admission
 from tunefarm.farm.fleet.admitted_board import AdmittedBoard, Quiet, measure_quietly
 from tunefarm.farm.fleet.health import BoardHealth
+from tunefarm.farm.fleet.int8_boards import for_precision
 from tunefarm.store import devices, events, jobs
 from tunefarm.store.database import Database
 
@@ -74,7 +75,8 @@ class Members:
 
     def _target(self, board: Board) -> Device:
         """What the board says of itself, with the compiler that the job's profile chose."""
-        device = board.device
+        # A later board is given the features of the job's device, when it is admitted.
+        device = board.device if self.job.device else for_precision(board.device, self.job.settings.precision)
         if name := self.job.settings.board:
             return replace(device, cpu=replace(device.cpu, cross_compiler=profile(name).cpu.cross_compiler))
         return device

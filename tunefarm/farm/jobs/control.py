@@ -46,6 +46,8 @@ def _check_settings(job: Job, settings: JobSettings, budget: int, done: int) -> 
             f"Job {job.name} is in {job.settings.precision}, and its trials hold for no other precision. "
             f"Submit a new job with --precision {settings.precision}."
         )
+    if settings.max_loss != job.settings.max_loss:
+        raise InputError(f"Job {job.name} has chosen its int8 layers. Submit a new job with this --max-loss.")
     if budget < done:
         trials = f"{done} trial{'s' * (done != 1)}"
         raise InputError(f"Job {job.name} already has {trials}, and --trials is the total. Give {done} or more.")

@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.compiler.bundle import check_destination
+from tunefarm.compiler.graph.plan import read_plan
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError, JobConflict
 from tunefarm.core.model import Model
-from tunefarm.core.precision import FORMATS
 from tunefarm.core.records import Job
+from tunefarm.core.steps import Steps, unwatched
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
+from tunefarm.farm.builders.int8_models import is_calibrated
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
+from tunefarm.farm.fleet.int8_boards import check_int8, for_precision
 from tunefarm.farm.jobs.options import ExportOptions
+from tunefarm.farm.jobs.precision import recalibrated
 from tunefarm.farm.jobs.submit import profile_device
 from tunefarm.farm.tuning.choice import choose, choose_for, unmerged_tasks
 from tunefarm.farm.tuning.kernels import KernelMaker, job_model
@@ -71,8 +75,29 @@ def _calls(tasks: Iterable[Task]) -> dict[str, int]:
     return {task.workload: task.calls for task in tasks}
 
 
+def _other_target(job: Job, board: str | None) -> Device | None:
+    target = for_precision(profile_device(board), job.settings.precision) if board else None
+    if is_calibrated(job.folder):
+        check_int8(target)
+    return target
+
+
+def _check_weights(job: Job, model: Model) -> None:
+    if not model.has_weights:
+        published = "" if Path(job.model.source).suffix else "fetch the model's own with --weights published, "
+        raise InputError(
+            f"Job {job.name} was tuned without weights. Give them with --weights FILE, {published}"
+            "or export a bundle that is good for timing only with --random-weights."
+        )
+
+
 def export_job(
-    database: Database, job: Job, folder: Path, options: ExportOptions | None = None, progress: Progress | None = None
+    database: Database,
+    job: Job,
+    folder: Path,
+    options: ExportOptions | None = None,
+    progress: Progress | None = None,
+    steps: Steps = unwatched,
 ) -> list[str]:
     """Writes the bundle, and gives the warnings."""
     options = options or ExportOptions()
@@ -80,26 +105,24 @@ def export_job(
     if job.wrong_output:
         raise JobConflict(f"Job {job.name} cannot be exported until it is resumed and passes. {job.wrong_output}")
     check_destination(folder)
-    target = profile_device(options.board) if options.board else None
+    target = _other_target(job, options.board)
     weights = weights_file(job, options.weights, progress)
     model, notes = model_to_export(job, weights, ends)
-    job = replace(job, model=replace(job.model, **ends))
-    if not (model.has_weights or options.random_weights):
-        published = "" if Path(job.model.source).suffix else "fetch the model's own with --weights published, "
-        raise InputError(
-            f"Job {job.name} was tuned without weights. Give them with --weights FILE, {published}"
-            "or export a bundle that is good for timing only with --random-weights."
-        )
+    if not options.random_weights:
+        _check_weights(job, model)
+    source = job_model(database, job, weights)
+    anew = recalibrated(job, model, read_plan(source.plan).kept, steps) if weights or ends else None
+    notes += anew.notes if anew else ()
+    source = replace(source, spec=replace(job.model, **ends), recalibration=anew)
     with database.reading() as connection:
         stands = result_stands(connection, job)
         news = None if target else later_news(connection, job)
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-        source = job_model(database, job, weights)
         tasks = job_tasks(database, job.id)
         if target and not _merges_carry_over(source.device, target):
             tasks = unmerged_tasks(database, job)
         source = replace(source, device=target or source.device)
-        may_differ = weights or FORMATS[job.settings.precision].is_narrow
+        may_differ = weights or anew or job.settings.precision == "float16"
         new = builders.submit(calls.replan, source, tasks).result() if may_differ else None
         is_recut = new is not None and _calls(new.tasks) != _calls(tasks)
         if new:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from tunefarm.compiler.graph.counterparts import former_workloads
@@ -13,10 +14,12 @@ from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
 from tunefarm.core.records import Job
 from tunefarm.core.staging import copy_access, staging_in
+from tunefarm.core.steps import unwatched
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, LocalBuilders
-from tunefarm.farm.jobs.export import weights_file
+from tunefarm.farm.jobs.export import model_to_export, weights_file
+from tunefarm.farm.jobs.precision import recalibrated
 from tunefarm.farm.jobs.shared_history import SharedHistory, SharedTrial, decode_history, shared_trial
 from tunefarm.farm.plans import job_plan
 from tunefarm.farm.tuning.kernels import job_model
@@ -68,6 +71,9 @@ def export_history(
     """Writes each task's `top` best records into a new folder."""
     check_empty(folder)
     source = job_model(database, job, weights_file(job, weights, progress))
+    if source.weights and job.settings.precision == "int8":
+        model, _ = model_to_export(job, source.weights, {})
+        source = replace(source, recalibration=recalibrated(job, model, read_plan(source.plan).kept, unwatched))
     records = [one for task in job_tasks(database, job.id) for one in _records(database, job, source.device, task, top)]
     with LocalBuilders(1, EXPORT_TIMEOUT_S) as builders, new_folder(folder) as draft:
         builders.submit(calls.write_history, source, records, draft).result()

@@ -6,7 +6,6 @@ from typing import Any
 
 from tunefarm.core.config import check, config_path, farm_config, path_beside, read_toml, tracker_address
 from tunefarm.core.errors import InputError
-from tunefarm.core.precision import FORMATS
 from tunefarm.core.settings import JobSettings
 from tunefarm.farm.jobs.options import JobFile
 from tunefarm.models.options import is_download
@@ -72,8 +71,10 @@ def settle(job: JobFile) -> JobSettings:
     else:
         values.pop("tracker", None)
     settings = check(JobSettings, values, "The job's settings")
-    if job.samples and not FORMATS[settings.precision].is_narrow:
-        raise InputError("--samples finds the layers that float16 would harm. Add --precision float16.")
+    if job.samples and settings.precision == "float32":
+        raise InputError("--samples calibrates int8 or checks float16. Add --precision int8 or --precision float16.")
+    if job.max_loss and settings.precision != "int8":
+        raise InputError("--max-loss bounds what int8 may lose. Add --precision int8, or leave it out.")
     return settings
 
 

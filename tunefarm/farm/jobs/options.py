@@ -90,7 +90,7 @@ class JobFile(JobSettings, EndsOptions, ModelOptions):
     """A job as its user states it. What is left out comes from the farm config of the host that runs it."""
 
     format: int = Field(default=FORMAT, ge=FORMAT, le=FORMAT)
-    samples: Annotated[Source, _model("FOLDER", "Pictures, to find the layers that float16 would harm.")] = None
+    samples: Annotated[Source, _model("FOLDER", "Pictures, which calibrate int8 or check float16.")] = None
     _tracker_is_from_file: bool = False
     """The environment's tracker comes before a job file's, and after any other."""
 

@@ -1,72 +1,144 @@
-"""A new job's precision: its sample pictures, what it must keep in float32, and what the user is told."""
+"""A job's precision: the model that it runs, what it must keep in float32, and what the user is told."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
 
-from tunefarm.core.ends import Preprocessing
-from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.compiler.graph.network import Network
+from tunefarm.compiler.int8.calibration import Calibration
+from tunefarm.compiler.int8.qdq import is_quantised, lower_qdq
+from tunefarm.compiler.int8.recipe import calibrate
+from tunefarm.compiler.int8.rewrite import quantised
+from tunefarm.compiler.rounding.policies import POLICIES
+from tunefarm.core.device import Device
+from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model
 from tunefarm.core.precision import Precision
-from tunefarm.device.onboard import Port
-from tunefarm.device.onboard.ends import input_size, takes_no_picture
-
-if TYPE_CHECKING:
-    from tunefarm.compiler.graph.network import Network
-    from tunefarm.core.arrays import Array
-
-MOST_SAMPLES = 16
+from tunefarm.core.records import Job
+from tunefarm.core.settings import JobSettings
+from tunefarm.core.steps import Steps
+from tunefarm.farm.builders.calls import Recalibration
+from tunefarm.farm.builders.int8_models import is_calibrated, keep_calibration
+from tunefarm.farm.builders.samples import kept_samples, survey_inputs
+from tunefarm.farm.fleet.int8_boards import lacks_int8
+from tunefarm.farm.jobs.sample_folder import read_samples
+from tunefarm.models import load_model
 
 
 @dataclass(frozen=True)
 class PrecisionChoice:
+    precision: Precision
+    model: Model
+    """As the job runs it."""
+    kept: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PrecisionChooser:
+    """For a new job. It leaves the samples and the calibration in the job's `folder`."""
+
+    model: Model
+    settings: JobSettings
+    samples: str | None
+    shared: Collection[str]
+    """What the job behind a shared history kept in float32."""
+    folder: Path
+    steps: Steps
+
+    def choose(self, device: Device | None) -> PrecisionChoice:
+        """`device` is the target, as far as it is known before a board is met."""
+        if is_quantised(self.model):
+            return self._of_quantised_file(device)
+        choice = self._calibrated() if self.settings.precision == "int8" else self._surveyed()
+        if choice.kept.intersection(self.shared):
+            return replace(
+                choice, notes=("What the history's own job kept in float32 is kept here too.", *choice.notes)
+            )
+        return choice
+
+    def _read_samples(self, network: Network) -> list[str]:
+        if not self.samples:
+            return []
+        return read_samples(self.samples, self.model, network, self.settings.precision, self.folder, self.steps)
+
+    def _surveyed(self) -> PrecisionChoice:
+        model, precision = self.model, self.settings.precision
+        network = Network(model.onnx)
+        notes = self._read_samples(network)
+        found = POLICIES[precision].survey(
+            model, network, partial(survey_inputs, model, network, self.folder), self.shared
+        )
+        return PrecisionChoice(
+            precision, model, found.kept, (*notes, *found.kept_notes, *filter(None, [found.verdict]))
+        )
+
+    def _calibrated(self) -> PrecisionChoice:
+        model = self.model
+        if not model.has_weights:
+            raise InputError(
+                f"Int8 is calibrated on the trained weights of {model.name}. Give them with --weights, "
+                "and pictures with --samples FOLDER."
+            )
+        if not self.samples and model.ends.picture:
+            raise InputError(
+                "Int8 is calibrated on pictures like those that the model will see. Give a folder of 32 or more "
+                "with --samples FOLDER. They need no labels."
+            )
+        notes = read_samples(self.samples or "", model, Network(model.onnx), "int8", self.folder, self.steps)
+        found = _guarded(model, self.folder, self.settings, self.shared, self.steps)
+        keep_calibration(self.folder, found.calibration)
+        return PrecisionChoice(
+            "int8", quantised(model, found.calibration, found.kept), found.kept, (*notes, *found.notes)
+        )
+
+    def _of_quantised_file(self, device: Device | None) -> PrecisionChoice:
+        """It is in int8 unless the user says otherwise, or that gains nothing."""
+        settings = self.settings
+        lowering = lower_qdq(self.model)
+        notes = lowering.notes
+        if settings.precision == "int8" and lowering.model is None:
+            raise InputError(
+                " ".join((*notes, "Submit the model from before it was quantised, with --samples FOLDER."))
+            )
+        if lowering.model is None:
+            return _with_notes(self._surveyed(), *notes)
+        if settings.precision != "int8" and "precision" in settings.model_fields_set:
+            note = f"This model is quantised. In {settings.precision} it gains no speed; --precision int8 does."
+            return _with_notes(self._surveyed(), note)
+        if cause := lacks_int8(device):
+            note = f"{cause} The model from before it was quantised is faster, with --precision float16."
+            return _with_notes(self._surveyed(), note)
+        if self.samples or settings.max_loss:
+            notes += ("The file has its own scales, so --samples and --max-loss are not used.",)
+        return PrecisionChoice("int8", lowering.model, notes=notes)
+
+
+def _with_notes(choice: PrecisionChoice, *notes: str) -> PrecisionChoice:
+    return replace(choice, notes=(*notes, *choice.notes))
+
+
+@dataclass(frozen=True)
+class Guarded:
+    calibration: Calibration
     kept: frozenset[str]
-    notes: tuple[str, ...]
-    samples: tuple["Array", ...]
+    notes: tuple[str, ...] = ("What int8 loses was not measured. Check the bundle with `tunefarm accuracy`.",)
 
 
-def _pictures() -> ModuleType:
-    try:
-        from tunefarm.models import pictures
-    except ImportError as error:
-        raise TunefarmError(f"--samples needs OpenCV ({error}). Install tunefarm's `detect` extra.") from error
-    return pictures
+def _guarded(model: Model, folder: Path, settings: JobSettings, kept: Collection[str], steps: Steps) -> Guarded:
+    with kept_samples(folder, model, Network(model.onnx)) as samples:
+        if not samples:
+            raise InputError(f"The job's samples are gone from {folder}. Submit the model again, with --samples.")
+        return Guarded(calibrate(model, samples, steps), frozenset(kept))
 
 
-def sample_files(folder: str) -> list[Path]:
-    return list(_pictures().picture_paths(Path(folder).expanduser())[:MOST_SAMPLES])
-
-
-def _read(samples: str, model: Model, network: "Network") -> tuple[list["Array"], list[str]]:
-    """Each picture as BGR bytes, fitted to the input's size, and a note on each that was left out."""
-    if not model.has_weights:
-        raise InputError(f"--samples needs the trained weights of {model.name}. Give them with --weights.")
-    inputs = {name: Port(network.port(name).shape, network.port(name).dtype) for name in network.inputs}
-    if not (picture := model.ends.picture):
-        raise InputError(f"{takes_no_picture(inputs)} Leave out --samples.")
-    fit_only = Preprocessing(
-        picture.input, picture.fit, picture.resize, picture.crop, picture.pad, channels="bgr", scale=1.0, layout="nhwc"
-    )
-    port = Port((1, *input_size(picture.layout, inputs[picture.input].shape), 3), "uint8")
-    folder = _pictures().PictureFolder(Path(samples).expanduser(), fit_only, port)
-    pictures = [each.tensor[0] for each in islice(folder, MOST_SAMPLES)]
-    return pictures, [f"A sample is left out: {reason}" for reason in folder.skipped[:MOST_SAMPLES]]
-
-
-def choose_kept(
-    model: Model, network: "Network", precision: Precision, samples: str | None, shared: Collection[str]
-) -> PrecisionChoice:
-    """`shared` is what the job behind a shared history kept in float32."""
-    from tunefarm.compiler.rounding.policies import POLICIES
-    from tunefarm.farm.builders.samples import survey_inputs
-
-    policy = POLICIES[precision]
-    pictures, notes = _read(samples, model, network) if samples and policy.format.is_narrow else ([], [])
-    found = policy.survey(model, network, partial(survey_inputs, model, network, pictures), shared)
-    if found.kept.intersection(shared):
-        notes.append("What the history's own job kept in float32 is kept here too.")
-    return PrecisionChoice(found.kept, (*notes, *found.kept_notes, *filter(None, [found.verdict])), tuple(pictures))
+def recalibrated(job: Job, model: Model, kept: Collection[str], steps: Steps) -> Recalibration | None:
+    """For the job's model with an export's weights and preprocessing. None if the job needs no new calibration."""
+    if not is_calibrated(job.folder):
+        return None
+    own = load_model(job.model, base=job.folder)
+    if (own.onnx, own.ends.picture) == (model.onnx, model.ends.picture):
+        return None
+    found = _guarded(model, job.folder, job.settings, kept, steps)
+    return Recalibration(found.calibration.to_bytes(), found.kept, ("The model was calibrated anew.", *found.notes))

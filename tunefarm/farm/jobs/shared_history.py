@@ -21,7 +21,7 @@ from tunefarm.store.results import task_results
 FORMAT = 1
 _KIND = "tunefarm history"
 _ALL = 10**9
-_SETTINGS = ("key", "precision", "max_weights")
+_SETTINGS = ("key", "precision", "max_loss", "max_weights")
 _OF_THE_MODEL = ("output_names", "classes", *EndsOptions.model_fields)
 _JOB_FIELDS = {*_SETTINGS, "input_shape", *_OF_THE_MODEL}
 
@@ -41,7 +41,7 @@ class SharedHistory(BaseModel):
     job: dict[str, Any] = {}
     """A job file's fields."""
     kept: list[str] = []
-    """The names of the weights and tensors that a float16 job kept in float32."""
+    """What the job kept in float32: weights and tensors if it is in float16, and layers if in int8."""
     trials: dict[str, list[SharedTrial]]
     """By workload, the best first."""
 

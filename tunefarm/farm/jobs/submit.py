@@ -1,8 +1,9 @@
-"""Making a job. Everything is checked first, so that bad input leaves nothing behind."""
+"""Making a job. It is stored last, and its folder goes if anything fails, so bad input leaves nothing behind."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.cuda.toolchains import routes_for
@@ -10,18 +11,19 @@ from tunefarm.compiler.graph.counterparts import former_workloads
 from tunefarm.compiler.graph.merges import with_merges
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.partition import partition
-from tunefarm.compiler.rounding.choices import quantisation_note
+from tunefarm.compiler.graph.plan import Plan
 from tunefarm.compiler.variants.registry import revisions
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.records import ACTIVE_STATES, Job, JobState
 from tunefarm.core.settings import JobSettings
+from tunefarm.core.steps import Steps, unwatched
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders.planning import check_generic_tasks
-from tunefarm.farm.builders.samples import keep_samples
 from tunefarm.farm.builders.selftests import SelfTestSource
-from tunefarm.farm.jobs.precision import choose_kept
+from tunefarm.farm.fleet.int8_boards import check_int8, for_precision
+from tunefarm.farm.jobs.precision import PrecisionChoice, PrecisionChooser
 from tunefarm.farm.jobs.shared_history import SharedHistory
 from tunefarm.farm.tuning.choice import unmerged_tasks
 from tunefarm.farm.tuning.weights import check_bound
@@ -93,6 +95,46 @@ def offline_device(settings: JobSettings) -> Device | None:
     return None
 
 
+def _expected_device(settings: JobSettings) -> Device | None:
+    """The target, as far as it is known before a board is met. Refuses one that gains nothing from the precision."""
+    device = offline_device(settings) or (profile(settings.board) if settings.board else None)
+    if settings.precision == "int8":
+        check_int8(device)
+    return device
+
+
+class _Cut(NamedTuple):
+    """A new job's tasks."""
+
+    layers: list[Task]
+    tasks: list[Task]
+    """The layers, with a shared history's merges in place of theirs."""
+    plan: Plan
+    shared: SharedHistory | None
+    """With today's names for its tasks."""
+
+    @property
+    def spare(self) -> list[Task]:
+        called = {task.workload for task in self.tasks}
+        return [replace(task, calls=0) for task in self.layers if task.workload not in called]
+
+
+def _cut(network: Network, choice: PrecisionChoice, shared: SharedHistory | None) -> _Cut:
+    layers, plan = partition(network, choice.precision, choice.kept)
+    if not shared:
+        return _Cut(layers, layers, plan, None)
+    renamed = shared.renamed(former_workloads(network, choice.precision, choice.kept))
+    return _Cut(layers, *with_merges(layers, plan, lambda task: task.workload in renamed.trials), renamed)
+
+
+def _store_shared(database: Database, job: Job, shared: SharedHistory, tasks: Sequence[Task]) -> None:
+    history.suggest(database, job.id, shared.suggestions(tasks))
+    if winners := shared.winners(tasks):
+        keep_measurement(database, job.id, "shared_winners", winners)
+    if note := shared.gap_note(tasks):
+        log_event(database, job.id, "note", note)
+
+
 def create_job(
     database: Database,
     spec: ModelSpec,
@@ -103,41 +145,45 @@ def create_job(
     samples: str | None = None,
     shared: SharedHistory | None = None,
     receipt: Receipt | None = None,
+    steps: Steps = unwatched,
 ) -> Job:
     """With `foreground`, a daemon leaves the job alone for long enough that the caller can drive it."""
-    device = offline_device(settings)
+    expected = _expected_device(settings)
     spec = with_local_weights(spec, progress=progress)
     model = load_model(spec)
     # A shared head that does not fit is only left out, since its trials are still of use.
     if not shared:
         check_head(model, spec)
     name = checked_name(database, name, model.name)
-    network = Network(model.onnx)
-    choice = choose_kept(model, network, settings.precision, samples, shared.kept if shared else ())
-    layers, plan = partition(network, settings.precision, choice.kept)
-    if shared:
-        shared = shared.renamed(former_workloads(network, settings.precision, choice.kept))
-    tasks, plan = with_merges(layers, plan, lambda task: task.workload in shared.trials) if shared else (layers, plan)
-    check_bound(tasks, device, settings.max_weights)
-    suggested = shared.suggestions(tasks) if shared else ()
-    check_generic_tasks(tasks)
-    called = {task.workload for task in tasks}
-    spare = [replace(task, calls=0) for task in layers if task.workload not in called]
-    notes = [_unfinished_twin(database, settings, layers), shared.gap_note(tasks) if shared else None]
-    notes += [*model.notes, *choice.notes, quantisation_note(network), settings.precision_advice(device)]
-    state = JobState.DONE if device else JobState.QUEUED
     with new_job_folder(database, name, spec.source) as folder:
+        choice = PrecisionChooser(model, settings, samples, shared.kept if shared else (), folder, steps).choose(
+            expected
+        )
+        if choice.precision != settings.precision:
+            settings = settings.model_copy(update={"precision": choice.precision})
+        device = for_precision(expected, choice.precision) if expected and settings.trials == 0 else None
+        network = Network(choice.model.onnx)
+        cut = _cut(network, choice, shared)
+        check_bound(cut.tasks, device, settings.max_weights)
+        check_generic_tasks(cut.tasks)
+        notes = [
+            _unfinished_twin(database, settings, cut.layers),
+            *model.notes,
+            *choice.notes,
+            settings.precision_advice(device),
+        ]
+        state = JobState.DONE if device else JobState.QUEUED
         kept = keep_model(spec, folder)
         share_model(database, folder, kept)
-        keep_samples(folder, choice.samples)
-        SelfTestSource(model, network, settings.precision, choice.kept).keep(folder)
+        SelfTestSource(choice.model, network, choice.precision, choice.kept).keep(folder)
         place = str(folder.relative_to(database.folder))
         with database.writing():
-            job = jobs.add_job(database, name, place, kept, settings, [*tasks, *spare], state, device, revisions())
-            jobs.set_plan(database, job.id, plan.to_json())
-            history.suggest(database, job.id, suggested)
-            if shared and (winners := shared.winners(tasks)):
-                keep_measurement(database, job.id, "shared_winners", winners)
+            job = jobs.add_job(
+                database, name, place, kept, settings, [*cut.tasks, *cut.spare], state, device, revisions()
+            )
+            jobs.set_plan(database, job.id, cut.plan.to_json())
+            if cut.shared:
+                _store_shared(database, job, cut.shared, cut.tasks)
             for note in filter(None, notes):
                 log_event(database, job.id, "note", note)
             note_request(database, receipt, job.id)

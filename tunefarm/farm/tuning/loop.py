@@ -16,9 +16,11 @@ from tunefarm.core.settings import JobSettings
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import HostCores, default_builders
+from tunefarm.farm.builders.int8_models import is_calibrated
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, Builders, LocalBuilders
 from tunefarm.farm.fleet.admission import Admission
 from tunefarm.farm.fleet.board_work import Followup
+from tunefarm.farm.fleet.int8_boards import check_int8
 from tunefarm.farm.fleet.leasing import Fleet
 from tunefarm.farm.fleet.members import Members
 from tunefarm.farm.tuning import merging, timing
@@ -129,6 +131,8 @@ class _Run:
         self._pipeline.wait_for_board()
         job = self._job
         assert job.device is not None
+        if is_calibrated(job.folder):
+            check_int8(job.device)
         merging.follow_device(self._database, job)
         self._trials = self._trials_of(jobs.job_tasks(self._database, job.id))
         for note in filter(None, [job.settings.precision_advice(job.device), self._trials.bound.note_on_defaults()]):

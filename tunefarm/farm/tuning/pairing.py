@@ -48,7 +48,7 @@ def wrong_output(test: SelfTest, outputs: Mapping[str, Array]) -> str | None:
             if (error := relative_error(outputs[name], reference)) > test.tolerance:
                 return f"output {name} is off by {error:.2g} of its largest value"
         elif rounding.limit:
-            error = mean_error(outputs[name], reference, rounding.typical, rounding.unordered)
+            error = mean_error(outputs[name], reference, rounding.typical, rounding.unordered, rounding.part_values)
             if error > rounding.limit:
                 return f"output {name} is off by {error:.2g}, where rounding explains at most {rounding.limit:.2g},"
     return None
