@@ -8,6 +8,7 @@ from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.integers import QUANTISE
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import value_info
+from tunefarm.core.arrays import relative_error
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.onnx_runtime import plain_session
 from tunefarm.models import load_model
@@ -33,7 +34,9 @@ class QdqGraph(Graph):
 
     def save(self, folder, *outputs):
         path = folder / "quantised.onnx"
-        path.write_bytes(self.model(*outputs).onnx)
+        proto = onnx.load_from_string(self.model(*outputs).onnx)
+        proto.ir_version = 10
+        onnx.save(proto, path)
         return path
 
 
@@ -102,4 +105,4 @@ def assert_agrees_by_layer(original, lowered, feeds):
         assert differences.sum() <= 1 + 0.02 * differences.size, codes
     for name in outputs:
         assert ours[name].dtype == right[name].dtype
-        yield name, ours[name].astype("float64"), right[name].astype("float64")
+        assert relative_error(ours[name], right[name]) < 1e-4, name
