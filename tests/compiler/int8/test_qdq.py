@@ -70,9 +70,8 @@ def test_a_classifier_runs_only_its_layers_and_a_quantiser(tmp_path, recipe):
     assert notes == ("This file is quantised: int8 kernels run 5 of its 5 layers, with the file's own scales.",)
 
 
-@pytest.mark.parametrize("per_channel", [False, True])
-def test_weights_with_zero_points_take_one_more_product(tmp_path, per_channel):
-    recipe = {"activation_type": "QUInt8", "weight_type": "QUInt8", "per_channel": per_channel}
+def test_weights_with_zero_points_take_one_more_product(tmp_path):
+    recipe = {"activation_type": "QUInt8", "weight_type": "QUInt8"}
     model, _ = lowered(quantised_by_onnx_runtime(classifier(), tmp_path, **recipe))
     counts = Counter(kind.split("+")[0] for kind in kernels(model))
     assert counts == {"quantise": 1, "conv": 4, "depthwise": 2, "dense": 4, "avgpool": 1, "maxpool": 1}
@@ -105,7 +104,7 @@ def detector():
 
 def test_a_concat_runs_a_kernel_only_to_rescale_what_others_read_too(tmp_path):
     model, _ = lowered(quantised_by_onnx_runtime(detector(), tmp_path, activation_type="QUInt8", per_channel=True))
-    assert kernels(model) == ["quantise", "conv", "conv+add", "slice+concat", *["conv"] * 3, "upsample", "conv"]
+    assert kernels(model) == ["quantise", "conv", "conv", "slice+concat", *["conv"] * 3, "upsample", "conv"]
 
 
 def as_modelopt(g):
@@ -166,6 +165,26 @@ def transposed(g):
     return g.layer(g.pair(x), 4, 3)
 
 
+def focus(g):
+    x = g.input(1, 3, 8, 12)
+    phases = (g.op("Slice", x, first, [8, 12], [2, 3], [2, 2]) for first in ([0, 0], [1, 0], [0, 1], [1, 1]))
+    return g.layer(g.pair(g.op("Concat", *phases, axis=1), zero=-40), 12, 8)
+
+
+def zero_points_by_filter(g):
+    weights = g.random.integers(0, 256, (6, 2, 3, 3), "uint8"), np.linspace(0.001, 0.003, 6)
+    zeros = np.array([0, 255, 128, 90, 127, 200], "uint8")
+    x = g.pair(g.input(1, 4, 6, 7), zero=-40)
+    return g.op("Conv", x, g.op("DequantizeLinear", *weights, zeros, axis=0), group=2, pads=[1] * 4)
+
+
+def decoded(g):
+    """As at a detector's end, where no tensor is an image."""
+    x = g.pair(g.input(1, 3, 4, 6))
+    parts = (g.op("Reshape", g.pair(g.layer(x, 3, 5, size), 0.01 + size / 97), [1, 5, 24]) for size in (1, 3))
+    return g.pair(g.op("Sigmoid", g.pair(g.op("Concat", *parts, axis=2), 0.037)), 1 / 255, -128)
+
+
 def partly_wide(g):
     x = g.pair(g.layer(g.pair(g.input(1, 3, 6, 7)), 3, 8), 0.0003, dtype="int16")
     return g.op("Conv", g.pair(g.layer(x, 8, 8)), g.weight(4, 8, 1, 1))
@@ -179,6 +198,9 @@ SPELLINGS = {
     scaled_by_channel: "quantise, depthwise, float conv",
     pools_and_gemm: "quantise, conv, avgpool, avgpool, dense",
     transposed: "quantise, conv, depthtospace, quantise, conv",
+    focus: "quantise, conv",
+    zero_points_by_filter: "quantise, conv, conv+add",
+    decoded: "quantise, conv, conv, concat+sigmoid",
     partly_wide: "quantise, conv, quantizelinear, dequantizelinear, float conv, float conv",
 }
 
@@ -191,6 +213,17 @@ def file_of(spelling, folder):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_keeps_its_values_in_few_kernels(tmp_path, spelling):
     assert ", ".join(kernels(lowered(file_of(spelling, tmp_path)).model)) == SPELLINGS[spelling]
+
+
+@pytest.mark.parametrize("spelling", [as_pytorch, decoded])
+def test_a_bundle_gives_the_answer_of_the_file(tmp_path, spelling):
+    model = loaded(file_of(spelling, tmp_path))
+    feeds = inputs_of(model)
+    with Bundle(bundle_of_model(tmp_path / "bundle", lower_qdq(model).model, HOST, precision="int8")) as bundle:
+        (ours,) = bundle.run(feeds).values()
+    (right,) = model_outputs(model, feeds).values()
+    assert ours.dtype == right.dtype
+    assert relative_error(ours, right) < 0.01
 
 
 def test_a_file_in_float16_keeps_its_ports_and_casts_nothing(tmp_path):

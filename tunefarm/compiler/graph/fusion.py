@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tunefarm.compiler.graph.definition import Conv, Join, Node, Norm, Operator, Pool
-from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_PRODUCTS
+from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_PRODUCTS, QUANTISE
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import (
     ELEMENTWISE,
@@ -19,6 +19,7 @@ from tunefarm.compiler.graph.products import find_products
 
 _CHEAP = ELEMENTWISE | {"Concat", "Pow", "Slice", "Sqrt", "Transpose"}
 _LONGEST_GROUP = 16
+"""In nodes, but for those that convert codes, of which a QDQ file has two after each of the others."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Fuser:
     def _grow(self, first: int, accepts: Callable[[int], bool]) -> list[int]:
         """The longest run of accepted consumers after which no value but the last is needed elsewhere."""
         network, members, closed = self.network, [first], 1
-        while len(members) < _LONGEST_GROUP:
+        while sum(network.nodes[index].op not in (QUANTISE, DEQUANTISE) for index in members) < _LONGEST_GROUP:
             values = [name for index in members for name in network.nodes[index].outputs if name]
             waiting = {index for name in values for index in network.consumers[name]}.difference(members)
             if not waiting or min(waiting) in self.taken or not accepts(min(waiting)):

@@ -13,6 +13,13 @@ from tunefarm.core.precision import FLOAT32
 
 
 def to_onnx(definition: Definition) -> onnx.ModelProto:
+    """In ONNX's own operators."""
+    model = node_for_node(definition)
+    return inliner.inline_local_functions(model) if model.functions else model
+
+
+def node_for_node(definition: Definition) -> onnx.ModelProto:
+    """The operators of a quantised graph are calls of functions."""
     constants = [
         numpy_helper.from_array(np.array(constant.values, constant.dtype).reshape(constant.shape), constant.name)
         for constant in definition.constants
@@ -20,8 +27,7 @@ def to_onnx(definition: Definition) -> onnx.ModelProto:
     inputs = [value_info(each.name, each.dtype, each.shape) for each in definition.inputs]
     outputs = [value_info(each.name, each.dtype, each.shape) for each in definition.outputs]
     graph = helper.make_graph([node_proto(node) for node in definition.nodes], "task", inputs, outputs, constants)
-    model = model_proto(graph, definition.opset)
-    return inliner.inline_local_functions(model) if model.functions else model
+    return model_proto(graph, definition.opset)
 
 
 def model_proto(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:

@@ -15,7 +15,7 @@ from tunefarm.core.operands import TensorType
 
 
 def fold_focus(network: Network) -> None:
-    network.set_nodes([_folded(node, network) or node for node in network.nodes])
+    network.set_nodes([folded_focus(node, network) or node for node in network.nodes])
 
 
 def _maker(name: str, op: str, network: Network) -> Node | None:
@@ -40,7 +40,8 @@ def _phase(name: str, network: Network) -> tuple[str, int, int] | None:
     return name, left[2][0], left[3][0]
 
 
-def _folded(node: Node, network: Network) -> Node | None:
+def folded_focus(node: Node, network: Network) -> Node | None:
+    """The convolution that stands for this node and the stem before it, if they are one."""
     conv = recognise(node, network) if node.op == "Conv" else None
     if not isinstance(conv, Conv) or conv.groups > 1 or conv.window.dilation != (1, 1):
         return None

@@ -89,8 +89,7 @@ def _product(writer: Writer, layer: IntegerLayer, source: str, filters: Array, n
         return writer.add(INTEGER_MATMUL, (source, weights), name, (*shape[:-1], len(filters)), like=result)
     window = conv.window
     inputs = [source, writer.constant(f"{name}.weights", filters.reshape(len(filters), -1, *window.kernel))]
-    after = (max(0, window.reach(at, window.output[at]) - window.image[at] - window.pad[at]) for at in (0, 1))
-    pads = [*window.pad, *after]
+    pads = window.pads
     if any(pads):
         inputs.append(writer.per_channel(f"{name}.padding", layer.zero, writer.types[source].shape))
     settings = {"dilations": list(window.dilation), "group": conv.groups, "pads": pads, "strides": list(window.stride)}

@@ -10,7 +10,7 @@ from tunefarm.compiler.graph.definition import Node, Pool
 from tunefarm.compiler.graph.network import PRODUCTS, Network
 from tunefarm.compiler.graph.operators import recognise
 from tunefarm.compiler.int8.qdq.layers import integer_layer, write_layer
-from tunefarm.compiler.int8.qdq.pairs import BYTES, FROM_BYTES, TO_BYTES, scaling_of, with_plain_pairs
+from tunefarm.compiler.int8.qdq.pairs import BYTES, FROM_BYTES, TO_BYTES, scaling_of, simplify_pairs
 from tunefarm.compiler.int8.qdq.tensors import Coded, Tensors
 from tunefarm.compiler.int8.writer import Writer
 from tunefarm.core.model import Model
@@ -36,7 +36,9 @@ def lower_qdq(model: Model) -> Lowering:
     """Every rounding of the file is kept, so a layer's codes differ from the file's only by float32's last bits."""
     if not is_quantised(model):
         return Lowering(None)
-    lowered = _Pass(with_plain_pairs(Network(model.onnx, widen=False)))
+    network = Network(model.onnx, widen=False)
+    simplify_pairs(network)
+    lowered = _Pass(network)
     return Lowering(lowered.writer.model(model) if lowered.integer_layers else None, _notes(lowered))
 
 

@@ -3,7 +3,6 @@
 A *pair* is a `QuantizeLinear` and the `DequantizeLinear` that reads it.
 """
 
-import copy
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import only_moves
 from tunefarm.compiler.graph.respell import Respeller
+from tunefarm.compiler.int8.focus import folded_focus
 from tunefarm.compiler.int8.writer import channel_axis
 from tunefarm.core.arrays import Array
 from tunefarm.core.operands import TensorType
@@ -75,15 +75,11 @@ def moved_by(node: Node, network: Network) -> tuple[str, ...]:
     return () if any(name in network.constants for name in moved) else moved
 
 
-def with_plain_pairs(network: Network) -> Network:
-    """The same values, with pairs around float operators, and none twice, needless or with a node inside it."""
-    network = copy.copy(network)
-    network.constants = dict(network.constants)
-    network.types = dict(network.types)
-    network.labels = dict(network.labels)
-    for rewrite in (_products_spelt_out, _without_twins, _clipped_first, _padded_last, _without_needless):
+def simplify_pairs(network: Network) -> None:
+    """Leaves pairs around float operators, with none twice, needless or with a node inside it. No value changes."""
+    tidying = _without_twins, _clipped_first, _without_needless
+    for rewrite in (_products_spelt_out, *tidying, _folded_through_pairs, *tidying):
         network.set_nodes(list(rewrite(network)))
-    return network
 
 
 def _constant(network: Network, name: str, value: Array) -> str:
@@ -179,27 +175,35 @@ def _pair_ending_in(node: Node, network: Network) -> tuple[Node, Scaling] | None
     return (first, scaling) if scaling and first and scaling_of(first, network) == scaling else None
 
 
-def _pads_with_zeros(node: Node, network: Network) -> bool:
-    if node.op != "Pad" or node.attributes.get("mode", "constant") != "constant":
-        return False
-    return all(name in network.constants and not network.constants[name].any() for name in node.inputs[2:3] if name)
-
-
-def _padded_last(network: Network) -> Iterator[Node]:
-    """A pair leaves zeros as they are, so it can go before a Pad, which a convolution then takes in."""
+def _folded_through_pairs(network: Network) -> Iterator[Node]:
+    """A convolution takes in a zero Pad or a Focus stem. A pair between them can as well come before both."""
     respeller = Respeller(network.constants, network.types)
     for node in network.nodes:
-        first, scaling = _pair_ending_in(node, network) or (None, None)
-        pad = maker_of(network, first.inputs[0]) if first else None
-        if first and scaling and scaling.is_uniform and pad and _pads_with_zeros(pad, network):
-            shape = network.shape(pad.inputs[0])
+        if node.op == "Pad":
+            respeller.respell(node)
+        if node.op != "Conv":
+            yield node
+            continue
+        last = maker_of(network, node.inputs[0])
+        pair = _pair_ending_in(last, network) if last else None
+        first = pair[0] if pair and pair[1].is_uniform else None
+        direct = _with_source(node, first.inputs[0]) if first else node
+        folded = folded_focus(direct, network) or respeller.respell(direct)[0]
+        if folded == direct:
+            yield node
+        elif first and last:
+            shape = network.shape(folded.inputs[0])
             stored = _tensor(network, node, "bytes", shape, network.types[first.outputs[0]].dtype)
-            values = _tensor(network, node, "unpadded", shape)
-            yield replace(first, inputs=(pad.inputs[0], *first.inputs[1:]), outputs=(stored,))
-            yield replace(node, inputs=(stored, *node.inputs[1:]), outputs=(values,))
-            yield from respeller.respell(replace(pad, inputs=(values, *pad.inputs[1:]), outputs=node.outputs))
+            values = _tensor(network, node, "source", shape)
+            yield replace(_with_source(first, folded.inputs[0]), outputs=(stored,))
+            yield replace(_with_source(last, stored), outputs=(values,))
+            yield _with_source(folded, values)
         else:
-            yield from respeller.respell(node) if node.op == "Conv" else [node]
+            yield folded
+
+
+def _with_source(node: Node, source: str) -> Node:
+    return replace(node, inputs=(source, *node.inputs[1:]))
 
 
 def _without_needless(network: Network) -> Iterator[Node]:

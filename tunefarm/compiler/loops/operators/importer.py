@@ -14,8 +14,9 @@ from tvm import relax, te, topi
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
 
 from tunefarm.compiler.graph.definition import Definition, Node
+from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
 from tunefarm.compiler.graph.network import static_type
-from tunefarm.compiler.graph.onnx_form import to_onnx
+from tunefarm.compiler.graph.onnx_form import node_for_node
 from tunefarm.compiler.graph.sizes import LONGEST_SUM
 from tunefarm.compiler.loops.operators import arithmetic, movement, quantised, reductions, windows
 from tunefarm.compiler.loops.operators.call import Call, Unsupported, shape_of
@@ -62,6 +63,8 @@ _OWN: dict[str, _Define] = {
     "ScatterElements": movement.scatter_elements,
     "SpaceToDepth": movement.space_to_depth,
     "TopK": top_k,
+    DEQUANTISE: quantised.dequantise,
+    QUANTISE: quantised.quantise,
 }
 
 
@@ -78,7 +81,7 @@ def _own(node: Node, call: Call) -> _Define | None:
 
 
 def import_task(definition: Definition) -> tvm.IRModule:
-    model = onnx.shape_inference.infer_shapes(to_onnx(definition))
+    model = onnx.shape_inference.infer_shapes(node_for_node(definition))
     importer = _Importer(definition, model.graph)
     try:
         # It prints what it fails on.

@@ -53,6 +53,16 @@ def _setting(call: Call, index: int, at: tuple[Expr, ...]) -> Expr:
     return values[with_item(at, axis, at[axis] // block) if block else (at[axis],)].astype("float32")
 
 
+def quantise(call: Call) -> te.Tensor:
+    return call.each(
+        lambda x, factor, zero: tirx.nearbyint(tirx.min(tirx.max(x * factor + zero, real(-128)), real(127)))
+    )
+
+
+def dequantise(call: Call) -> te.Tensor:
+    return call.each(lambda x, scale, offset: x * scale + offset)
+
+
 def quantize_linear(call: Call) -> te.Tensor:
     x, kind = call.tensor(0), call.results[0]
     if kind.dtype not in ("int8", "uint8", "int16", "uint16"):
