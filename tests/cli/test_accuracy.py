@@ -143,6 +143,18 @@ def test_an_infinite_score_agrees_with_nothing(run, here, pictures):
     assert result["agreement"] == 1 / 3, "only the black picture stays finite"
 
 
+def test_an_overflow_names_its_picture(run, here, pictures):
+    layers = "[conv] filters=1 activation=relu " * 3 + LAYERS.removeprefix("letter_box=1 ")
+    cfg = write_cfg(here, layers, channels=3, height=16, width=16)
+    # Each layer's biases and then its weights. Only green passes the first.
+    values = [0, 0, 1000, 0], [0, 1000], [0, 1e-3], [0] * 14
+    cfg.with_suffix(".weights").write_bytes(HEADER + np.concatenate(values).astype(np.float32).tobytes())
+    half = bundle_of_model(here / "half", load(cfg), HOST, precision="float16")
+    for command in (("detect", half, pictures), ("accuracy", half, pictures, "--against", cfg)):
+        said = run(*command, status=1).err
+        assert "Stopped at pictures/b.png." in said and "left float16's range" in said
+
+
 def test_a_model_that_does_not_fit_is_refused(run, here, bundle, pictures):
     def refusal(model):
         return run("accuracy", bundle, pictures, "--against", model, status=2).err

@@ -28,6 +28,7 @@ READ = [
     ("labels.txt", "0: no\n2: 007\n1: stop sign\n"),
     ("labels.csv", "0,no\n1,stop sign\n2,007\n"),
     ("labels.csv", 'name;id;\n"stop sign";1;\nno;0;\n007;2;\n;;\n'),
+    ("labels.csv", "Classes\n\ncolour,Name,class_id\nred,no,0\n,stop sign,1\nblue,007,2\n"),
     ("labels.csv", "no\nstop sign\n007\n"),
 ]
 
@@ -71,7 +72,7 @@ def test_odd_names_on_plain_lines_stay_as_they_are(tmp_path, names):
         ("map.pbtxt", "item {\n  id: 1\n  name: 'a'\n}\n", "has the line 'item {'"),
         ("labels.xml", "<labels>\n<name>a</name>\n</labels>\n", "not a class's name"),
         ("names.py", 'CLASSES = (\n"a",\n"b")\n', "not a class's name"),
-        ("labels.csv", "id,name,colour\n0,a,red\n1,b,blue\n", "is a table, but not"),
+        ("labels.csv", "id,shape,colour\n0,a,red\n1,b,blue\n", "is a table, but not"),
         ("names.json", '["a", "\\ud800"]', "not a character"),
         ("labels.txt", "id,name\n0,a\n1,b\n", "on every line but one"),
         ("labels.txt", "# Classes\na\n", "not a class's name"),

@@ -109,6 +109,7 @@ def test_classes_are_matched_by_name_or_else_by_order():
 
     darknet = "diningtable", "sofa", "cat"
     assert matched({63: "Couch", 67: "dining table", 90: "emu"}, 3, darknet, labelled=[63, 67]) == {63: 1, 67: 0}
+    assert matched({4: "cafe\u0301"}, 1, ("caf\xe9",)) == {4: 0}
     assert matched({0: "crane", 1: "crane"}, 2, ("crane", "crane")) == {0: 0, 1: 1}
     assert matched({7: "b", 2: "a"}, 2) == matched({7: "b", 2: "a"}, 0) == {2: 0, 7: 1}
     assert matched({7: "b", 2: "a"}, 8) == {2: 2, 7: 7}
@@ -133,6 +134,12 @@ def test_coco_with_a_crowd_and_pictures_on_one_side_only():
     assert opened("pets", "coco.json") == {"a.jpg": [Label(1, BOX), Label(0, BOX, True)]}
     left_out, absent = open_data_set(Path("pets"), Path("coco.json"), PETS).notes
     assert "left out: 1, first pets/images/train/t.jpg" in left_out and "2 pictures, of which 1" in absent
+
+
+def test_an_accent_in_a_file_name_as_macos_stores_it():
+    write_coco(images=[{**IMAGE, "file_name": "caf\xe9.jpg"}])
+    write({"photos/cafe\u0301.jpg": ""})
+    assert list(opened("photos", "coco.json").values()) == [[Label(1, BOX)]]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The steps of a `deploy` request."""
 
 import json
+import re
 import sys
 from contextlib import suppress
 from typing import Callable, List, Optional, Tuple
@@ -108,4 +109,4 @@ class DeploySteps:
             said.append(f"It did not end within {SELFTEST_LIMIT_S} s.")
         elif ran["status"] < 0:
             said.append(f"It was ended by signal {-ran['status']}. The board may lack memory.")
-        return "failed", " ".join(said).replace(f"error: {deployment.incoming}: ", "")
+        return "failed", re.sub("^error: ", "", " ".join(said).replace(f"error: {deployment.incoming}: ", ""))

@@ -4,8 +4,8 @@ import ctypes
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from typing import Any, Callable, Dict, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
 
 from .answers import Answer, Detection
 from .detect_options import DetectError, Options
@@ -32,6 +32,16 @@ class _Clock:
     def lap(self, phase: str) -> None:
         self.laps_ms[phase] = 1000 * (time.perf_counter() - self._since)
         self.restart()
+
+
+@contextmanager
+def _naming(number: int, frame: Frame) -> Iterator[None]:
+    """A failure such as an overflow depends on the picture, of which its message knows nothing."""
+    try:
+        yield
+    except Exception:
+        print(plain(f"Stopped at {frame.path or f'frame {number}'}."), file=sys.stderr)
+        raise
 
 
 class Detector:
@@ -70,11 +80,12 @@ class Detector:
             fit = self._interpreter.fit(frame.picture)
             infer = prepare(frame.picture, fit)
             clock.lap("prepare")
-            if number == 0:
-                # The first run also pays for sending the bundle to a board, and for waking the GPU.
-                infer()
-                clock.restart()
-            outputs = infer()
+            with _naming(number, frame):
+                if number == 0:
+                    # The first run also pays for sending the bundle to a board, and for waking the GPU.
+                    infer()
+                    clock.restart()
+                outputs = infer()
             clock.lap("infer")
             reported.result()
             reported, clock = reporter.submit(self._finish, number, frame, fit, outputs, clock), _Clock()
@@ -82,7 +93,8 @@ class Detector:
 
     def _finish(self, number: int, frame: Frame, fit: Fit, outputs: Outputs, clock: _Clock) -> None:
         clock.restart()
-        answers = self._answers(outputs, fit)
+        with _naming(number, frame):
+            answers = self._answers(outputs, fit)
         clock.lap("decode")
         if self._writer:
             self._writer.write(frame, [each for each in answers if isinstance(each, Detection)])

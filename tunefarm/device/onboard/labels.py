@@ -27,6 +27,8 @@ _OTHER_SYNTAX = re.compile(
 )
 """An assignment, a TensorFlow label map, XML, a comment, or a piece of a program's list."""
 _TABLE_SUFFIXES = (".csv", ".tsv")
+_NUMBER_COLUMN = re.compile(r"(?i)\s*((class|label|category)[ _]?)?(id|index)\s*")
+_NAME_COLUMN = re.compile(r"(?i)\s*((class|label|category|display)[ _]?)?name\s*")
 _REMEDY = "Give a file with a name a line, a YAML file with `names`, or a JSON list."
 
 
@@ -84,6 +86,7 @@ def _of_table(text: str) -> List[str]:
         table = list(csv.reader(io.StringIO(text), delimiter=separator, strict=True))
     except csv.Error as error:
         raise _NotNames(f"is not a valid table: {error}") from None
+    table = _without_other_columns(table)
     filled = ([cell.strip() for cell in row if cell.strip()] for row in table)
     rows = [row for row in filled if row]
     if not rows or all(len(row) <= 1 for row in table):
@@ -94,6 +97,16 @@ def _of_table(text: str) -> List[str]:
             if all(_is_number(number) for number, _ in pairs):
                 return _by_number(pairs)
     raise _NotNames("is a table, but not of one column of names, nor of two with a number and a name in each row")
+
+
+def _without_other_columns(table: List[List[str]]) -> List[List[str]]:
+    """Where a header says which column has the numbers and which the names. What is above that header goes too."""
+    for start, row in enumerate(table):
+        numbers = [index for index, cell in enumerate(row) if _NUMBER_COLUMN.fullmatch(cell)]
+        names = [index for index, cell in enumerate(row) if _NAME_COLUMN.fullmatch(cell)]
+        if len(numbers) == len(names) == 1:
+            return [[cell for index, cell in enumerate(each) if index in numbers + names] for each in table[start:]]
+    return table
 
 
 def _of_lines(text: str) -> List[str]:

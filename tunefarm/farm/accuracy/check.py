@@ -92,7 +92,12 @@ class AccuracyCheck:
         outcomes = []
         for picture in self._pictures:
             inputs = {self._input: picture.tensor}
-            outcomes.append(self._outcome(picture, infer(inputs), self._model.run(inputs)))
+            try:
+                outcomes.append(self._outcome(picture, infer(inputs), self._model.run(inputs)))
+            except Exception:
+                # A failure such as an overflow depends on the picture, of which its message knows nothing.
+                say(f"Stopped at {picture.path}.")
+                raise
             if len(outcomes) % _PICTURES_BETWEEN_REMARKS == 0:
                 say(f"{len(outcomes):,} of {len(self._pictures.paths):,} pictures")
         result = _summary(outcomes, self._judge.measure)

@@ -1,6 +1,7 @@
 """Which of a model's classes each of a data set's classes is."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +67,7 @@ def _by_name(source: Path, names: Mapping[int, str], labelled: Collection[int], 
 
 
 def _plain(name: str) -> str:
-    joined = re.sub(r"[\s_-]", "", name.casefold())
+    joined = re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
     return _AS_COCO_HAS_IT.get(joined, joined)
 
 

@@ -1,6 +1,7 @@
 """COCO's JSON annotations, of instances or of panoptic segments."""
 
 import json
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -131,9 +132,14 @@ def _object_classes(document: _Document) -> dict[int, str]:
     return {each.id: each.name for each in categories if each.isthing and not is_empty_parent(each)}
 
 
+def _parts(path: str) -> tuple[str, ...]:
+    """The same whether Windows wrote it, or macOS, which keeps an accent apart from its letter."""
+    return PurePosixPath(unicodedata.normalize("NFC", path).replace("\\", "/")).parts
+
+
 def _images_of(file: Path, images: Iterable[_Image], pictures: Sequence[Path]) -> dict[Path, _Image]:
     """By the whole of `file_name`; or by its last part, where its folders are those of another machine."""
-    named = [(PurePosixPath(image.file_name.replace("\\", "/")).parts, image) for image in images]
+    named = [(_parts(image.file_name), image) for image in images]
     found = _matched(file, named, pictures) or _matched(file, [(parts[-1:], image) for parts, image in named], pictures)
     if not found:
         example = f"; its first is {named[0][1].file_name[:200]!r}" if named else ""
@@ -149,7 +155,7 @@ def _matched(
         by_ending[parts].append(image)
     owners: dict[_Image, Path] = {}
     for picture in pictures:
-        parts = picture.absolute().parts
+        parts = _parts(str(picture.absolute()))
         endings = (parts[start:] for start in range(len(parts)))
         images = next((by_ending[ending] for ending in endings if ending in by_ending), [])
         if len(images) > 1:
