@@ -6,7 +6,7 @@ import tvm
 
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.nest import Nest, declare
-from tunefarm.compiler.variants.cpu.machine import Atom
+from tunefarm.compiler.variants.cpu.atoms import Atom
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile
 
 ROWS, COLUMNS, DEPTH = 3, 6, 24

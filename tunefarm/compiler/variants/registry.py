@@ -23,6 +23,9 @@ from tunefarm.compiler.graph.definition import (
 from tunefarm.compiler.variants.cpu.batched.space import Batched
 from tunefarm.compiler.variants.cpu.chain.space import Chained
 from tunefarm.compiler.variants.cpu.direct.space import Direct
+from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
+from tunefarm.compiler.variants.cpu.integer_winograd import methods
+from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd, suits
 from tunefarm.compiler.variants.cpu.norm.space import Normalising
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
@@ -80,6 +83,10 @@ def _floats(definition: Definition, _: Device) -> bool:
     return definition.weight_format != INT8
 
 
+def _codes(definition: Definition, _: Device) -> bool:
+    return definition.weight_format == INT8
+
+
 def _offers(atom: Atom, definition: Definition, device: Device) -> bool:
     """Half weights get the fastest instruction that works for them, and float32's multiply-add if none does."""
     assert device.gpu is not None
@@ -92,6 +99,8 @@ _SHARED = {"parallel": _SWITCH}
 _BLOCKED = {**_TILE, "block": _SIZE, "staged": _SWITCH, **_SHARED}
 _FINISH = {"finish_vectors": Knob(1, 8, neutral=1)}
 _DIRECT = {**_BLOCKED, "unroll": _SIZE, **_FINISH}
+_SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 16), **_SHARED}
+_INTEGER_DIRECT = {**_SHARES, "widen": _SWITCH}
 _WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
 _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
 _BY_ROWS = {"by_rows": Knob(0, 1, neutral=0)}
@@ -124,10 +133,19 @@ def _product(name: str, revision: int, method: type[GpuConv], atom: Atom, **fixe
     return Variant(name, revision, accepts, knobs, partial(method, atom=atom, **fixed), loops, partial(_offers, atom))
 
 
+def _integer_winograd(name: str, revision: int, method: methods.Method) -> Variant:
+    knobs, choices = {**_SHARES, "depth": _SIZE, "staged": _SWITCH}, partial(IntegerWinograd, method=method)
+    return Variant(name, revision, partial(suits, method), knobs, choices, "cpu.integer_winograd.loops:kernel", _codes)
+
+
 _ALL = (
-    Variant("direct", 2, _conv, _DIRECT, Direct, "cpu.direct.loops:kernel"),
+    Variant("direct", 2, _conv, _DIRECT, Direct, "cpu.direct.loops:kernel", _floats),
+    Variant("integer_direct", 1, _conv, _INTEGER_DIRECT, IntegerDirect, "cpu.integer_direct.loops:kernel", _codes),
     Variant("winograd2", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=2), "cpu.winograd.loops:kernel", _floats),
     Variant("winograd4", 2, _conv3x3, _WINOGRAD, partial(Winograd, size=4), "cpu.winograd.loops:kernel", _single),
+    _integer_winograd("integer_winograd2", 1, methods.TWO),
+    _integer_winograd("integer_winograd4", 1, methods.FOUR),
+    _integer_winograd("integer_winograd_strided", 1, methods.STRIDED),
     Variant("depthwise", 2, _depthwise, {**_SLIDING, **_FINISH}, Sliding, "cpu.sliding.loops:kernel"),
     Variant("pool", 2, _is(Pool), {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),
     Variant("copy", 2, _is(Join), _SHARED, Copy, "cpu.plain.loops:copy_kernel"),

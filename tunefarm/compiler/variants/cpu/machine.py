@@ -1,5 +1,6 @@
 """A rough model of a CPU: which register tiles fit it, and what loops and cache misses cost."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,15 +8,17 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tunefarm.compiler.graph.activation import around_activation
 from tunefarm.compiler.graph.definition import Definition
+from tunefarm.compiler.variants.cpu.atoms import Atom, float_atom
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.core.device import Cpu, Device
-from tunefarm.core.precision import FLOAT32
 from tunefarm.target.limits import VectorUnit, ceil_div, vector_unit
 
 # Round figures for an out-of-order core with two vector pipes.
 FMA_LATENCY = 4
 _ISSUE_WIDTH = 4
 LAUNCH_CYCLES = 2000
+JOB_CYCLES = 100
+"""To take and give back a job's scratch memory."""
 _L2_BYTES_PER_CYCLE = 96
 OUTER_BYTES_PER_CYCLE = 24
 _MEMORY_BYTES_PER_CYCLE = 6
@@ -29,18 +32,6 @@ UNROLL = 4
 """The steps of a sum that are written out in one turn of its loop, where they divide it."""
 
 Operator = TypeVar("Operator")
-
-
-@dataclass(frozen=True)
-class Atom:
-    """The multiply-add step of a register tile: each of `lanes` sums gains `depth` products at once."""
-
-    lanes: int
-    depth: int
-    input: str
-    """The type of the factors, and so of any copy that a kernel makes of them."""
-    accumulator: str
-    """The type of the products and the sums."""
 
 
 class TileCounts(NamedTuple):
@@ -61,15 +52,11 @@ def power_of_two_within(count: int) -> int:
 @dataclass(frozen=True)
 class Machine:
     cpu: Cpu
+    atom: Atom
 
     @property
     def unit(self) -> VectorUnit:
         return vector_unit(self.cpu)
-
-    @cached_property
-    def atom(self) -> Atom:
-        """A narrow format is widened as it is loaded, so every product is one of float32 values."""
-        return Atom(self.unit.lanes, depth=1, input=FLOAT32.dtype, accumulator=FLOAT32.accumulator)
 
     def sharings(self, jobs: int) -> tuple[int, ...]:
         return (1, 0) if jobs > 1 and self.cpu.cores > 1 else (0,)
@@ -87,11 +74,11 @@ class Machine:
     def tiles(self, rows: int, columns: int, fold: int) -> Iterator[tuple[int, int]]:
         """The shapes that fit the registers and fill a fair part of them, for a product of this size."""
         lanes = self.atom.lanes
-        narrow = max(4, 1 << (columns - 1).bit_length())
+        narrow = max(lanes if self.atom.accumulator == "int32" else 4, 1 << (columns - 1).bit_length())
         widths = [narrow] if narrow < lanes else range(lanes, min(columns + lanes, 6 * lanes + 1), lanes)
         for width in widths:
             vectors = ceil_div(width, lanes)
-            fitting = (self.unit.registers - vectors - (1 if self.unit.fused else 2)) // vectors
+            fitting = (self.unit.registers - vectors - (1 if self.atom.fused else 2)) // vectors
             most = min(fitting, rows, _MOST_ROWS)
             most -= most % fold
             yield from ((height, width) for height in range(fold, most + 1, fold) if height * 3 >= most * 2 - 1)
@@ -102,6 +89,29 @@ class Machine:
         for wanted in (1, 2, 4, 8, 16, 64, 256):
             sizes.add(ceil_div(strips, ceil_div(strips, wanted * cores) * cores))
         return sorted(sizes)
+
+    def divisions(self, images: int, strips: int, panels: int) -> Iterator[tuple[int, int, int]]:
+        """The values of `block`, `shares` and `parallel`. Panels are shared out where blocks leave cores idle."""
+        cores = self.cpu.cores
+        for block in self.blocks(strips):
+            blocks = images * ceil_div(strips, block)
+            yield from ((block, 1, parallel) for parallel in self.sharings(blocks))
+            wanted = (cores // math.gcd(blocks, cores), ceil_div(cores, blocks))
+            counts = {ceil_div(panels, ceil_div(panels, count)) for count in wanted}
+            yield from ((block, shares, 1) for shares in sorted(counts - {1}))
+
+    def unrolls(self, steps: int) -> list[int]:
+        """For an integer sum of so many steps. Products that need registers would spill from a longer turn."""
+        return sorted({min(steps, unroll) for unroll in (1, 2, UNROLL if self.atom.fused else 2)})
+
+    def step_cycles(self, rows: int, columns: int, unroll: int, widens: bool = False) -> float:
+        """The time of one step of an integer tile. If it `widens` its weights, that takes a vector pipe too."""
+        atom, vectors = self.atom, columns // self.atom.lanes
+        products = rows * vectors
+        loads = vectors + rows / (unroll if atom.by_element else 1)
+        arithmetic = (products + widens * vectors / 2) * atom.cycles
+        cycles = max(arithmetic, loads / 2, atom.latency) + (loads + 3 / unroll) / _ISSUE_WIDTH / 4
+        return cycles * (1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS))
 
     def product_cycles(self, rows: int, columns: int, depth: int, unroll: int) -> float:
         """The time that one register tile takes to add up sums of `depth` products."""
@@ -141,7 +151,7 @@ class OnCpu(Generic[Operator]):
 
     @cached_property
     def machine(self) -> Machine:
-        return Machine(self.device.cpu)
+        return Machine(self.device.cpu, float_atom(self.device.cpu))
 
     @cached_property
     def finishings(self) -> tuple[int, ...]:

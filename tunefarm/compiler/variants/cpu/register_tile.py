@@ -7,7 +7,7 @@ from operator import add
 from tvm import tirx
 
 from tunefarm.compiler.loops.nest import Expr, Nest, spread
-from tunefarm.compiler.variants.cpu.machine import Atom
+from tunefarm.compiler.variants.cpu.atoms import Atom
 from tunefarm.compiler.variants.variant import Knobs
 
 Element = Callable[[Expr, Expr], Expr]

@@ -1,0 +1,1 @@
+"""Convolution of codes as a register-tiled product of integers."""

@@ -1,0 +1,1 @@
+"""3×3 convolution of codes by Winograd's method, exactly."""
