@@ -1,9 +1,10 @@
 """The least time that a model's default CUDA kernels could take on a Jetson, counted from their machine code.
 
-    python -m benchmarks.gpu_limits yolov3-tiny [--precision float16] [--board jetson-nano ...]
+    python -m benchmarks.gpu_limits yolov3-tiny [--precision float16|int8] [--board jetson-nano ...]
 
 A kernel's limit is the larger of the time to issue its instructions and the time to move each argument once. Waits and
 launches are left out, so THIS IS A LOWER LIMIT AND NOT A LATENCY. No GPU is used.
+In int8, the model is quantised on a seeded input, and no layer is kept in float for its accuracy's sake.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from tunefarm.compiler.cuda.screen import Usage, read_report
 from tunefarm.compiler.cuda.toolchains import find_tools, toolchain_for
 from tunefarm.compiler.graph.definition import Conv, Definition, definition_of
 from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.int8.recipe import quantised_blindly
 from tunefarm.compiler.variants.registry import kernel_for, real_flops
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import TunefarmError
@@ -41,7 +43,7 @@ class Rates(NamedTuple):
     ghz: float
     gb_per_s: float
     tensor_products: float = math.inf
-    """In a cycle of one SM."""
+    """Of halves, in a cycle of one SM. Those of int8 codes are twice as many."""
 
 
 BOARDS = {
@@ -51,6 +53,8 @@ BOARDS = {
 }
 """NVIDIA's figures for the fastest power mode; for the Orin Nano, as the Super."""
 _SCHEDULERS = 4
+_DOT_PRODUCTS = 256
+"""By `dp4a`, in a cycle of one SM."""
 _OVERFLOW_REPORT = re.compile(
     r"(@!?P\d EXIT.*\n)(?:(?!.*EXIT).*\n){0,8}.*LDG\S*\.(?:CV|STRONG\.SYS).*\n(?:.*\n)*?.*\*/\s+EXIT.*\n"
 )
@@ -140,6 +144,17 @@ def executed(kernel: Block, extents: list[int], multiply_adds: float | None) -> 
     return total
 
 
+def issue_cycles(counts: Counts, arch: str, rates: Rates) -> float:
+    """Of one warp's scheduler. With fewer cores than lanes, an instruction holds them for more than a cycle."""
+    tensor_rate = rates.tensor_products * (2 if counts.code_products else 1)
+    busiest = max(
+        counts.floats / multiprocessor(arch).cores,
+        counts.tensor_products / tensor_rate,
+        (counts.code_products - counts.tensor_products) / _DOT_PRODUCTS,
+    )
+    return max(counts.slots + counts.conflicts, busiest * WARP * _SCHEDULERS)
+
+
 def count(task: Task, schedule: Schedule, board: str, range_checks: bool = True) -> list[Counted]:
     device, rates = profile(board), BOARDS[board]
     gpu, chain = device.gpu, toolchain_for(device.gpu, "source", find_tools())
@@ -162,12 +177,7 @@ def count(task: Task, schedule: Schedule, board: str, range_checks: bool = True)
         kernel, warps = kernels[name], launch.blocks * ceil_div(launch.threads, WARP)
         each = real_flops(task, schedule, device) / 2 / (launch.blocks * launch.threads) if is_conv else None
         counts = executed(kernel, rolled_extents(bodies[name]), each)
-        # With fewer cores than lanes, a float instruction holds its scheduler's cores for more than a cycle.
-        cycles = max(
-            counts.slots + counts.conflicts,
-            counts.floats * WARP * _SCHEDULERS / multiprocessor(gpu.arch).cores,
-            counts.tensor_products * WARP * _SCHEDULERS / rates.tensor_products,
-        )
+        cycles = issue_cycles(counts, gpu.arch, rates)
         issue_ms = cycles * warps / _SCHEDULERS / gpu.sms / rates.ghz / 1e6
         hottest = [kernel, *kernel.busiest_nest()][-1].static
         memory_ms = launch.moved_bytes / rates.gb_per_s / 1e6
@@ -190,7 +200,8 @@ class Layer:
 
 
 def default_layers(model: str, board: str, precision: Precision) -> Iterator[Layer]:
-    for task in find_tasks(load_model(ModelSpec(model)), precision):
+    loaded = load_model(ModelSpec(model))
+    for task in find_tasks(quantised_blindly(loaded) if precision == "int8" else loaded, precision):
         schedule = space_for(task, profile(board)).default()
         packings = kernel_for(task, schedule, profile(board)).packings
         weight_bytes = sum(

@@ -17,7 +17,8 @@ _STATEMENT = re.compile(
 )
 _ON_FLOAT_CORES = ("FFMA", "FADD", "FMUL", "HFMA2", "HADD2", "HMUL2")
 _PRODUCTS = {"FFMA": 1, "HFMA2": 2, "HMMA.884": 8, "HMMA.16816": 64}
-"""For each thread. One `mma.m8n8k4` is four HMMA.884."""
+_PRODUCTS |= {"IDP.4A": 4, "IMMA.8816": 32, "IMMA.16832": 128}
+"""For each thread. One `mma.m8n8k4` is four HMMA.884, and one `wmma` of codes four IMMA.8816."""
 _THROUGH_THE_REGISTER_PORTS = ("F", "I", "LEA", "LOP", "MOV", "SEL", "SH", "XMAD", "BFE", "HFMA")
 
 
@@ -33,6 +34,8 @@ class Counts(NamedTuple):
     products: float = 0
     """What the multiply-add instructions compute for each thread."""
     tensor_products: float = 0
+    code_products: float = 0
+    """Those of int8 codes, by `dp4a` or the tensor cores."""
 
     def plus(self, other: "Counts", times: float = 1) -> "Counts":
         return Counts(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
@@ -103,8 +106,11 @@ def _nested(text: str, capability: int) -> Block:
         waits = op.startswith(_THROUGH_THE_REGISTER_PORTS) and banks.overloaded_by(found["rest"].split(",")[1:])
         # From Ampere on, an HFMA2 of zeros stands for a move.
         products = 0 if "-RZ, RZ" in found["rest"] else sum(n for name, n in _PRODUCTS.items() if op.startswith(name))
-        fused, on_floats, on_tensor = products > 0, op.startswith(_ON_FLOAT_CORES), op.startswith("HMMA")
-        parts.append(Counts(not found["pair"], fused, on_floats, fused and waits, products, on_tensor * products))
+        fused, on_floats = products > 0, op.startswith(_ON_FLOAT_CORES)
+        on_tensor = op.startswith(("HMMA", "IMMA")) * products
+        of_codes = op.startswith(("IDP", "IMMA")) * products
+        waits = waits and fused and not on_tensor
+        parts.append(Counts(not found["pair"], fused, on_floats, waits, products, on_tensor, of_codes))
         if back:
             start = parts.index(target[0])
             parts[start + 1 :] = [_block(parts[start + 1 :])]

@@ -143,6 +143,12 @@ def _permute(a, b, selectors):
     return np.where(chosen & 8, picked >> 7, picked).view(np.uint32).ravel()
 
 
+def _pack_bytes(high, low, rest):
+    """Two integers as saturated signed bytes, below the low half of `rest`."""
+    high, low = (np.clip(each, -128, 127).astype(np.uint8).astype(np.uint32) for each in (high, low))
+    return rest << 16 | high << 8 | low
+
+
 def _dot(launch, instruction):
     """`dp4a` multiplies four bytes by four. `dp2a` multiplies two 16-bit numbers by the low or high two."""
     target, a, b, c = instruction.operands
@@ -158,7 +164,7 @@ def _dot(launch, instruction):
 OPCODES.define("mov.b{16,32,64}", _move)
 OPCODES.define("cvt{,.rn,.rz,.rm,.rp,.rni,.rzi,.rmi,.rpi}{,.ftz}{,.sat}.f{16,32,64}.f{16,32,64}", _convert)
 OPCODES.define("cvt.{rn,rz,rm,rp}.f{16,32,64}.{s,u}{8,16,32,64}", _convert)
-OPCODES.define("cvt.{rni,rzi,rmi,rpi}{,.ftz}.{s,u}{8,16,32,64}.f{16,32,64}", _convert)
+OPCODES.define("cvt.{rni,rzi,rmi,rpi}{,.ftz}{,.sat}.{s,u}{8,16,32,64}.f{16,32,64}", _convert)
 OPCODES.define("cvt.{s,u}{8,16,32,64}.{s,u}{8,16,32,64}", _convert)
 OPCODES.define("{mad.lo.cc,mad.hi.cc,madc.lo,madc.hi,madc.lo.cc,madc.hi.cc}.u32", _multiply_with_carry)
 OPCODES.define("{dp4a,dp2a.lo,dp2a.hi}.{s,u}32.{s,u}32", _dot)
@@ -176,6 +182,7 @@ exact("shf.r.wrap.b32", lambda a, b, count: (_joined(a, b) >> (count & 31)).asty
 exact("bfe.{s,u}{32,64}", _extract_field, None, "u32", "u32")
 exact("bfi.b{32,64}", _insert_field, None, None, "u32", "u32")
 exact("prmt.b32", _permute)
+exact("cvt.pack.sat.s8.s32.b32", _pack_bytes, "s32", "s32", None)
 
 exact("add.{s,u}{16,32,64}", operator.add)
 exact("sub.{s,u}{16,32,64}", operator.sub)

@@ -24,7 +24,7 @@ from tunefarm.target.gpu_code import dotted
 OLD_NVRTC = TOOLS / "cuda102"
 NEW_NVRTC = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_nvrtc")
 NANO, XAVIER, ORIN = (replace(profile(f"jetson-{name}"), cpu=THIS_CPU) for name in ("nano", "xavier-nx", "orin-nano"))
-CLOSE = {"float32": 2e-5, "float16": 5e-3}
+CLOSE = {"float32": 2e-5, "float16": 5e-3, "int8": 2e-5}
 """Tighter than a trial's tolerance."""
 
 

@@ -121,7 +121,28 @@ M16N8K16 = Product(
     b=_fragments([(4, 16), (8, 1)], [(2, 8), (2, 64)]),
     c=_fragments([(4, 32), (8, 1)], [(2, 16), (2, 8)]),
 )
+M16N8K32 = Product(
+    m=16,
+    n=8,
+    k=32,
+    lanes=_fragments([], [(32, 1)]),
+    a=_fragments([(4, 64), (8, 1)], [(4, 16), (2, 8), (2, 256)]),
+    b=_fragments([(4, 32), (8, 1)], [(4, 8), (2, 128)]),
+    c=M16N8K16.c,
+)
+WMMA_S8 = Product(
+    m=16,
+    n=16,
+    k=16,
+    lanes=_fragments([], [(32, 1)]),
+    a=_fragments([(4, 64), (8, 1)], [(4, 16), (2, 8)]),
+    b=_fragments([(4, 64), (8, 1)], [(4, 16), (2, 8)]),
+    c=_fragments([(4, 32), (8, 1)], [(2, 16), (2, 8), (2, 128)]),
+)
+"""Its fragments are not published. ptxas gives it those of two of CUTLASS's `SM80_16x8x16_S32S8S8S32_TN`."""
 
+OPCODES.define("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", M16N8K32)
+OPCODES.define("wmma.mma.sync.aligned.row.col.m16n16k16.s32.s8.s8.s32", WMMA_S8)
 OPCODES.define("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32", M8N8K4)
 OPCODES.define("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", M16N8K16)
 OPCODES.define("ldmatrix.sync.aligned.m8n8.{x1,x2,x4}{,.trans}.shared.b16", _load_matrices)

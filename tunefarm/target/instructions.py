@@ -4,6 +4,7 @@ from dataclasses import replace
 from enum import StrEnum
 
 from tunefarm.core.device import Gpu
+from tunefarm.core.precision import FLOAT16, INT8, Format
 from tunefarm.target.gpu_code import release
 from tunefarm.target.limits import capability
 
@@ -17,7 +18,11 @@ class Instruction(StrEnum):
     DP4A = "dp4a"
     WMMA_S8 = "wmma.s8"
     MMA_M16N8K32 = "mma.m16n8k32"
-    """Of signed bytes, with `ldmatrix`."""
+    """Of signed bytes. With `ldmatrix`, which feeds it, and `cvt.pack`, which makes codes of results."""
+
+
+INT8_MULTIPLIERS = Instruction.MMA_M16N8K32, Instruction.WMMA_S8, Instruction.DP4A
+"""Fastest first."""
 
 
 def instructions_of(gpu: Gpu) -> list[Instruction]:
@@ -44,8 +49,18 @@ def half_multiplier(gpu: Gpu) -> Instruction | None:
 
 def int8_multiplier(gpu: Gpu) -> Instruction | None:
     """The fastest product of codes that works. With none, kernels widen their codes to floats."""
-    fastest_first = Instruction.MMA_M16N8K32, Instruction.WMMA_S8, Instruction.DP4A
-    return next((each for each in fastest_first if each in instructions_of(gpu)), None)
+    return next((each for each in INT8_MULTIPLIERS if each in instructions_of(gpu)), None)
+
+
+def multiplier_for(weights: Format, gpu: Gpu) -> Instruction | None:
+    """The instruction of a tiled product with such weights. None stands for float32's multiply-add."""
+    return {FLOAT16: half_multiplier(gpu), INT8: int8_multiplier(gpu)}.get(weights)
+
+
+def instructions_for(weights: Format, gpu: Gpu) -> list[Instruction]:
+    """Those that a job's kernels would use. Beside tensor cores, depthwise and fused layers multiply by `dp4a`."""
+    used = Instruction.CP_ASYNC, multiplier_for(weights, gpu), Instruction.DP4A if weights == INT8 else None
+    return [each for each in instructions_of(gpu) if each in used]
 
 
 def has_int8(gpu: Gpu) -> bool:

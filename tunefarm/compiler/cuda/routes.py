@@ -19,6 +19,7 @@ from tunefarm.target.gpu_code import with_source
 
 _FIRST_WITH_CACHE = (12, 9)
 """From here on NVRTC starts the host's driver to reach its cache, even with CUDA_CACHE_DISABLE set."""
+_RESTATED = ((b".f16x2", b"sm_52", b"sm_53"), (b".m16n16k16.s32.s8", b"sm_70", b"sm_72"))
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,11 @@ def compile_source(source: str, gpu: Gpu) -> Compiled:
 
 def make_ptx(compiler: Tool, source: str, arch: str) -> bytes:
     ptx = _compiled(compiler, source, arch)
-    # An NVRTC that does not know the Nano passes its half2 instructions through, under a target that lacks them.
-    return ptx.replace(b".target sm_52", b".target sm_53", 1) if b".f16x2" in ptx else ptx
+    # An NVRTC that does not know a Jetson passes its instructions through, under a target that lacks them.
+    for mark, lacking, having in _RESTATED:
+        if mark in ptx:
+            ptx = ptx.replace(b".target " + lacking, b".target " + having, 1)
+    return ptx
 
 
 def _compiled(compiler: Tool, source: str, arch: str) -> bytes:

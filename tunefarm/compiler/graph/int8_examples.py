@@ -88,6 +88,11 @@ def _separable(g: Int8Graph) -> str:
     return g.layer(middle, 16, 19, (1, 1))
 
 
+def _gated(g: Int8Graph) -> str:
+    product = g.op("Mul", g.values(g.codes(2, 32, 5, 7), 32), g.input(2, 32, 1, 1))
+    return g.stored(g.layer(g.quantised(product, 32), 32, 24, (1, 1)), 24)
+
+
 def _side_by_side(g: Int8Graph) -> tuple[str, ...]:
     x, y = g.codes(1, 8, 7, 9), g.codes(2, 20, 2, 3)
     return g.stored(g.layer(x, 8, 12), 12), g.layer(y, 20, 7, (1, 1))
@@ -101,6 +106,9 @@ INT8_LAYERS: dict[str, Callable[[Int8Graph], str | tuple[str, ...]]] = {
     "strided": lambda g: g.stored(g.layer(g.codes(2, 7, 12, 9), 7, 5, (2, 5), strides=[2, 3], pads=[1, 2, 0, 1]), 5),
     "grouped and dilated": lambda g: g.stored(g.layer(g.codes(1, 18, 9, 8), 18, 15, group=3, dilations=[2, 3]), 15),
     "deep": lambda g: g.stored(g.op("Relu", g.layer(g.codes(2, 80, 5, 7), 80, 42)), 42),
+    "deep and packed": lambda g: g.stored(g.swish(g.layer(g.codes(1, 48, 9, 9), 48, 64)), 64),
+    "narrow": lambda g: g.stored(g.layer(g.codes(1, 24, 9, 8), 24, 40, strides=[1, 2]), 40),
+    "float layer": lambda g: g.stored(g.swish(g.conv(g.input(1, 3, 9, 12), 3, 16)), 16),
     "dense": _dense,
     "depthwise": lambda g: g.stored(g.op("Clip", g.layer(g.codes(2, 18, 7, 11), 18, 18, group=18), 0.0, 6.0), 18),
     "wide depthwise": lambda g: g.stored(
@@ -110,6 +118,8 @@ INT8_LAYERS: dict[str, Callable[[Int8Graph], str | tuple[str, ...]]] = {
     "global pool": lambda g: g.stored(g.values(g.op("GlobalAveragePool", g.codes(2, 17, 5, 12)), 17), 17),
     "route": lambda g: g.last(g.op("Concat", g.upsample(g.codes(1, 16, 3, 5)), g.codes(1, 12, 6, 10), axis=1)),
     "sum": _sum,
+    "wide route": lambda g: g.last(g.op("Concat", g.upsample(g.codes(1, 32, 3, 5)), g.codes(1, 16, 6, 10), axis=1)),
+    "gated": _gated,
     "quantise": lambda g: g.stored(g.input(2, 3, 7, 11), 3),
     "inverted residual": _inverted_residual,
     "separable": _separable,

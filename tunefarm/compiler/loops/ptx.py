@@ -25,7 +25,7 @@ class _Function(NamedTuple):
 
     def __call__(self, *arguments: Expr | Place) -> Expr:
         types = ", ".join(f"class {letter}" for letter in "ABC" if f"{letter} *" in self.parameters)
-        returned = {"uint32": "unsigned", "float32": "float"}.get(self.result, self.result)
+        returned = {"uint32": "unsigned", "int32": "int", "float32": "float"}.get(self.result, self.result)
         source = f"__device__ __forceinline__ {returned} {self.name}({self.parameters}) {{\n{self.body}}}\n"
         flat = [part for each in arguments for part in ((each[0].data, each[1]) if type(each) is tuple else (each,))]
         flat = [tirx.const(each, "bool") if isinstance(each, bool) else each for each in flat]
@@ -35,6 +35,8 @@ class _Function(NamedTuple):
 
 
 _MOVE = "A *to, int at, const B *from, int index"
+_OR_ELSE = "bool exists, const C *other, int other_index"
+_CHOSEN = "exists ? from + index : other + other_index"
 _WORDS = {1: "unsigned", 2: "uint2", 4: "uint4"}
 _SHARED_ADDRESS = """\
   unsigned long long address;
@@ -50,23 +52,30 @@ def barrier() -> Expr:
     return tirx.op.tvm_storage_sync("shared")
 
 
-def move(words: int, to: Place, source: Place, exists: Expr = True) -> Expr:
-    """One aligned load and store of 1, 2 or 4 words. What does not exist is not read, and is zero."""
+def move(words: int, to: Place, source: Place, exists: Expr = True, otherwise: Place | None = None) -> Expr:
+    """One aligned load and store of 1, 2 or 4 words. What does not exist is read from `otherwise`, or is zero."""
     kind = _WORDS[words]
+    if otherwise and exists is not True:
+        body = f"  *({kind}*)(to + at) = *({kind}*)({_CHOSEN});\n"
+        return _Function(f"tf_move{words}_or", f"{_MOVE}, {_OR_ELSE}", body)(to, source, exists, otherwise)
     body = f"  {kind} value = {{0}};\n  if (exists) value = *({kind}*)(from + index);\n  *({kind}*)(to + at) = value;\n"
     return _Function(f"tf_move{words}", f"{_MOVE}, bool exists", body)(to, source, exists)
 
 
-copy_async = _Function(
-    "tf_copy_async",
-    "A *tile, int place, const B *from, int index, bool exists",
-    _SHARED_ADDRESS
-    + """\
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               : : "r"((unsigned)address), "l"(from + (exists ? index : 0)), "r"(exists ? 16 : 0) : "memory");
-""",
-)
-"""Starts a copy of 16 bytes into shared memory, or of zeros."""
+def copy_async(words: int, to: Place, source: Place, exists: Expr, otherwise: Place | None = None) -> Expr:
+    """Starts what `move` does, into shared memory. Only a copy of 4 words can pass by the first-level cache."""
+    size = 4 * words
+    name, level = ("tf_copy_async", "cg") if words == 4 else (f"tf_copy_async{words}", "ca")
+    parameters = "A *tile, int place, const B *from, int index"
+    start = f"""{_SHARED_ADDRESS}\
+  asm volatile("cp.async.{level}.shared.global [%0], [%1], {size}, %2;"
+               : : "r"((unsigned)address), """
+    if otherwise:
+        body = f'{start}"l"({_CHOSEN}), "n"({size}) : "memory");\n'
+        return _Function(f"{name}_or", f"{parameters}, {_OR_ELSE}", body)(to, source, exists, otherwise)
+    body = f'{start}"l"(from + (exists ? index : 0)), "r"(exists ? {size} : 0) : "memory");\n'
+    return _Function(name, f"{parameters}, bool exists", body)(to, source, exists)
+
 
 commit_copies = _Function("tf_commit_copies", "", '  asm volatile("cp.async.commit_group;" : : : "memory");\n')
 
@@ -114,9 +123,34 @@ _mma_m8n8k4 = _Function(
 """,
 )
 
+_mma_m16n8k32 = _Function(
+    "tf_mma_m16n8k32",
+    _MMA,
+    """\
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(sums[s]), "+r"(sums[s + 1]), "+r"(sums[s + 2]), "+r"(sums[s + 3])
+               : "r"(left[l]), "r"(left[l + 1]), "r"(left[l + 2]), "r"(left[l + 3]), "r"(right[r]), "r"(right[r + 1]));
+""",
+)
+
+_wmma_s8 = _Function(
+    "tf_wmma_s8",
+    _MMA,
+    """\
+  asm volatile("wmma.mma.sync.aligned.row.col.m16n16k16.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"
+               : "+r"(sums[s]), "+r"(sums[s + 1]), "+r"(sums[s + 2]), "+r"(sums[s + 3]),
+                 "+r"(sums[s + 4]), "+r"(sums[s + 5]), "+r"(sums[s + 6]), "+r"(sums[s + 7])
+               : "r"(left[l]), "r"(left[l + 1]), "r"(right[r]), "r"(right[r + 1]));
+""",
+)
+
 MMA: dict[Instruction | None, _Function] = {
     Instruction.MMA_M8N8K4: _mma_m8n8k4,
     Instruction.MMA_M16N8K16: _mma_m16n8k16,
+    Instruction.MMA_M16N8K32: _mma_m16n8k32,
+    Instruction.WMMA_S8: _wmma_s8,
 }
 
 fma_pair = _Function(
@@ -181,3 +215,77 @@ halves_of = _Function(
     "uint32",
 )
 """The first halves of two pairs, or the second."""
+
+_DOT = "unsigned a, unsigned b, int sum"
+
+dp4a = _Function(
+    "tf_dp4a", _DOT, '  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));\n  return sum;\n', "int32"
+)
+"""A sum, plus the products of two words' four signed bytes."""
+
+plain_dot = _Function(
+    "tf_plain_dot",
+    _DOT,
+    "".join(f"  sum += (signed char)(a >> {bit}) * (signed char)(b >> {bit});\n" for bit in (0, 8, 16, 24))
+    + "  return sum;\n",
+    "int32",
+)
+"""What `dp4a` gives, for a GPU without it."""
+
+permute = _Function(
+    "tf_permute",
+    "unsigned a, unsigned b, int order",
+    '  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(order));\n  return a;\n',
+    "uint32",
+)
+"""Each hexadecimal digit of `order` picks a byte: 0 to 3 of `a`, 4 to 7 of `b`. Adding 8 spreads that byte's sign."""
+
+
+def code_in(word: Expr, which: Expr) -> Expr:
+    """One of a word's signed bytes, as an int32."""
+    return permute(word, word, which * 0x1111 + 0x8880).astype("int32")
+
+
+def word_of(*codes: Expr) -> Expr:
+    """The low bytes of up to four integers. Any other bytes have no meaning."""
+    halves = [permute(*codes[at : at + 2], 0x40) if codes[at + 1 :] else codes[at] for at in range(0, len(codes), 2)]
+    return (permute(*halves, 0x5410) if len(halves) > 1 else halves[0]).astype("uint32")
+
+
+code_of = _Function(
+    "tf_code_of",
+    "float value",
+    '  int code;\n  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(code) : "f"(value));\n  return code;\n',
+    "int32",
+)
+"""The nearest signed byte, with ties to even."""
+
+
+def pack_one_by_one(*values: Expr) -> Expr:
+    """A word of four floats' codes."""
+    return word_of(*map(code_of, values))
+
+
+pack_at_once = _Function(
+    "tf_pack_at_once",
+    "float a, float b, float c, float d",
+    """\
+  int whole[4];
+  unsigned word = 0;
+  asm("cvt.rni.s32.f32 %0, %1;" : "=r"(whole[0]) : "f"(a));
+  asm("cvt.rni.s32.f32 %0, %1;" : "=r"(whole[1]) : "f"(b));
+  asm("cvt.rni.s32.f32 %0, %1;" : "=r"(whole[2]) : "f"(c));
+  asm("cvt.rni.s32.f32 %0, %1;" : "=r"(whole[3]) : "f"(d));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(whole[3]), "r"(whole[2]));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(whole[1]), "r"(whole[0]));
+  return word;
+""",
+    "uint32",
+)
+"""The same, of which ptxas makes two instructions for an Orin."""
+
+power_of_two, reciprocal = (
+    _Function(f"tf_{name}", "float x", f'  asm("{name}.approx.ftz.f32 %0, %0;" : "+f"(x));\n  return x;\n', "float32")
+    for name in ("ex2", "rcp")
+)
+"""Within two units of the last place. They take subnormal numbers for zero, which saves the steps that scale those."""

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from tunefarm.compiler.graph.examples import layer_task
+from tunefarm.compiler.graph.int8_examples import int8_layer_task
 from tunefarm.compiler.graph.known_answer import known_answer_task
 from tunefarm.compiler.variants.cuda.product.tiling import Prefetch
 from tunefarm.compiler.variants.registry import variant_that_multiplies_by
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Device
 from tunefarm.core.tuning import Schedule, Task
-from tunefarm.target.instructions import Instruction
+from tunefarm.target.instructions import INT8_MULTIPLIERS, Instruction
 
 _TILE = {"rows": 4, "columns": 8, "threads_down": 16, "threads_across": 4, "step": 32, "stages": 2, "split": 1}
 
@@ -20,10 +21,21 @@ def plain_schedule(device: Device) -> Schedule:
     return space_for(known_answer_task(), plain).default()
 
 
+def trial_device(device: Device, instruction: Instruction) -> Device:
+    """For a product of codes, without the others, since only the fastest is offered."""
+    if device.gpu is None or instruction not in INT8_MULTIPLIERS:
+        return device
+    others = (each.value for each in INT8_MULTIPLIERS if each != instruction)
+    return replace(device, gpu=replace(device.gpu, failed=(*device.gpu.failed, *others)))
+
+
 def trial_of(instruction: Instruction) -> tuple[Task, Schedule]:
-    """A small layer, and a schedule that needs this special instruction and no other."""
+    """A small layer, and a schedule that needs this special instruction and no other, on its `trial_device`."""
     copies = instruction == Instruction.CP_ASYNC
     variant = variant_that_multiplies_by(None if copies else instruction)
     knobs = {**_TILE, "prefetch": int(Prefetch.ASYNC if copies else Prefetch.REGISTERS), "interleave": 1}
-    task = layer_task("deep", "float32" if copies else "float16")
+    if instruction in INT8_MULTIPLIERS:
+        task = int8_layer_task("deep and packed")
+    else:
+        task = layer_task("deep", "float32" if copies else "float16")
     return task, variant.schedule({name: knobs[name] for name in variant.knobs})

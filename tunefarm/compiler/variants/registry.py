@@ -35,10 +35,9 @@ from tunefarm.compiler.variants.cuda.batched.space import GpuBatched
 from tunefarm.compiler.variants.cuda.chain.space import GpuChained
 from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
-from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.norm.space import GpuNorm
 from tunefarm.compiler.variants.cuda.plain.space import GpuCopy, GpuPlain
-from tunefarm.compiler.variants.cuda.product.atoms import FLOATS, HALF2, M8N8K4, M16N8K16, Atom
+from tunefarm.compiler.variants.cuda.product.atoms import DP4A, FLOATS, HALF2, M8N8K4, M16N8K16, M16N8K32, WMMA_S8, Atom
 from tunefarm.compiler.variants.cuda.product.tiling import Prefetch
 from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
 from tunefarm.compiler.variants.cuda.together.space import GpuSharing
@@ -48,7 +47,7 @@ from tunefarm.core.device import Device
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.precision import FLOAT32, INT8
 from tunefarm.core.tuning import Schedule, Task
-from tunefarm.target.instructions import Instruction, half_multiplier
+from tunefarm.target.instructions import Instruction, multiplier_for
 from tunefarm.target.limits import MAX_THREADS, multiprocessor
 
 if TYPE_CHECKING:
@@ -87,10 +86,11 @@ def _codes(definition: Definition, _: Device) -> bool:
     return definition.weight_format == INT8
 
 
-def _offers(atom: Atom, definition: Definition, device: Device) -> bool:
-    """Half weights get the fastest instruction that works for them, and float32's multiply-add if none does."""
+def _offers(method: type[GpuConv], atom: Atom, definition: Definition, device: Device) -> bool:
+    """Narrow weights get the fastest instruction that works for them, and float32's multiply-add if none does."""
     assert device.gpu is not None
-    return atom.instruction == (None if definition.weight_format == FLOAT32 else half_multiplier(device.gpu))
+    suits = method == GpuConv or _floats(definition, device)
+    return suits and atom.instruction == multiplier_for(definition.weight_format, device.gpu)
 
 
 _SIZE, _SWITCH = Knob(), Knob(0, 1)
@@ -106,7 +106,7 @@ _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
 _BY_ROWS = {"by_rows": Knob(0, 1, neutral=0)}
 _GENERIC = {**_SHARED, "sum_outside": Knob(0, 1, neutral=0)}
 _THREADS = {"threads": Knob(most=MAX_THREADS)}
-_LANES = {**_THREADS, "lanes": Knob(1, QUAD, neutral=1)}
+_LANES = {**_THREADS, "lanes": Knob(1, INT8.lanes, neutral=1)}
 _RUNS = {"run": _SIZE, **_LANES}
 _GPU_DIRECT = {**_TILE, **_THREADS, "unrolled": Knob(0, 1, neutral=0)}
 _PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SIZE}
@@ -130,7 +130,8 @@ def _product(name: str, revision: int, method: type[GpuConv], atom: Atom, **fixe
     elif method == GpuWinograd:
         knobs = {**knobs, "copy_sums": Knob(0, 1, neutral=0)}
     _ATOMS[name] = atom
-    return Variant(name, revision, accepts, knobs, partial(method, atom=atom, **fixed), loops, partial(_offers, atom))
+    choices = partial(method, atom=atom, **fixed)
+    return Variant(name, revision, accepts, knobs, choices, loops, partial(_offers, method, atom))
 
 
 def _integer_winograd(name: str, revision: int, method: methods.Method) -> Variant:
@@ -164,6 +165,9 @@ _ALL = (
     _product("gpu_half2_fused_winograd", 1, FusedWinograd, HALF2),
     _product("gpu_mma_m8n8k4", 1, GpuConv, M8N8K4),
     _product("gpu_mma_m16n8k16", 1, GpuConv, M16N8K16),
+    _product("gpu_dp4a", 1, GpuConv, DP4A),
+    _product("gpu_wmma_s8", 1, GpuConv, WMMA_S8),
+    _product("gpu_mma_m16n8k32", 1, GpuConv, M16N8K32),
     Variant("gpu_depthwise", 1, _depthwise, _RUNS, GpuSliding, "cuda.sliding.loops:kernel"),
     Variant("gpu_pool", 1, _is(Pool), {**_RUNS, **_BY_ROWS}, GpuSliding, "cuda.sliding.loops:kernel"),
     Variant("gpu_copy", 1, _is(Join), _LANES, GpuCopy, "cuda.plain.loops:copy_kernel"),

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from tunefarm.compiler.cuda.toolchains import routes_for
 from tunefarm.compiler.graph.known_answer import known_answer_task
-from tunefarm.compiler.variants.known_answers import plain_schedule, trial_of
+from tunefarm.compiler.variants.known_answers import plain_schedule, trial_device, trial_of
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardRefused, CompileError, HostFault, Rejected, TunefarmError
 from tunefarm.core.precision import FORMATS, Precision
 from tunefarm.core.runner import UNTIMED, Measurement, MeasureRequest
 from tunefarm.core.tuning import Outcome
 from tunefarm.farm.builders import calls
-from tunefarm.target.instructions import Instruction, half_multiplier, instructions_of
+from tunefarm.target.instructions import Instruction, instructions_for
 
 Measure = Callable[[MeasureRequest], Measurement]
 
@@ -34,9 +34,9 @@ class Admitted:
 class Admission:
     """Keeps what it has built, and each board's results, so that a board's next lease costs one short run."""
 
-    def __init__(self, builders: Executor, precision: Precision = "float32") -> None:
+    def __init__(self, builders: Executor, *precisions: Precision) -> None:
         self.builders = builders
-        self._format = FORMATS[precision]
+        self._formats = [FORMATS[precision] for precision in precisions or ("float32",)]
         self._requests: dict[tuple[Device, Instruction | None], MeasureRequest] = {}
         self._tries = Counter[tuple[str, Device, Instruction]]()
         self._passed: set[tuple[str, Device, Instruction]] = set()
@@ -64,10 +64,9 @@ class Admission:
         raise kind(f"The known-answer kernel failed: {'; '.join(failures)}") from cause
 
     def _without_failed(self, board: str, device: Device, measure: Measure) -> Device:
-        """Without each special instruction that this precision's kernels would use and that fails on the board."""
+        """Without each special instruction that these precisions' kernels would use and that fails on the board."""
         while gpu := device.gpu:
-            used = [Instruction.CP_ASYNC, half_multiplier(gpu) if self._format.is_narrow else None]
-            tried = (each for each in instructions_of(gpu) if each in used)
+            tried = (each for weights in self._formats for each in instructions_for(weights, gpu))
             failed = next((each for each in tried if not self._works(board, device, measure, each)), None)
             if failed is None:
                 break
@@ -93,7 +92,8 @@ class Admission:
             if (device, instruction) not in self._requests:
                 task, schedule = trial_of(instruction) if instruction else (known_answer_task(), plain_schedule(device))
                 checks = self.builders.submit(calls.checks_of, task)
-                build = self.builders.submit(calls.build_candidate, task, schedule, device).result()
+                built_for = trial_device(device, instruction) if instruction else device
+                build = self.builders.submit(calls.build_candidate, task, schedule, built_for).result()
                 self._requests[device, instruction] = checks.result().varied.request(build, UNTIMED, _TIMEOUT_S)
             return self._requests[device, instruction]
 

@@ -204,5 +204,5 @@ class Doctor:
 
         if self._admission is None:
             workers = default_builders() if self._full else 1
-            self._admission = Admission(self._held.enter_context(LocalBuilders(workers, _BUILD_S)), "float16")
+            self._admission = Admission(self._held.enter_context(LocalBuilders(workers, _BUILD_S)), "float16", "int8")
         return self._admission

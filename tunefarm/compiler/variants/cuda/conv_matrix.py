@@ -1,22 +1,43 @@
 """A convolution as a matrix product, whose left matrix is never written out."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.sizes import load_width
+from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.kernel_body import KernelBody, inside, unravel
-from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, both, format_of
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, both, format_of, smaller
+from tunefarm.compiler.variants.cuda.codes import has_codes
+from tunefarm.compiler.variants.cuda.finishing import Finisher, Tile, Values
 from tunefarm.compiler.variants.cuda.launch import QUAD
+from tunefarm.core.precision import INT8
 
 Sums = Callable[[int, Expr], Expr]
 
 
+class Results(NamedTuple):
+    """A thread's sums for `lanes` adjacent filters, from `column` on, of `count` stored pixels."""
+
+    count: int
+    row: Callable[[Expr], Expr]
+    """Which of the image's stored pixels each is."""
+    all_exist: bool
+    """Otherwise, a row may lie beyond the last."""
+    column: Expr
+    lanes: int
+    """A multiple of four, of which `column` is a multiple."""
+    sums: Values
+    """The sums of a fold are adjacent rows."""
+
+
 def store_quad(nest: Nest, buffer: Buffer, index: Callable[[Expr], Expr], value: Callable[[Expr], Expr]) -> None:
     """Four values, each worked out alone, in one aligned store."""
-    finished = nest.scratch("finished", QUAD)
+    finished = nest.scratch("finished", QUAD, dtype="int32" if str(buffer.dtype) == "int32" else "float32")
     if format_of(buffer).is_narrow:
         # Written out, since CUDA 10.2 may not unroll a loop that reads halves, and the sums then go to the stack.
         for lane in range(QUAD):
@@ -55,8 +76,47 @@ class ConvMatrix:
             conditions += inside(place[axis], -window.pad[axis], furthest, window.image[axis])
         return both(*conditions), self.source.index(batch, place[0] * window.image[1] + place[1], channel)
 
+    def outside(self, group: Expr, channel: Expr) -> ptx.Place | None:
+        """Where a channel's code for pixels outside the image lies. None where they are zero."""
+        return (self.body.buffers[self.conv.padding], group * self.channels + channel) if self.conv.padding else None
+
+    def code_outside(self, group: Expr, channel: Expr) -> Expr:
+        """That code, as an int32."""
+        if place := self.outside(group, channel):
+            padding, index = place
+            return padding[index].astype("int32")
+        return tirx.const(0, "int32")
+
+    def put_tile(self, group: Expr, results: Results) -> None:
+        """Finishes those results of a task with codes that exist."""
+        nest, fold, rows = self.body.nest, self.conv.fold, self.rows // self.conv.fold
+        lanes = max(QUAD, math.gcd(results.lanes, self.filters, INT8.lanes))
+
+        def pixel(result: Expr) -> tuple[Expr, Expr]:
+            row = results.row(result) if results.all_exist else smaller(results.row(result), rows - 1)
+            batch, pixel = unravel(row, self.conv.batch, self.pixels)
+            return batch, pixel
+
+        def kept(result: Expr) -> Expr:
+            return results.all_exist or results.row(result) < rows
+
+        def value(result: Expr, lane: Expr) -> Expr:
+            return reduce(
+                tirx.max, [results.sums(result * fold + corner, run * lanes + lane) for corner in range(fold)]
+            )
+
+        with nest.unrolled(results.lanes // lanes) as run:
+            column = results.column + run * lanes
+            existing = self.filters - column if self.filters % lanes else None
+            with nest.when(column < self.filters):
+                tile = Tile(results.count, pixel, group * self.filters + column, lanes, kept, existing)
+                Finisher(self.body).write(tile, value)
+
     def put(self, group: Expr, row: Expr, column: Expr, sums: Sums) -> None:
         """Finishes four adjacent filters of one pixel."""
+        if has_codes(self.body.definition):
+            self.put_tile(group, Results(1, lambda _: row, True, column, QUAD, sums))
+            return
         body, nest, output = self.body, self.body.nest, self.body.output
         batch, pixel = unravel(row, self.conv.batch, self.pixels)
         channel, whole = group * self.filters + column, self.filters % QUAD == 0

@@ -4,9 +4,10 @@ import math
 from functools import cached_property
 
 from tunefarm.compiler.graph.definition import Chain, Conv, Window
-from tunefarm.compiler.graph.sizes import FLOAT_BYTES
+from tunefarm.compiler.variants.cuda.codes import WORD_CODES, added_taps, dot_cost
 from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, QUAD, Launch, OnGpu, moved_bytes
 from tunefarm.compiler.variants.variant import Factors, Knobs, Traits, combinations
+from tunefarm.core.precision import FLOAT32, INT8, Format
 from tunefarm.target.limits import MAX_SHARED_BYTES, ceil_div, multiprocessor
 
 _INSTRUCTIONS_A_LOAD = 3
@@ -24,6 +25,11 @@ class ChainTiling:
         self.run, self.expand_rows = knobs["run"], knobs["expand_rows"]
         self.expand_columns = QUAD if self.step % (2 * QUAD) else 2 * QUAD
         self.pixels, self.pitch = self.height * self.width, self.step + QUAD
+        self.piece = math.gcd(self.step, choices.handed_on.lanes)
+        """The channels that one access of shared memory takes."""
+        if choices.multiplies_codes:
+            # Pixels that lie an odd number of pieces apart are in different banks.
+            self.pitch = (self.step // self.piece | 1) * self.piece
         self.halo = window.reach(0, self.height), window.reach(1, self.width)
         self.patches = choices.batch, ceil_div(window.output[0], self.height), ceil_div(window.output[1], self.width)
         self.steps = choices.channels // self.step
@@ -33,7 +39,7 @@ class ChainTiling:
         self.projecting = ceil_div(self.pixels, self.rows), ceil_div(choices.filters, self.columns)
         self.expanded_size = self.halo[0] * self.halo[1] * self.pitch if chain.expand else 0
         self.middle_size = self.pixels * self.pitch if chain.project else 0
-        self.shared_bytes = (self.expanded_size + self.middle_size) * FLOAT_BYTES
+        self.shared_bytes = (self.expanded_size + self.middle_size) * choices.handed_on.bytes
 
 
 class GpuChained(OnGpu[Chain]):
@@ -41,6 +47,15 @@ class GpuChained(OnGpu[Chain]):
     def window(self) -> Window:
         operator, (*_, height, width) = self.operator.middle.operator, self.operator.middle.outputs[0].shape
         return operator.window if isinstance(operator, Conv) else Window((height, width), (height, width))
+
+    @property
+    def multiplies_codes(self) -> bool:
+        return self.definition.weight_format == INT8
+
+    @property
+    def handed_on(self) -> Format:
+        """The format of what its layers pass through shared memory."""
+        return INT8 if self.multiplies_codes else FLOAT32
 
     @property
     def batch(self) -> int:
@@ -89,19 +104,23 @@ class GpuChained(OnGpu[Chain]):
         return Factors([patches, steps, threads, expanding, tiles], keeps=self._is_sensible)
 
     def _step_instructions(self, tiling: ChainTiling) -> float:
+        per_term, term_values = (dot_cost(self.gpu), WORD_CODES) if self.multiplies_codes else (1, 1)
+        finishing = _INSTRUCTIONS_TO_FINISH * (2 if self.multiplies_codes else 1)
+
         def product(depth: int, rows: int, columns: int) -> float:
-            return depth * (rows * columns + _INSTRUCTIONS_A_LOAD * (rows + columns) / QUAD)
+            return depth // term_values * (rows * columns * per_term + _INSTRUCTIONS_A_LOAD * (rows + columns) / QUAD)
 
         def turns(units: tuple[int, ...]) -> int:
             return ceil_div(math.prod(units), tiling.threads)
 
         window, chain, results = self.window, self.operator, tiling.run * QUAD
         loads = window.reach(1, tiling.run) + window.kernel[1]
-        sliding = window.kernel[0] * (results * window.kernel[1] + _INSTRUCTIONS_A_LOAD * loads)
-        total: float = turns(tiling.sliding) * (sliding + _INSTRUCTIONS_TO_FINISH * results + 20)
+        terms = ceil_div(window.kernel[0], term_values) * window.kernel[1]
+        sliding = terms * results * per_term + window.kernel[0] * _INSTRUCTIONS_A_LOAD * loads
+        total: float = turns(tiling.sliding) * (sliding + finishing * results + 20)
         if chain.expand and isinstance(conv := chain.expand.operator, Conv):
             rows, columns = tiling.expand_rows, tiling.expand_columns
-            expanding = product(conv.depth, rows, columns) + rows * (_INSTRUCTIONS_TO_FINISH * columns + 15)
+            expanding = product(conv.depth, rows, columns) + rows * (finishing * columns + 15)
             total += turns(tiling.expanding) * expanding + _BARRIER_INSTRUCTIONS
         if chain.project:
             total += product(tiling.step, tiling.rows, tiling.columns) + _BARRIER_INSTRUCTIONS
@@ -113,6 +132,8 @@ class GpuChained(OnGpu[Chain]):
         weights = (
             sum(definition.argument(name).size for name in definition.convolutions) * definition.weight_format.bytes
         )
+        slides_codes = self.multiplies_codes and isinstance(self.operator.middle.operator, Conv)
+        added = tiling.projecting[1] * tiling.columns - self.filters + slides_codes * added_taps(self.window)
         launch = Launch(
             patches * tiling.steps // steps,
             tiling.threads,
@@ -131,5 +152,5 @@ class GpuChained(OnGpu[Chain]):
             reuse=tiling.expand_rows * tiling.run,
             row_waste=patches * tiling.pixels / (self.batch * height * width),
             column_waste=math.prod(tiling.halo) / (tiling.pixels * math.prod(self.window.stride)),
-            added_weights=(tiling.projecting[1] * tiling.columns - self.filters) * self.channels,
+            added_weights=added * self.channels,
         )

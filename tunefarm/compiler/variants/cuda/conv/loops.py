@@ -4,18 +4,30 @@ from dataclasses import replace
 from functools import partial
 from operator import add
 
+from tvm import tirx
+
 from tunefarm.compiler.graph.definition import Window
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
-from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr
+from tunefarm.compiler.loops.nest import Buffer, Expr, smaller
+from tunefarm.compiler.variants.cuda.codes import has_codes, source_piece
 from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, Sums, store_quad
 from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.block import Block, Loader, Put, each_block
-from tunefarm.compiler.variants.cuda.product.loaders import Found, GatheredRows, Packed, rows_in_chunks
+from tunefarm.compiler.variants.cuda.product.loaders import (
+    CodeRows,
+    Found,
+    FoundCodes,
+    GatheredCodes,
+    GatheredRows,
+    Packed,
+    rows_in_chunks,
+)
 from tunefarm.compiler.variants.cuda.product.multipliers import multiplier_of
 from tunefarm.compiler.variants.cuda.product.tiling import ProductTiling
 from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.core.precision import INT8
 from tunefarm.target.limits import ceil_div
 
 _ADDING_THREADS = 128
@@ -36,23 +48,50 @@ def _pack(matrix: ConvMatrix, tiling: ProductTiling) -> Buffer:
     )
 
 
-def _left(block: Block, matrix: ConvMatrix) -> Loader:
-    tiling, taps = block.tiling, matrix.conv.window.taps
+def _gathered(block: Block, matrix: ConvMatrix) -> Loader:
+    source, taps = matrix.source.buffer, matrix.conv.window.taps
 
     def value_at(row: Expr, depth: Expr) -> Found:
         channel, tap = unravel(depth, matrix.channels, taps)
         return matrix.at(block.batch, row, tap, channel)
 
-    def chunk_at(row: Expr, step: Expr, chunk: Expr) -> Found:
-        if matrix.channels % tiling.step:
-            tap, part = unravel(step * tiling.chunks + chunk, taps, matrix.channels // tiling.lanes)
-            return matrix.at(block.batch, row, tap, part * tiling.lanes)
-        # A step lies within one tap, so the whole block shares the division.
-        tap, part = unravel(step, taps, matrix.channels // tiling.step)
-        return matrix.at(block.batch, row, tap, part * tiling.step + chunk * tiling.lanes)
+    def outside(depth: Expr) -> Expr:
+        return matrix.code_outside(block.batch, smaller(depth // taps, matrix.channels - 1))
 
-    source = matrix.source.buffer
-    return rows_in_chunks(block, source, chunk_at) if tiling.shape.aligned else GatheredRows(block, source, value_at)
+    if matrix.body.definition.weight_format == INT8:
+        return GatheredCodes(block, source, value_at, outside)
+    return GatheredRows(block, source, value_at)
+
+
+def _tap_and_channel(tiling: ProductTiling, taps: int, step: Expr, chunk: Expr) -> tuple[Expr, Expr]:
+    """Where a chunk of a step starts."""
+    channels = tiling.shape.depth // taps
+    if channels % tiling.step:
+        tap, part = unravel(step * tiling.chunks + chunk, taps, channels // tiling.lanes)
+        return tap, part * tiling.lanes
+    # A step lies within one tap, so the whole block shares the division.
+    tap, part = unravel(step, taps, channels // tiling.step)
+    return tap, part * tiling.step + chunk * tiling.lanes
+
+
+def _in_chunks(block: Block, matrix: ConvMatrix) -> Loader:
+    tiling, conv, definition = block.tiling, matrix.conv, matrix.body.definition
+    piece = min(source_piece(definition, conv), tiling.lanes)
+
+    def chunk_at(row: Expr, step: Expr, chunk: Expr) -> Found:
+        return matrix.at(block.batch, row, *_tap_and_channel(tiling, conv.window.taps, step, chunk))
+
+    def piece_at(row: Expr, step: Expr, chunk: Expr, lane: int) -> FoundCodes:
+        tap, channel = _tap_and_channel(tiling, conv.window.taps, step, chunk)
+        channel += lane
+        # Beyond the last channel the weights are zero, so any codes will do. The last piece is read again.
+        if 0 < matrix.channels % tiling.lanes <= lane or (conv.padding and conv.window.taps == 1):
+            channel = smaller(channel, matrix.channels - piece)
+        return *matrix.at(block.batch, row, tap, channel), matrix.outside(block.batch, channel)
+
+    if definition.weight_format == INT8:
+        return CodeRows(block, matrix.source.buffer, piece, piece_at)
+    return rows_in_chunks(block, matrix.source.buffer, chunk_at)
 
 
 class _Parts:
@@ -62,7 +101,8 @@ class _Parts:
         self._matrix, self._nest, self._shape, self._split = matrix, matrix.body.nest, tiling.shape, tiling.split
         self._quads = ceil_div(tiling.shape.columns, QUAD)
         self._size = tiling.shape.batches * tiling.shape.rows * self._quads * QUAD
-        self._buffer = self._nest.scratch("parts", tiling.split * self._size, scope="global")
+        self._dtype = tiling.atom.total
+        self._buffer = self._nest.scratch("parts", tiling.split * self._size, dtype=self._dtype, scope="global")
 
     def _index(self, part: Expr, batch: Expr, row: Expr, corner: Expr, column: Expr) -> Expr:
         line = batch * self._shape.rows + row * self._shape.fold + corner
@@ -80,10 +120,11 @@ class _Parts:
         nest, shape, results = self._nest, self._shape, self._shape.rows // self._shape.fold
         with self._matrix.body.thread_each(shape.batches * results * self._quads, _ADDING_THREADS) as item:
             batch, row, quad = unravel(item, shape.batches, results, self._quads)
-            totals = nest.scratch("totals", shape.fold * QUAD)
+            totals = nest.scratch("totals", shape.fold * QUAD, dtype=self._dtype)
+            zero = tirx.const(0, self._dtype)
             with nest.unrolled(shape.fold) as corner, nest.vector(QUAD) as lane:
                 places = (self._index(part, batch, row, corner, quad * QUAD + lane) for part in range(self._split))
-                nest.store(totals, corner * QUAD + lane, sum((self._buffer[place] for place in places), ZERO))
+                nest.store(totals, corner * QUAD + lane, sum((self._buffer[place] for place in places), zero))
             self._matrix.put(batch, row, quad * QUAD, lambda corner, lane: totals[corner * QUAD + lane])
 
 
@@ -92,8 +133,15 @@ def kernel(choices: GpuConv, knobs: Knobs) -> Kernel:
     matrix = ConvMatrix(body, choices.operator)
     weights, parts = _pack(matrix, tiling), _Parts(matrix, tiling) if tiling.split > 1 else None
     with each_block(body.nest, tiling) as block:
-        block.multiply(_left(block, matrix), Packed(block, weights))
-        block.write(parts.put_of(block) if parts else partial(matrix.put, block.batch))
+        left = _in_chunks(block, matrix) if tiling.shape.aligned else _gathered(block, matrix)
+        block.multiply(left, Packed(block, weights))
+        if parts:
+            block.write(parts.put_of(block))
+        elif has_codes(choices.definition):
+            for results in block.results():
+                matrix.put_tile(block.batch, results)
+        else:
+            block.write(partial(matrix.put, block.batch))
     if parts:
         parts.add_up()
     return body.kernel()

@@ -5,10 +5,12 @@ from functools import cached_property
 
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES, is_planar
-from tunefarm.compiler.variants.cuda.launch import LAUNCH_CYCLES, moved_bytes
+from tunefarm.compiler.variants.cuda.codes import aligned_codes, source_piece
+from tunefarm.compiler.variants.cuda.launch import LAUNCH_CYCLES, QUAD, moved_bytes
 from tunefarm.compiler.variants.cuda.product.space import LoadCost, ProductChoices, Totals
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, ProductTiling, Shape
 from tunefarm.compiler.variants.variant import Knobs, Traits
+from tunefarm.core.precision import INT8
 from tunefarm.target.limits import WARP, ceil_div
 
 _FEWEST_STEPS_A_PART = 4
@@ -17,9 +19,13 @@ _FEWEST_STEPS_A_PART = 4
 class GpuConv(ProductChoices[Conv]):
     @cached_property
     def shape(self) -> Shape:
-        conv = self.operator
-        sizes = conv.groups, conv.batch * math.prod(conv.window.output), conv.filters // conv.groups, conv.depth
-        return Shape(*sizes, self._aligned, conv.fold, converted=self._widens)
+        conv, lanes = self.operator, self.atom.inputs.lanes
+        filters = conv.filters // conv.groups
+        # Codes need not fill a tap's last chunk.
+        depth = conv.window.taps * ceil_div(conv.channels // conv.groups, lanes) * lanes
+        sizes = conv.groups, conv.batch * math.prod(conv.window.output), filters, depth if self._aligned else conv.depth
+        adjacent = max(QUAD, aligned_codes(self.definition, self.definition.outputs[0].name, filters))
+        return Shape(*sizes, self._aligned, conv.fold, converted=self._widens, adjacent=adjacent)
 
     @property
     def _widens(self) -> bool:
@@ -28,6 +34,8 @@ class GpuConv(ProductChoices[Conv]):
     @property
     def _aligned(self) -> bool:
         conv, inputs = self.operator, self.atom.inputs
+        if self.definition.weight_format == INT8:
+            return source_piece(self.definition, conv) > 1
         loadable = self.definition.argument(conv.source).format in (inputs, self.definition.weight_format)
         whole = conv.channels // conv.groups % inputs.lanes == 0
         return loadable and whole and not is_planar(self.definition, conv.source)
@@ -42,8 +50,11 @@ class GpuConv(ProductChoices[Conv]):
         conv, turns = self.operator, ceil_div(tiling.left_units, tiling.threads)
         if not self.shape.aligned:
             return LoadCost(turns * tiling.lanes * (8 if conv.window.taps == 1 else 22), turns * (CHUNK_WORDS + 6))
-        shared_tap = conv.channels // conv.groups % tiling.step == 0
+        shared_tap = self.shape.depth // conv.window.taps % tiling.step == 0
         addressing = 5 * turns if conv.window.taps == 1 else 12 * turns + (15 if shared_tap else 30)
+        if self.definition.weight_format == INT8:
+            pieces = ceil_div(tiling.lanes, source_piece(self.definition, conv))
+            addressing += turns * (pieces * (4 if conv.padding else 2) - 2)
         return LoadCost(addressing, turns * (tiling.held_words + 2 + (conv.window.taps > 1)))
 
     def _with(self, moved: float, writing: float, other_cycles: float = 0) -> Totals:

@@ -4,15 +4,33 @@ from typing import Any
 
 from tvm import s_tir
 
+from tunefarm.compiler.graph.definition import Piece
 from tunefarm.compiler.loops.generic import extent, generic_function, inlined_blocks
 from tunefarm.compiler.loops.join import copy_element, placed
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
-from tunefarm.compiler.loops.nest import both
+from tunefarm.compiler.loops.nest import Expr, both
+from tunefarm.compiler.variants.cuda.codes import has_codes
+from tunefarm.compiler.variants.cuda.finishing import Finisher, Registers, Tile, loaded
 from tunefarm.compiler.variants.cuda.plain.space import GpuCopy, GpuPlain
 from tunefarm.compiler.variants.variant import Knobs
 
 _REPEATS_WORTH_A_LAUNCH = 4
+
+
+def _copy_with_codes(
+    body: KernelBody, piece: Piece, first: int, position: tuple[Expr, Expr, Expr, Expr], lanes: int
+) -> None:
+    """`position` is the batch, row, column and first channel in the output."""
+    (batch, y, x, channel), width = position, body.definition.outputs[0].shape[3]
+    pixel = y // piece.scale[0] * (width // piece.scale[1]) + x // piece.scale[1]
+    source = Tile(1, lambda _: (batch, pixel), piece.first + channel - first, lanes)
+    values = loaded(body.nest, body.image(piece.source), source)
+    tile = Tile(1, lambda _: (batch, y * width + x), channel, lanes)
+    if not body.definition.steps and values.is_packed and (output := Registers(body.nest, body.output, tile)).is_packed:
+        output.store(values.held)
+    else:
+        Finisher(body).write(tile, values.at)
 
 
 def copy_kernel(choices: GpuCopy, knobs: Knobs) -> Kernel:
@@ -27,11 +45,12 @@ def copy_kernel(choices: GpuCopy, knobs: Knobs) -> Kernel:
             batch, channel, y, x = unravel(item, *output.shape)
         for piece, first in placed(join):
             end = first + piece.channels
-            with (
-                body.nest.when(both(first == 0 or channel >= first, end == channels or channel < end)),
-                body.nest.vector(lanes) as lane,
-            ):
-                copy_element(body, piece, first, (batch, y, x, channel - first + lane))
+            with body.nest.when(both(first == 0 or channel >= first, end == channels or channel < end)):
+                if has_codes(body.definition):
+                    _copy_with_codes(body, piece, first, (batch, y, x, channel), lanes)
+                    continue
+                with body.nest.vector(lanes) as lane:
+                    copy_element(body, piece, first, (batch, y, x, channel - first + lane))
     return body.kernel()
 
 

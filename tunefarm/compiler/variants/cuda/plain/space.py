@@ -2,7 +2,8 @@
 
 from tunefarm.compiler.graph.definition import Join
 from tunefarm.compiler.graph.sizes import vector_widths
-from tunefarm.compiler.variants.cuda.launch import Launch, OnGpu, block_sizes, moved_bytes
+from tunefarm.compiler.variants.cuda.codes import has_codes
+from tunefarm.compiler.variants.cuda.launch import QUAD, Launch, OnGpu, block_sizes, moved_bytes
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.target.limits import ceil_div
 
@@ -25,7 +26,10 @@ class GpuCopy(OnGpu[Join]):
         if not definition.outputs[0].channels_last:
             return [1]
         counts = [n for one in pieces for n in (one.first, one.channels, definition.argument(one.source).shape[1])]
-        return vector_widths(definition, [one.source for one in pieces], counts)
+        widths = vector_widths(definition, [one.source for one in pieces], counts)
+        if has_codes(definition) and QUAD in widths:
+            widths += [width for width in (8, 16) if all(count % width == 0 for count in counts)]
+        return widths
 
     def is_legal(self, knobs: Knobs) -> bool:
         return knobs["lanes"] in self._widths()
@@ -41,5 +45,6 @@ class GpuCopy(OnGpu[Join]):
     def estimate(self, knobs: Knobs) -> Traits:
         threads, lanes = knobs["threads"], knobs["lanes"]
         blocks = ceil_div(max(1, self.definition.outputs[0].size), threads * lanes)
-        launch = Launch(blocks, threads, 24, 36 + 4 * lanes, moved_bytes(self.definition))
+        per_lane = 0.25 + 2 * len(self.definition.steps) if has_codes(self.definition) else 4
+        launch = Launch(blocks, threads, 24, 36 + per_lane * lanes, moved_bytes(self.definition))
         return launch.traits(self.gpu, tile_columns=lanes)

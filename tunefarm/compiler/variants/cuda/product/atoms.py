@@ -1,9 +1,9 @@
 """The instructions that multiply, as data. The estimate and the loops both read it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from tunefarm.core.precision import FLOAT16, FLOAT32, Format
+from tunefarm.core.precision import FLOAT16, FLOAT32, INT8, Format
 from tunefarm.target.instructions import Instruction
 
 FRAGMENT = 16
@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 class WarpLayout:
     """Which lane of a warp reads and holds what, of one fragment.
 
-    A lane reads 16 bytes of each side, and holds 2 rows of 4 columns of the results.
+    A lane reads 16 bytes of each side, or two words if `by_words`, and holds 2 rows of 4 columns of the results.
     """
 
     chunks: int
@@ -38,6 +38,8 @@ class WarpLayout:
     row_band: Layout
     row_down: Layout
     """From a row of the fragment: which of a lane's two rows it is, and that lane's `down`."""
+    by_words: bool = False
+    """A lane reads word `across` of its row's chunk, and the same of the row 8 further on."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Atom:
 
     instruction: Instruction | None
     inputs: Format
-    accumulator: Format
+    accumulator: Literal["float16", "float32", "int32"]
     rows: int = 1
     columns: int = 1
     depth: int = 1
@@ -57,7 +59,17 @@ class Atom:
 
     @property
     def sums_in_half(self) -> bool:
-        return self.accumulator == FLOAT16
+        return self.accumulator == "float16"
+
+    @property
+    def total(self) -> str:
+        """The type of a finished sum."""
+        return "float32" if self.sums_in_half else self.accumulator
+
+    @property
+    def chunk_columns(self) -> int:
+        """Where each thread works alone, the columns that one chunk of the right tile has."""
+        return self.inputs.lanes // self.depth
 
     @property
     def least_step(self) -> int:
@@ -89,9 +101,26 @@ _AMPERE = WarpLayout(
     row_band=Layout((2, 8), (1, 0)),
     row_down=Layout((2, 8), (0, 1)),
 )
+_BY_EIGHT_ROWS = Layout((8, 4), (1, 0))
+_XAVIER = replace(
+    _AMPERE,
+    chunks=1,
+    by_ldmatrix=False,
+    by_words=True,
+    left_row=_BY_EIGHT_ROWS,
+    left_chunk=_VOLTA.left_chunk,
+    right_column=_BY_EIGHT_ROWS,
+    right_chunk=_VOLTA.right_chunk,
+)
+"""NVIDIA does not publish `wmma`'s. This is how ptxas lowers `wmma.load` and `wmma.store` of signed bytes."""
 
-FLOATS = Atom(None, FLOAT32, FLOAT32)
-HALF2 = Atom(Instruction.HALF2, FLOAT16, FLOAT16, columns=2)
-M8N8K4 = Atom(Instruction.MMA_M8N8K4, FLOAT16, FLOAT32, rows=16, columns=16, depth=4, warp=_VOLTA, per_cycle=512)
+FLOATS = Atom(None, FLOAT32, "float32")
+HALF2 = Atom(Instruction.HALF2, FLOAT16, "float16", columns=2)
+M8N8K4 = Atom(Instruction.MMA_M8N8K4, FLOAT16, "float32", rows=16, columns=16, depth=4, warp=_VOLTA, per_cycle=512)
 """Four groups of 8 lanes each make an 8×8 quarter of the results."""
-M16N8K16 = Atom(Instruction.MMA_M16N8K16, FLOAT16, FLOAT32, rows=16, columns=8, depth=16, warp=_AMPERE, per_cycle=1024)
+M16N8K16 = Atom(
+    Instruction.MMA_M16N8K16, FLOAT16, "float32", rows=16, columns=8, depth=16, warp=_AMPERE, per_cycle=1024
+)
+DP4A = Atom(Instruction.DP4A, INT8, "int32", depth=4)
+WMMA_S8 = Atom(Instruction.WMMA_S8, INT8, "int32", rows=16, columns=16, depth=16, warp=_XAVIER, per_cycle=1024)
+M16N8K32 = Atom(Instruction.MMA_M16N8K32, INT8, "int32", rows=16, columns=8, depth=32, warp=_AMPERE, per_cycle=2048)

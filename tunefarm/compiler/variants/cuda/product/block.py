@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, both, smaller
-from tunefarm.compiler.variants.cuda.conv_matrix import Sums
+from tunefarm.compiler.variants.cuda.conv_matrix import Results, Sums
 from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.multipliers import multiplier_of
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, Prefetch, ProductTiling
@@ -119,6 +119,21 @@ class Block:
             )
             with nest.when(within):
                 put(row, column, lambda corner, lane: multiplier.result(result * fold + corner, quad * QUAD + lane))
+
+    def results(self) -> Iterator[Results]:
+        """In place of `write`: all of the thread's rows at once, for each run of adjacent columns."""
+        nest, tiling, multiplier = self.nest, self.tiling, self.multiplier
+        shape, fold, adjacent = tiling.shape, tiling.shape.fold, tiling.adjacent
+        first = self.strip * (tiling.height // fold) + multiplier.first_band // fold * multiplier.band + multiplier.row
+        with nest.unrolled(tiling.columns // adjacent) as run:
+            yield Results(
+                tiling.rows // fold,
+                lambda result: first + result * multiplier.band,
+                shape.rows % tiling.height == 0,
+                self.panel * tiling.width + multiplier.column(run * (adjacent // QUAD)),
+                adjacent,
+                lambda row, lane: multiplier.result(row, run * adjacent + lane),
+            )
 
 
 @contextmanager

@@ -1,39 +1,49 @@
 """The ways in which a product's left and right matrices come into shared memory."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
 from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, format_of, load_if, smaller
+from tunefarm.compiler.variants.cuda.codes import WORD_CODES
+from tunefarm.compiler.variants.cuda.dots import code_if
 from tunefarm.compiler.variants.cuda.product.block import Block, Loader
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS
+from tunefarm.core.precision import INT8
 from tunefarm.target.limits import ceil_div
 
 Found = tuple[Expr, Expr]
 """Whether a value exists, and its index."""
+FoundCodes = tuple[Expr, Expr, ptx.Place | None]
+"""The same, and where the codes lie that stand in for those that do not exist."""
+_Move = Callable[..., Expr]
+"""`ptx.move` or `ptx.copy_async`."""
 
 
 class _Chunks(Loader):
-    """A matrix in whole chunks. Halves are widened for an atom that takes floats."""
+    """A matrix in whole chunks. Halves and codes are widened for an atom that takes floats."""
 
     @property
     def _widens(self) -> bool:
         return format_of(self.source) != self.tiling.atom.inputs
 
+    @property
+    def _stored_words(self) -> int:
+        return CHUNK_WORDS * format_of(self.source).bytes // self.tiling.atom.inputs.bytes
+
     @abstractmethod
-    def _found(self, unit: Expr, step: Expr) -> Found: ...
+    def _bring(self, move: _Move, to: ptx.Place, unit: Expr, step: Expr) -> None:
+        """One chunk, as it is stored."""
 
     @abstractmethod
     def _place(self, unit: Expr) -> Expr: ...
 
     def fetch(self, step: Expr) -> None:
-        words = CHUNK_WORDS // 2 if self._widens else CHUNK_WORDS
         for turn, unit in self.block.shares(self.units):
-            exists, index = self._found(unit, step)
-            self.nest.do(ptx.move(words, (self.held, turn * CHUNK_WORDS), (self.source, index), exists))
+            self._bring(ptx.move, (self.held, turn * CHUNK_WORDS), unit, step)
 
     def share(self, stage: Expr) -> None:
         for turn, unit in self.block.shares(self.units):
@@ -43,14 +53,16 @@ class _Chunks(Loader):
     def _widened(self, first: Expr) -> ptx.Place:
         wide = self.nest.scratch("wide", CHUNK_WORDS, dtype="uint32")
         with self.nest.unrolled(CHUNK_WORDS) as lane:
-            value = ptx.half_of(self.held[first + lane // 2], lane % 2)
+            if format_of(self.source) == INT8:
+                value = ptx.code_in(self.held[first], lane).astype("float32")
+            else:
+                value = ptx.half_of(self.held[first + lane // 2], lane % 2)
             self.nest.store(wide, lane, tirx.reinterpret("uint32", value))
         return wide, 0
 
     def start(self, step: Expr, stage: Expr) -> None:
         for _, unit in self.block.shares(self.units):
-            exists, index = self._found(unit, step)
-            self.nest.do(ptx.copy_async((self.block.shared, stage + self._place(unit)), (self.source, index), exists))
+            self._bring(ptx.copy_async, (self.block.shared, stage + self._place(unit)), unit, step)
 
 
 class Packed(_Chunks):
@@ -59,12 +71,13 @@ class Packed(_Chunks):
     def __init__(self, block: Block, source: Buffer) -> None:
         super().__init__(block, source, block.tiling.right_units)
 
-    def _found(self, unit: Expr, step: Expr) -> Found:
+    def _bring(self, move: _Move, to: ptx.Place, unit: Expr, step: Expr) -> None:
         block, tiling = self.block, self.tiling
         line, lines = tiling.shape.points * tiling.width, ceil_div(tiling.shape.depth, tiling.lanes)
         offset = step * self.units + unit
         exists = tiling.split * tiling.steps * tiling.chunks == lines or offset < lines * line
-        return exists, ((block.batch * tiling.panels + block.panel) * lines * line + offset) * tiling.lanes
+        index = ((block.batch * tiling.panels + block.panel) * lines * line + offset) * tiling.lanes
+        self.nest.do(move(self._stored_words, to, (self.source, index), exists))
 
     def _place(self, unit: Expr) -> Expr:
         return self.tiling.left_words + unit * CHUNK_WORDS
@@ -77,11 +90,12 @@ class _Rows(_Chunks):
         )
         self._at = at
 
-    def _found(self, unit: Expr, step: Expr) -> Found:
+    def _bring(self, move: _Move, to: ptx.Place, unit: Expr, step: Expr) -> None:
         tiling = self.tiling
         position, chunk = unravel(unit, tiling.height, tiling.chunks)
         exists, index = self._at(self.block.row_at(position), step, chunk)
-        return both(exists, self.block.within(step * tiling.step + chunk * tiling.lanes)), index
+        within = self.block.within(step * tiling.step + chunk * tiling.lanes)
+        self.nest.do(move(self._stored_words, to, (self.source, index), both(exists, within)))
 
     def _place(self, unit: Expr) -> Expr:
         return self.block.multiplier.left_place(*unravel(unit, self.tiling.height, self.tiling.chunks))
@@ -100,10 +114,7 @@ class _Interleaved(_Rows):
         for first, position, chunk in self._chunks():
             for row in (0, 1):
                 source = (position // band * 2 + row) * band + position % band
-                exists, index = self._found(source * self.tiling.chunks + chunk, step)
-                self.nest.do(
-                    ptx.move(CHUNK_WORDS, (self.held, first + row * CHUNK_WORDS), (self.source, index), exists)
-                )
+                self._bring(ptx.move, (self.held, first + row * CHUNK_WORDS), source * self.tiling.chunks + chunk, step)
 
     def share(self, stage: Expr) -> None:
         nest, held = self.nest, self.held
@@ -120,6 +131,32 @@ class _Interleaved(_Rows):
 def rows_in_chunks(block: Block, source: Buffer, at: Callable[[Expr, Expr, Expr], Found]) -> Loader:
     """For a left matrix in whole chunks. `at` finds one from its row, its step and its number in the step."""
     return (_Interleaved if block.tiling.interleave else _Rows)(block, source, at)
+
+
+class CodeRows(_Chunks):
+    """A left matrix of codes, whose chunks come in aligned pieces of `piece` codes.
+
+    `at` finds one from its row, its step, its chunk's number in the step, and its first lane in the chunk.
+    """
+
+    def __init__(
+        self, block: Block, source: Buffer, piece: int, at: Callable[[Expr, Expr, Expr, int], FoundCodes]
+    ) -> None:
+        super().__init__(block, source, block.tiling.left_units)
+        self._piece = piece
+        self._at = at
+
+    def _bring(self, move: _Move, to: ptx.Place, unit: Expr, step: Expr) -> None:
+        tiling, (buffer, first) = self.tiling, to
+        position, chunk = unravel(unit, tiling.height, tiling.chunks)
+        within = self.block.within(step * tiling.step + chunk * tiling.lanes)
+        for lane in range(0, tiling.lanes, self._piece):
+            exists, index, otherwise = self._at(self.block.row_at(position), step, chunk, lane)
+            places = (buffer, first + lane // WORD_CODES), (self.source, index)
+            self.nest.do(move(self._piece // WORD_CODES, *places, both(exists, within), otherwise))
+
+    def _place(self, unit: Expr) -> Expr:
+        return self.block.multiplier.left_place(*unravel(unit, self.tiling.height, self.tiling.chunks))
 
 
 class _Gathered(Loader):
@@ -145,8 +182,10 @@ class _Gathered(Loader):
         for turn, unit in self.block.shares(self.units):
             with self.nest.unrolled(CHUNK_WORDS) as word:
                 values = [self._value(*self._element(unit, step, word, lane)) for lane in range(self._per_word)]
-                bits = ptx.pair_of(*values) if len(values) > 1 else tirx.reinterpret("uint32", values[0])
-                self.nest.store(self.held, turn * CHUNK_WORDS + word, bits)
+                self.nest.store(self.held, turn * CHUNK_WORDS + word, self._word(values))
+
+    def _word(self, values: Sequence[Expr]) -> Expr:
+        return ptx.pair_of(*values) if len(values) > 1 else tirx.reinterpret("uint32", values[0])
 
     def share(self, stage: Expr) -> None:
         for turn, unit in self.block.shares(self.units):
@@ -178,6 +217,23 @@ class GatheredRows(_Gathered):
 
     def _place(self, unit: Expr) -> Expr:
         return self.block.multiplier.left_place(*self._position_and_chunk(unit))
+
+
+class GatheredCodes(GatheredRows):
+    """A left matrix of codes. `outside` gives the code at a depth for where the value does not exist."""
+
+    def __init__(
+        self, block: Block, source: Buffer, at: Callable[[Expr, Expr], Found], outside: Callable[[Expr], Expr]
+    ) -> None:
+        super().__init__(block, source, at)
+        self._outside = outside
+
+    def _value(self, line: Expr, depth: Expr) -> Expr:
+        exists, index = self._at(line, depth)
+        return self.nest.let(code_if(both(exists, self.block.within(depth)), self.source, index, self._outside(depth)))
+
+    def _word(self, values: Sequence[Expr]) -> Expr:
+        return ptx.word_of(*values) if len(values) > 1 else super()._word([values[0].astype("float32")])
 
 
 class GatheredColumns(_Gathered):

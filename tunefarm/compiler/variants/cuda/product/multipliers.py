@@ -28,7 +28,7 @@ class Multiplier(ABC):
 
     def __init__(self, nest: Nest, tiling: ProductTiling, shared: Buffer) -> None:
         self.nest, self.tiling, self.shared = nest, tiling, shared
-        dtype = tiling.atom.accumulator.accumulator
+        dtype = tiling.atom.total
         self.sums = nest.scratch("sums", tiling.rows * tiling.columns, dtype=dtype)
         """A narrow accumulator is widened into these."""
         with nest.unrolled(tiling.rows * tiling.columns) as cell:
@@ -80,13 +80,15 @@ class Floats(Multiplier):
 
     def multiply(self, stage: Expr) -> None:
         """Half a chunk of each row at a time, which halves the registers that they take."""
-        nest, tiling, runs = self.nest, self.tiling, self.tiling.columns // self.tiling.lanes
+        nest, tiling = self.nest, self.tiling
+        runs = tiling.columns // tiling.atom.chunk_columns
+        terms = tiling.lanes // tiling.atom.depth // 2
         with nest.unrolled(tiling.chunks) as chunk, nest.unrolled(2) as part:
             left = nest.scratch("left", tiling.rows * 2, dtype="uint32")
             self._read_left(left, stage, chunk, part)
-            with nest.unrolled(tiling.lanes // 2) as depth:
+            with nest.unrolled(terms) as depth:
                 right = nest.scratch("right", runs * CHUNK_WORDS, dtype="uint32")
-                line = ((chunk * 2 + part) * (tiling.lanes // 2) + depth) * tiling.shape.points + self.point
+                line = ((chunk * 2 + part) * terms + depth) * tiling.shape.points + self.point
                 with nest.unrolled(runs) as run:
                     place = tiling.left_words + ((line * runs + run) * tiling.grid[1] + self.across) * CHUNK_WORDS
                     nest.do(ptx.move(CHUNK_WORDS, (right, run * CHUNK_WORDS), (self.shared, stage + place)))
@@ -104,9 +106,23 @@ class Floats(Multiplier):
             self.nest.store(self.sums, row * self.tiling.columns + column, self.result(row, column) + product)
 
     def column(self, quad: Expr) -> Expr:
-        lanes = self.tiling.lanes
+        lanes = self.tiling.atom.chunk_columns
         run, part = unravel(quad, self.tiling.columns // lanes, lanes // QUAD)
         return (run * self.tiling.grid[1] + self.across) * lanes + part * QUAD
+
+
+class Dots(Floats):
+    """As floats, with a word of four codes in the place of each value."""
+
+    @staticmethod
+    def weight_axes(tiling: ProductTiling, *points: tuple[str, int, int]) -> Axes:
+        depth = tiling.atom.depth
+        return ("channel", CHUNK_WORDS, depth), *points, ("filter", tiling.width, 1), ("channel", depth, 1)
+
+    def _add(self, left: Buffer, depth: Expr, right: Buffer) -> None:
+        with self.nest.unrolled(self.tiling.rows) as row, self.nest.unrolled(self.tiling.columns) as column:
+            total = ptx.dp4a(left[row * 2 + depth], right[column], self.result(row, column))
+            self.nest.store(self.sums, row * self.tiling.columns + column, total)
 
 
 class Pairs(Floats):
@@ -168,8 +184,9 @@ def _coordinate(layout: Layout, index: Expr, count: int = WARP) -> Expr:
 class TensorCores(Multiplier):
     """Of each 16×16 fragment of results, a thread holds 2 rows of 4 columns, as [pair of columns][row][column].
 
-    The weights are shuffled so that those 4 are adjacent filters. The left tile is swizzled: the chunks of a row trade
-    places, so that the same chunk of 8 rows lies in all the banks.
+    The weights are shuffled so that those 4 are adjacent filters, and so that they go on in the next fragments of a
+    run. The left tile is swizzled: the chunks of a row trade places, so that the same chunk of 8 rows lies in all the
+    banks.
     """
 
     def __init__(self, nest: Nest, tiling: ProductTiling, shared: Buffer, thread: Expr) -> None:
@@ -185,8 +202,11 @@ class TensorCores(Multiplier):
 
     @staticmethod
     def weight_axes(tiling: ProductTiling, *points: tuple[str, int, int]) -> Axes:
-        shuffle = ("filter", 2, 2), ("filter", 4, 4), ("filter", 2, 1)
-        return ("filter", tiling.width // FRAGMENT, FRAGMENT), *shuffle, ("channel", tiling.lanes, 1)
+        fragments = tiling.adjacent // QUAD
+        run = (("filter", fragments, QUAD),) if fragments > 1 else ()
+        shuffle = *run, ("filter", 2, 2), ("filter", 4, tiling.adjacent), ("filter", 2, 1)
+        width = fragments * FRAGMENT
+        return ("filter", tiling.width // width, width), *shuffle, ("channel", tiling.lanes, 1)
 
     def left_place(self, position: Expr, chunk: Expr) -> Expr:
         chunks = self.tiling.chunks
@@ -201,7 +221,6 @@ class TensorCores(Multiplier):
     def multiply(self, stage: Expr) -> None:
         nest, tiling, warp = self.nest, self.tiling, self.warp
         down, across = self.fragments
-        load = ptx.load_matrices if warp.by_ldmatrix else partial(ptx.move, CHUNK_WORDS)
         with nest.unrolled(tiling.chunks // warp.chunks) as turn:
             left = nest.scratch("left", down * CHUNK_WORDS, dtype="uint32")
             right = nest.scratch("right", across * CHUNK_WORDS, dtype="uint32")
@@ -209,13 +228,24 @@ class TensorCores(Multiplier):
                 start = (self.warp_down * down + i) * FRAGMENT * tiling.chunks * CHUNK_WORDS
                 chunk = turn * warp.chunks + _coordinate(warp.left_chunk, self.lane)
                 place = start + self.left_place(_coordinate(warp.left_row, self.lane), chunk)
-                nest.do(load((left, i * CHUNK_WORDS), (self.shared, stage + place)))
+                self._read((left, i * CHUNK_WORDS), stage + place, tiling.chunks)
             with nest.unrolled(across) as j:
                 column = (self.warp_across * across + j) * FRAGMENT + _coordinate(warp.right_column, self.lane)
                 chunk = turn * warp.chunks + _coordinate(warp.right_chunk, self.lane)
                 place = tiling.left_words + (chunk * tiling.width + column) * CHUNK_WORDS
-                nest.do(load((right, j * CHUNK_WORDS), (self.shared, stage + place)))
+                self._read((right, j * CHUNK_WORDS), stage + place, 1)
             self._add(left, right)
+
+    def _read(self, to: ptx.Place, place: Expr, pitch: int) -> None:
+        """A lane's share of a fragment, whose rows lie `pitch` chunks apart."""
+        if not self.warp.by_words:
+            load = ptx.load_matrices if self.warp.by_ldmatrix else partial(ptx.move, CHUNK_WORDS)
+            self.nest.do(load(to, (self.shared, place)))
+            return
+        registers, first = to
+        for half in (0, 1):
+            word = place + half * self.band * pitch * CHUNK_WORDS + self.across
+            self.nest.do(ptx.move(1, (registers, first + half), (self.shared, word)))
 
     def _add(self, left: Buffer, right: Buffer) -> None:
         """An instruction may take only a part of a fragment's columns, or of its depth."""
@@ -232,6 +262,11 @@ class TensorCores(Multiplier):
             nest.do(ptx.MMA[atom.instruction](sums, rows, columns))
 
     def column(self, quad: Expr) -> Expr:
+        adjacent = self.tiling.adjacent
+        if adjacent > QUAD:
+            run, part = unravel(quad, self.tiling.columns // adjacent, adjacent // QUAD)
+            first = self.warp_across * self.tiling.columns + run * adjacent
+            return first * WARP_GRID[1] + self.across * adjacent + part * QUAD
         return (self.warp_across * self.fragments[1] + quad) * FRAGMENT + self.across * QUAD
 
     def result(self, row: Expr, column: Expr) -> Expr:
@@ -241,4 +276,6 @@ class TensorCores(Multiplier):
 def multiplier_of(atom: Atom) -> type[Floats | TensorCores]:
     if atom.warp:
         return TensorCores
+    if atom.accumulator == "int32":
+        return Dots
     return Pairs if atom.sums_in_half else Floats

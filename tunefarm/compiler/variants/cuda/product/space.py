@@ -8,8 +8,9 @@ from itertools import product
 from typing import NamedTuple
 
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES
+from tunefarm.compiler.variants.cuda.codes import dot_cost
 from tunefarm.compiler.variants.cuda.launch import L2_HIT_SHARE, Launch, OnGpu, Operator
-from tunefarm.compiler.variants.cuda.product.atoms import FLOATS, Atom
+from tunefarm.compiler.variants.cuda.product.atoms import DP4A, FLOATS, Atom
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS, WARP_GRID, Prefetch, ProductTiling, Shape
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.target.instructions import Instruction, instructions_of
@@ -117,7 +118,7 @@ class ProductChoices(OnGpu[Operator], ABC):
         # 49 Winograd tiles are 7 rows of 7, and the 169 pixels of a 13×13 image fit 8 rows of 22 or 7 of 25.
         for each, most in product((6, 7, 8, 10), (8, 16, 32)):
             rows.append((each, ceil_div(shape.rows, each * ceil_div(shape.rows, each * most))))
-        return sorted(set(rows)), list(product(sorted({self.atom.inputs.lanes, 8}), (1, 2, 4, 8, 16, 32)))
+        return sorted(set(rows)), list(product(sorted({self.atom.chunk_columns, 8}), (1, 2, 4, 8, 16, 32)))
 
     def _tiles(self) -> Iterator[dict[str, int]]:
         shape = self.shape
@@ -159,7 +160,8 @@ class ProductChoices(OnGpu[Operator], ABC):
             sums = sums // 2 + 8
         elif self.atom.sums_in_half and not tiling.sums_stay_half:
             sums = sums * 3 // 2
-        operands = (3 - tiling.interleave) * tiling.rows + tiling.columns * (2 if self.atom.warp else 8 / tiling.lanes)
+        per_column = 2 if self.atom.warp else 8 / self.atom.chunk_columns
+        operands = (3 - tiling.interleave) * tiling.rows + tiling.columns * per_column
         held = self._left_cost(tiling).held_words + self._right_cost(tiling).held_words
         return int(sums + (operands + held if tiling.prefetch else max(operands, held)) + 20)
 
@@ -182,8 +184,11 @@ class ProductChoices(OnGpu[Operator], ABC):
             words = (tiling.rows + tiling.columns) * tiling.chunks * CHUNK_WORDS
             # Shared memory delivers a word for every four multiply-adds; a warp's equal addresses count about half.
             issued = products / (atom.columns * atom.depth) * (1 + self._bank_conflicts(tiling))
+            if atom == DP4A:
+                issued *= dot_cost(self.gpu)
             return max(issued + words / 4, 2.5 * words) + loading
-        read_bytes = (2 * tiling.rows + tiling.columns) * tiling.step * CHUNK_WORDS / atom.least_step * 2
+        lane_words = 2 if atom.warp.by_words else CHUNK_WORDS
+        read_bytes = (2 * tiling.rows + tiling.columns) * tiling.step * lane_words / atom.least_step * 2
         written_bytes = tiling.stage_words * FLOAT_BYTES / tiling.threads
         busy = products * cores / atom.per_cycle, (read_bytes + written_bytes) * cores / _SHARED_BYTES_A_CYCLE, loading
         return max(busy) + (sum(busy) - max(busy)) / 3

@@ -3,9 +3,11 @@
 Tiles move in chunks of 16 bytes, and shared memory is counted in words of 4.
 """
 
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
+from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.atoms import Atom
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import WARP, ceil_div
@@ -42,6 +44,8 @@ class Shape(NamedTuple):
     """Winograd's points that one block multiplies side by side, each with threads of its own."""
     converted: bool = False
     """The right matrix is widened or gathered on its way into shared memory."""
+    adjacent: int = QUAD
+    """The most adjacent columns of a result that one store can take."""
 
     @property
     def is_copied(self) -> bool:
@@ -71,6 +75,11 @@ class ProductTiling:
             self.pitch += (CHUNKS_IN_BANKS // self.chunks - self.pitch) % CHUNKS_IN_BANKS
         self.left_words = self.pitch * self.chunks * CHUNK_WORDS << self.interleave
         self.stage_words = self.left_words + self.right_units * CHUNK_WORDS
+
+    @property
+    def adjacent(self) -> int:
+        """A thread's columns come in runs of so many. On tensor cores, the weights' order decides that."""
+        return math.gcd(self.columns, self.shape.adjacent) if self.atom.warp else QUAD
 
     @property
     def held_words(self) -> int:
@@ -109,6 +118,6 @@ class ProductTiling:
         if self.interleave and not (shape.is_copied and atom.sums_in_half and self.rows % 2 == 0 and not copies_async):
             return False
         if not atom.warp:
-            return self.columns % self.lanes == 0
+            return self.columns % atom.chunk_columns == 0
         warps = all(threads % size == 0 for threads, size in zip(self.grid, WARP_GRID, strict=True))
         return warps and self.step % atom.least_step == self.rows % 2 == self.columns % 4 == self.threads % WARP == 0

@@ -27,7 +27,8 @@ class GpuSharing(OnGpu[Together]):
         if isinstance(part, GpuDirect):
             return {**knobs, "unrolled": 0}
         run = min(knobs["rows"], part.operator.window.output[1])
-        return {"run": run, "lanes": max(part.widths()), "threads": knobs["threads"], **summing_knobs(part.operator)}
+        lanes = min(QUAD, max(part.widths()))
+        return {"run": run, "lanes": lanes, "threads": knobs["threads"], **summing_knobs(part.operator)}
 
     def items(self, part: GpuDirect | GpuSliding, knobs: Knobs) -> int:
         """Its threads, with its own knobs."""

@@ -1,0 +1,184 @@
+"""The last steps of a CUDA kernel that reads or writes int8 codes, taken on a thread's whole tile of results.
+
+Such a layer has four or more constants for each channel, and a result of one byte. So the constants are loaded as
+vectors, once for all of the tile's pixels, and codes are loaded and stored in words.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tunefarm.compiler.graph.definition import Conv, Node
+from tunefarm.compiler.graph.integers import QUANTISE
+from tunefarm.compiler.loops import ptx
+from tunefarm.compiler.loops.elementwise import Elementwise
+from tunefarm.compiler.loops.kernel_body import Image, KernelBody
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, format_of, number, smaller
+from tunefarm.compiler.variants.cuda.codes import WORD_CODES
+from tunefarm.compiler.variants.cuda.launch import QUAD
+from tunefarm.core.precision import FLOAT16, INT8
+from tunefarm.target.instructions import Instruction, instructions_of
+
+Values = Callable[[Expr, Expr], Expr]
+"""Takes a row of a tile and a lane. Gives a float, or an integer sum."""
+
+
+class Tile(NamedTuple):
+    """A thread's results: the same `lanes` adjacent channels of `rows` pixels. `channel` is a multiple of `lanes`."""
+
+    rows: int
+    pixel: Callable[[Expr], tuple[Expr, Expr]]
+    """A row's batch and pixel. They lie in the image even for a row that is not kept."""
+    channel: Expr
+    lanes: int
+    kept: Callable[[Expr], Expr] = lambda row: True
+    existing: Expr | None = None
+    """How many of the lanes lie in the image, where that may be fewer. `channel` need then be no multiple, and
+    `lanes` is at most four."""
+
+
+class Registers:
+    """A tile of an image, which moves in the widest accesses that are aligned, or else value by value."""
+
+    def __init__(self, nest: Nest, image: Image, tile: Tile) -> None:
+        self._nest, self._image, self._tile = nest, image, tile
+        stored = format_of(image.buffer)
+        self._piece = math.gcd(tile.lanes, stored.lanes, image.batch_step, image.pixel_step, image.first)
+        adjacent = image.channel_step == 1 and tile.existing is None
+        self.in_words = adjacent and stored != FLOAT16 and self._piece * stored.bytes >= WORD_CODES
+        self.is_packed = self.in_words and stored == INT8
+        """Whether each word of `held` has four codes. Otherwise it has one float."""
+        self._per_word = WORD_CODES if self.is_packed else 1
+        count = tile.rows * tile.lanes // self._per_word
+        self.held: Buffer = nest.scratch("tile", count, dtype="uint32" if self.in_words else "float32")
+
+    def _pieces(self, row: Expr, held: Buffer) -> Iterator[tuple[ptx.Place, ptx.Place]]:
+        """Each piece of a row, in registers and in the image."""
+        tile = self._tile
+        with self._nest.unrolled(tile.lanes // self._piece) as piece:
+            lane = piece * self._piece
+            index = self._image.index(*tile.pixel(row), tile.channel + lane)
+            yield (held, (row * tile.lanes + lane) // self._per_word), (self._image.buffer, index)
+
+    def load(self) -> None:
+        nest, tile = self._nest, self._tile
+        with nest.unrolled(tile.rows) as row:
+            if self.in_words:
+                for own, stored in self._pieces(row, self.held):
+                    nest.do(ptx.move(self._piece // self._per_word, own, stored))
+            else:
+                with nest.unrolled(tile.lanes) as lane:
+                    channel = tile.channel + (lane if tile.existing is None else smaller(lane, tile.existing - 1))
+                    nest.store(self.held, row * tile.lanes + lane, self._image.at(*tile.pixel(row), channel))
+
+    def at(self, row: Expr, lane: Expr) -> Expr:
+        place = row * self._tile.lanes + lane
+        if self.is_packed:
+            return ptx.code_in(self.held[place // WORD_CODES], place % WORD_CODES).astype("float32")
+        return tirx.reinterpret("float32", self.held[place]) if self.in_words else self.held[place]
+
+    def store(self, held: Buffer) -> None:
+        """From registers that are laid out as its own. A float that becomes a code is rounded and saturated."""
+        nest, tile, image = self._nest, self._tile, self._image
+        with nest.unrolled(tile.rows) as row, nest.when(tile.kept(row)):
+            if self.in_words:
+                for own, stored in self._pieces(row, held):
+                    nest.do(ptx.move(self._piece // self._per_word, stored, own))
+            else:
+                with nest.unrolled(tile.lanes) as lane, nest.when(tile.existing is None or lane < tile.existing):
+                    value = held[row * tile.lanes + lane]
+                    value = ptx.code_of(value) if format_of(image.buffer) == INT8 else value
+                    nest.store(image.buffer, image.index(*tile.pixel(row), tile.channel + lane), value)
+
+
+def loaded(nest: Nest, image: Image, tile: Tile) -> Registers:
+    registers = Registers(nest, image, tile)
+    registers.load()
+    return registers
+
+
+class _QuickSteps(Elementwise):
+    """Steps whose exponential and quotient take one instruction each, and whose last rounding is left to the store.
+
+    `tanh.approx` would make SiLU shorter still. But its stated error of 2^-11 moves the SiLU of -10 by 0.0024, which is
+    two codes of a channel whose values are never positive.
+    """
+
+    def __init__(self, body: KernelBody) -> None:
+        super().__init__(body.nest, True, body.definition.outputs[0].format)
+        gives_codes = body.definition.outputs[0].format == INT8
+        self._rounded_later = body.definition.steps[-1:] if gives_codes else ()
+
+    def _apply(self, step: Node, inputs: list[Expr]) -> Expr:
+        if step.op == QUANTISE and step in self._rounded_later:
+            return inputs[0] * inputs[1] + inputs[2]
+        return super()._apply(step, inputs)
+
+    def _divide(self, above: Expr, below: Expr) -> Expr:
+        return above * ptx.reciprocal(below)
+
+    def bounded_exp(self, x: Expr) -> Expr:
+        return self._nest.let(ptx.power_of_two(x * number(math.log2(math.e))))
+
+
+class Finisher:
+    """Applies a task's bias and steps to tiles of its operator's results, and stores them."""
+
+    def __init__(self, body: KernelBody) -> None:
+        self._body, self._nest, self._steps = body, body.nest, _QuickSteps(body)
+        definition, operator = body.definition, body.definition.operator
+        read = {name for step in definition.steps for name in step.inputs} - {definition.result}
+        self._constants = {each.name: number(each.values[0]) for each in definition.constants if each.name in read}
+        self._operands = {each.name: body.image(each.name) for each in definition.inputs if each.name in read}
+        self._bias = ""
+        if isinstance(operator, Conv) and operator.bias:
+            self._bias = operator.bias
+            by_channel = Image(body.buffers[operator.bias], 0, 0, 1)
+            self._operands[operator.bias] = body.image(operator.bias) if operator.matrix else by_channel
+
+    def write(self, tile: Tile, values: Values, to: tuple[Image, Tile] | None = None) -> None:
+        """With `to`, the results go to a tile of another image than the task's output."""
+        nest, lanes = self._nest, min(QUAD, tile.lanes)
+        results = Registers(nest, *(to or (self._body.output, tile)))
+        by_pixel = {
+            name: loaded(nest, image, tile)
+            for name, image in self._operands.items()
+            if image.pixel_step or image.batch_step
+        }
+        with nest.unrolled(tile.lanes // lanes) as quad:
+            line = tile._replace(rows=1, channel=tile.channel + quad * lanes, lanes=lanes)
+            by_channel = {
+                name: loaded(nest, image, line) for name, image in self._operands.items() if name not in by_pixel
+            }
+            with nest.unrolled(tile.rows) as row:
+                finished = nest.scratch("finished", lanes)
+                with nest.unrolled(lanes) as own:
+                    lane = quad * lanes + own
+                    operands = {name: held.at(0, own) for name, held in by_channel.items()}
+                    operands |= {name: held.at(row, lane) for name, held in by_pixel.items()}
+                    nest.store(finished, own, self._finished(values(row, lane), operands))
+                self._keep(finished, lanes, results, row * tile.lanes + quad * lanes)
+        results.store(results.held)
+
+    def _finished(self, value: Expr, operands: dict[str, Expr]) -> Expr:
+        definition, let = self._body.definition, self._nest.let
+        value = value.astype("float32")
+        if self._bias:
+            value += operands[self._bias]
+        if not definition.steps:
+            return value
+        known = {name: let(operand) for name, operand in {**operands, definition.result: value}.items()}
+        return self._steps.run(definition.steps, self._constants | known)
+
+    def _keep(self, finished: Buffer, lanes: int, results: Registers, first: Expr) -> None:
+        nest, gpu = self._nest, self._body.device.gpu
+        assert gpu is not None
+        if results.is_packed:
+            pack = ptx.pack_at_once if Instruction.MMA_M16N8K32 in instructions_of(gpu) else ptx.pack_one_by_one
+            nest.store(results.held, first // WORD_CODES, pack(*(finished[lane] for lane in range(lanes))))
+            return
+        with nest.unrolled(lanes) as lane:
+            value = finished[lane]
+            nest.store(results.held, first + lane, tirx.reinterpret("uint32", value) if results.in_words else value)
