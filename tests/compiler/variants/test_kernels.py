@@ -18,6 +18,7 @@ from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for
+from tunefarm.core.tuning import Schedule
 from tunefarm.device.onboard.native import open_runtime
 from tunefarm.target.runtime import runtime_library
 
@@ -72,6 +73,14 @@ def test_each_cpu_variant_keeps_to_its_part_of_a_wider_image(runtime, name):
 def test_newer_operators_and_long_lines_are_right(runtime, nodes):
     g = Graph(opset=21)
     assert worst_error(runtime, find_tasks(g.model(nodes(g)))[-1], random.Random(0)) < 1e-4
+
+
+@pytest.mark.parametrize(("precision", "bands", "lanes"), [("float32", 3, 16), ("float32", 6, 5), ("float16", 2, 32)])
+def test_a_mean_is_right_in_bands_that_do_not_divide_its_image(runtime, monkeypatch, precision, bands, lanes):
+    monkeypatch.setitem(LAYERS, "squeeze", lambda g: _swish(g, g.op("GlobalAveragePool", g.image(2, 40, 7, 9))))
+    task = as_parts(layer_task("squeeze", precision))
+    built = build_candidate(task, Schedule("mean", {"bands": bands, "lanes": lanes}), HOST)
+    assert all(board.error_of(runtime, built, check) < max(CLOSE, check.tolerance / 5) for check in checks_of(task))
 
 
 @pytest.mark.parametrize("cpu", CPUS)

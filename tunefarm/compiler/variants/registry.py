@@ -26,6 +26,7 @@ from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
 from tunefarm.compiler.variants.cpu.integer_winograd import methods
 from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd, suits
+from tunefarm.compiler.variants.cpu.mean.space import Mean, is_whole_mean
 from tunefarm.compiler.variants.cpu.norm.space import Normalising
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
@@ -149,6 +150,7 @@ _ALL = (
     _integer_winograd("integer_winograd_strided", 1, methods.STRIDED),
     Variant("depthwise", 2, _depthwise, {**_SLIDING, **_FINISH}, Sliding, "cpu.sliding.loops:kernel"),
     Variant("pool", 2, _is(Pool), {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),
+    Variant("mean", 1, is_whole_mean, {"bands": _SIZE, "lanes": Knob(1, 256)}, Mean, "cpu.mean.loops:kernel"),
     Variant("copy", 2, _is(Join), _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
     Variant("norm", 1, _is(Norm), {"lanes": Knob(1, 256), **_SHARED}, Normalising, "cpu.norm.loops:kernel"),
     Variant("batched", 1, _is(BatchedProduct, Attention), {**_TILE, **_SHARED}, Batched, "cpu.batched.loops:kernel"),
