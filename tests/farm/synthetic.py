@@ -29,6 +29,7 @@ from tunefarm.core.operands import PackedAxis, Packing
 from tunefarm.core.program import SelfTest
 from tunefarm.core.runner import Board, Check, Checks, Expected, Measurement, Sensors, Turns
 from tunefarm.core.tuning import Build, KernelCode, Outcome
+from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.local import Builders
 from tunefarm.farm.tuning.loop import Parts
 
@@ -95,14 +96,17 @@ class SyntheticBuilders(Builders):
     def checks_of(self, task):
         return Checks(Check({}, (), (), 0), Check({}, (), (FLAT,), 0))
 
+    float_offer = staticmethod(calls.float_offer)
+    keep_in_float = staticmethod(calls.keep_in_float)
+
     def write_bundle(self, source, kernels, timing, folder):
         """The bundle is only a list of calls, with their times."""
         folder.mkdir(parents=True)
         by_workload = {task.workload: (task, one) for task, one in kernels.items()}
         listed = [by_workload[call.workload] for call in read_plan(source.plan).taking(by_workload).calls]
-        calls = [{"kernel": task.kernel, **_kernel(one.code.host_object)} for task, one in listed]
+        timed = [{"kernel": task.kernel, **_kernel(one.code.host_object)} for task, one in listed]
         (folder / "graph.json").write_text(
-            json.dumps({"calls": calls, "seeded": source.seeded, "memory": {"bytes": 1000}})
+            json.dumps({"calls": timed, "seeded": source.seeded, "memory": {"bytes": 1000}})
         )
         return SelfTest({}, {"output": np.ones(1)}, 0)
 

@@ -15,6 +15,7 @@ from tunefarm.compiler.graph.definition import (
     Window,
 )
 from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
+from tunefarm.core.precision import INT8
 from tunefarm.core.tuning import Task
 
 
@@ -67,10 +68,11 @@ def describe(definition: Definition) -> str:
 
 
 def _describe_conv(conv: Conv, definition: Definition) -> str:
+    in_float = " float32" if definition.precision == INT8.dtype and definition.weight_format != INT8 else ""
     if conv.matrix:
-        return f"dense {conv.channels}→{conv.filters} @{conv.window.image[1]}"
+        return f"dense {conv.channels}→{conv.filters} @{conv.window.image[1]}{in_float}"
     where = f"@{_size(conv.window.image)}"
-    extras = _residual(definition) + " +pool" * conv.pooled
+    extras = _residual(definition) + " +pool" * conv.pooled + in_float
     if conv.depthwise:
         return f"depthwise {_window(conv.window)} {conv.channels} {where}{extras}"
     groups = f" in {conv.groups} groups" if conv.groups > 1 else ""

@@ -35,11 +35,15 @@ class Plan:
     widened: bool = False
     """The model's float16 inputs and outputs were read as float32 values that are stored in half."""
     kept: tuple[str, ...] = ()
-    """The weights and tensors that a float16 job was told to keep in float32."""
+    """What stays in float32: weights and tensors of a float16 job, or layers of an int8 job."""
     merges: tuple[Merge, ...] = ()
     """Those that the job has tried. It has taken the ones whose tasks it runs."""
     merged_on: str = ""
     """The key of the device that decided."""
+    faster: tuple[str, ...] = ()
+    """Those of an int8 job's kept layers that a board ran faster so."""
+    timed_on: str = ""
+    """The key of that board's device."""
 
     def taking(self, workloads: Collection[str]) -> "Plan":
         """With the merges of these workloads in place of their layers, and no others left to take."""

@@ -98,6 +98,39 @@ def replan(source: JobModel, tasks: Sequence[Task]) -> Replanned | None:
     return PlannedModel(source, tasks).replanned()
 
 
+@dataclass(frozen=True)
+class FloatGroup:
+    """Neighbouring int8 layers that are tried in float32 as one, with the conversions that come or go."""
+
+    layers: Mapping[str, str]
+    """Each with the name that the user knows it by."""
+    old_places: Sequence[int]
+    """Among the calls of the job's plan."""
+    new_places: Sequence[int]
+    """Among those of the offer's."""
+
+
+@dataclass(frozen=True)
+class FloatOffer:
+    """An int8 job's model, with the layers in float32 that may be faster so."""
+
+    tasks: Sequence[Task]
+    plan: str
+    groups: Sequence[FloatGroup]
+
+
+def float_offer(source: JobModel, tasks: Sequence[Task]) -> FloatOffer | None:
+    from tunefarm.farm.builders import float_layers
+
+    return float_layers.float_offer(source, tasks)
+
+
+def keep_in_float(source: JobModel, tasks: Sequence[Task], kept: Sequence[str]) -> tuple[list[Task], str]:
+    from tunefarm.farm.builders import float_layers
+
+    return float_layers.keep_in_float(source, tasks, kept)
+
+
 def write_bundle(
     source: JobModel, kernels: Mapping[Task, ChosenKernel], timing: ModelTiming | None, folder: Path
 ) -> SelfTest:

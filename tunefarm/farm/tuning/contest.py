@@ -81,6 +81,13 @@ def contest(
 ) -> list[Result]:
     """A result for each group of the tasks in which the challenger differs. A group wins or loses as one."""
     changes = [change_of(tasks, plan, incumbent, challenger) for tasks in groups]
+    return timed_changes(models, [incumbent, challenger], [plan, plan], changes)
+
+
+def timed_changes(
+    models: WholeModels, sides: Sequence[Kernels], plans: Sequence[Plan], changes: Sequence[Change]
+) -> list[Result]:
+    """The `sides` are the incumbent and the challenger, each with its plan."""
 
     def results(samples: Sequence[Sample]) -> list[Result]:
         return [result_of(change, samples) for change in changes]
@@ -88,7 +95,7 @@ def contest(
     def enough(samples: Sequence[Sample], spent_s: float) -> bool:
         return timing.enough_of_contest([(one.share, one.samples) for one in results(samples)], spent_s)
 
-    return results(models.sample([incumbent, challenger], enough, plan, each_call=True))
+    return results(models.sample(sides, enough, plans, each_call=True))
 
 
 def noise_note(results: Iterable[Result]) -> str:

@@ -1,4 +1,4 @@
-"""A job's work in order: defaults, merges, results from elsewhere, the budget, the contest, and the whole model."""
+"""A job's work in order: defaults, layers in float32, merges, the search, the contest, and the whole model."""
 
 import queue
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 from tunefarm.boards.session.connect import THIS_MACHINE, Place, connect
 from tunefarm.core.address import DEFAULT_TRACKER, Address
@@ -25,6 +26,7 @@ from tunefarm.farm.fleet.leasing import Fleet
 from tunefarm.farm.fleet.members import Members
 from tunefarm.farm.tuning import merging, timing
 from tunefarm.farm.tuning.challengers import KernelContest
+from tunefarm.farm.tuning.float_layers import FloatLayers
 from tunefarm.farm.tuning.kernels import KernelMaker
 from tunefarm.farm.tuning.monitor import Monitor
 from tunefarm.farm.tuning.pairing import WholeModels
@@ -37,6 +39,8 @@ from tunefarm.farm.tuning.whole_model import time_whole_model
 from tunefarm.store import events, jobs
 from tunefarm.store.database import Database
 from tunefarm.store.measurements import keep_measurement
+
+T = TypeVar("T")
 
 _FINISHING = "The search is over. Timing its fastest kernels inside the model, which may raise the sum, then the model."
 
@@ -118,6 +122,7 @@ class _Run:
         else:
             phases = [
                 self._measure_defaults,
+                self._decide_float_layers,
                 self._decide_merges,
                 self._search,
                 self._contest_kernels,
@@ -133,6 +138,7 @@ class _Run:
         assert job.device is not None
         if is_calibrated(job.folder):
             check_int8(job.device)
+            FloatLayers(self._database, job, self._call_locally).follow_device()
         merging.follow_device(self._database, job)
         self._trials = self._trials_of(jobs.job_tasks(self._database, job.id))
         for note in filter(None, [job.settings.precision_advice(job.device), self._trials.bound.note_on_defaults()]):
@@ -152,6 +158,19 @@ class _Run:
         measure_defaults(self._trials)
         if layers := merging.unmeasured_layers(self._database, self._job):
             measure_defaults(self._trials_of(layers))
+
+    def _decide_float_layers(self) -> None:
+        database, job = self._database, self._trials.job
+        layers = FloatLayers(database, job, self._call_locally)
+        if self._monitor.out_of_time() or not (offer := layers.offer()):
+            return
+        called = {task.workload for task in jobs.job_tasks(database, job.id)}
+        new = [task for task in offer.tasks if task.workload not in called]
+        jobs.add_spare_tasks(database, job.id, new)
+        measure_defaults(self._trials_of(new))
+        layers.decide(offer, self._models, self._maker)
+        self._trials = self._trials_of(jobs.job_tasks(database, job.id))
+        measure_defaults(self._trials)
 
     def _decide_merges(self) -> None:
         database, job = self._database, self._job
@@ -198,14 +217,16 @@ class _Run:
         self._running.callback(local.shutdown, wait=False, cancel_futures=True)
         return local
 
+    def _call_locally(self, work: Sequence[Callable[[], T]], /) -> list[T]:
+        return self._pipeline.call_all(work, builders=self._local)
+
     @cached_property
     def _maker(self) -> KernelMaker:
-        return KernelMaker(self._database, self._trials.device, partial(self._pipeline.call_all, builders=self._local))
+        return KernelMaker(self._database, self._trials.device, self._call_locally)
 
     @cached_property
     def _models(self) -> WholeModels:
-        call_all = partial(self._pipeline.call_all, builders=self._local)
-        models = WholeModels(self._database, self._job, self._pipeline, call_all)
+        models = WholeModels(self._database, self._job, self._pipeline, self._call_locally)
         self._running.callback(models.close)
         return models
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tunefarm.compiler.graph.merges import find_merges
 from tunefarm.compiler.graph.plan import Merge, read_plan
 from tunefarm.compiler.variants.space import space_for
-from tunefarm.core.errors import HostFault, InputError, TunefarmError
+from tunefarm.core.errors import HostFault, TunefarmError
 from tunefarm.core.records import Job
 from tunefarm.core.tuning import Task
 from tunefarm.farm.plans import job_plan
@@ -15,7 +15,7 @@ from tunefarm.farm.tuning.choice import choose, unmerged_tasks
 from tunefarm.farm.tuning.contest import Result, contest, noise_note
 from tunefarm.farm.tuning.kernels import KernelMaker
 from tunefarm.farm.tuning.pairing import WholeModels
-from tunefarm.farm.tuning.weights import check_bound
+from tunefarm.farm.tuning.weights import fits_bound
 from tunefarm.store import events, jobs, standings
 from tunefarm.store.database import Database
 from tunefarm.store.results import task_results
@@ -77,14 +77,6 @@ def untried_merges(database: Database, job: Job) -> Offers:
     }
 
 
-def _fits(job: Job, tasks: Sequence[Task]) -> bool:
-    try:
-        check_bound(tasks, job.device, job.settings.max_weights)
-    except InputError:
-        return False
-    return True
-
-
 def decide_merges(database: Database, job: Job, offers: Offers, models: WholeModels, maker: KernelMaker) -> None:
     """The offers' defaults have been measured. Those that clearly beat their layers in the model are taken."""
     assert job.device is not None
@@ -102,7 +94,7 @@ def decide_merges(database: Database, job: Job, offers: Offers, models: WholeMod
 
     working = [task for task in offers if stored[task.workload].best]
     results: dict[Task, Result] = {}
-    if working and _fits(job, tasks_with(working)):
+    if working and fits_bound(job, tasks_with(working)):
         apart, together = (maker.kernels(choose(database, job, tasks).lineup) for tasks in (now, tasks_with(working)))
         try:
             timed = contest(models, plan, apart, together, [[task] for task in working])
@@ -112,7 +104,7 @@ def decide_merges(database: Database, job: Job, offers: Offers, models: WholeMod
         except TunefarmError as error:
             events.log_event(database, job.id, "note", f"The merged layers were not timed in the whole model: {error}")
     taken = [task for task, result in results.items() if result.wins]
-    taken = taken if _fits(job, tasks_with(taken)) else []
+    taken = taken if fits_bound(job, tasks_with(taken)) else []
     called, noise = tasks_with(taken), noise_note(results.values())
     if noise:
         undecided = {task.workload for task in working if task not in taken}

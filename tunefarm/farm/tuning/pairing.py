@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tunefarm.compiler.graph.plan import Plan
+from tunefarm.compiler.graph.plan import Plan, read_plan
 from tunefarm.core.arrays import Array, make, mean_error, relative_error
 from tunefarm.core.errors import BoardLost, BoardRefused, HostFault, TunefarmError, Untrusted
 from tunefarm.core.pairs import sample_until
@@ -88,19 +88,20 @@ class Pair:
     """The bundles of one model or two, and how to sample them."""
 
     folders: Sequence[Path]
-    test: SelfTest
+    tests: Sequence[SelfTest]
+    """They differ only where the models keep other layers in float32."""
     model_ms: float
     each_call: bool = False
 
     @cached_property
     def _inputs(self) -> dict[str, Array]:
-        return {name: make(operand) for name, operand in self.test.inputs.items()}
+        return {name: make(operand) for name, operand in self.tests[0].inputs.items()}
 
     def sample(self, runner: Runner, number: int) -> Sample:
         span_ms = timing.sample_span_ms(self.model_ms)
         turns = turns_of(runner, self.folders, self._inputs, span_ms, swapped=number % 2 == 1, each_call=self.each_call)
-        for one in turns:
-            if fault := wrong_output(self.test, one.outputs):
+        for test, one in zip(self.tests, turns, strict=True):
+            if test.inputs == self.tests[0].inputs and (fault := wrong_output(test, one.outputs)):
                 raise WrongOutput(f"{fault} on {runner.board.name}")
         return Sample(runner.board.identity, [one.times_ms for one in turns])
 
@@ -119,27 +120,30 @@ class WholeModels:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def sample(
-        self, models: Sequence[Kernels], enough: Enough, plan: Plan | None = None, each_call: bool = False
+        self, models: Sequence[Kernels], enough: Enough, plans: Sequence[Plan] = (), each_call: bool = False
     ) -> list[Sample]:
         """The weights are seeded from the moment that no board may have the user's."""
         if self._pipeline.has_only_untrusted_boards():
             self._seed()
         try:
-            return self._sample(self.pair(models, plan, each_call), enough)
+            return self._sample(self.pair(models, plans, each_call), enough)
         except Untrusted:
             self._seed()
-            return self._sample(self.pair(models, plan, each_call), enough)
+            return self._sample(self.pair(models, plans, each_call), enough)
 
-    def pair(self, models: Sequence[Kernels], plan: Plan | None = None, each_call: bool = False) -> Pair:
-        """`plan` is in place of the job's stored one. Only the bundles of the latest pair stay on the disk."""
-        source = job_model(self._database, self._job)
-        source = replace(source, plan=plan.to_json() if plan else source.plan, seeded=self._seeded)
-        folders = [self._folder / self._name(kernels) for kernels in models]
+    def pair(self, models: Sequence[Kernels], plans: Sequence[Plan] = (), each_call: bool = False) -> Pair:
+        """`plans` are in place of the job's stored one. Only the bundles of the latest pair stay on the disk."""
+        source = replace(job_model(self._database, self._job), seeded=self._seeded)
+        sides = list(zip(models, plans or [read_plan(source.plan)] * len(models), strict=True))
+        folders = [self._folder / self._name(kernels, plan) for kernels, plan in sides]
         for old in set(self._folder.glob("*")) - set(folders):
             shutil.rmtree(old)
             self._tests.pop(old, None)
-        new = {folder: kernels for folder, kernels in zip(folders, models, strict=True) if folder not in self._tests}
-        writes = [partial(calls.write_bundle, source, kernels, None, folder) for folder, kernels in new.items()]
+        new = {folder: side for folder, side in zip(folders, sides, strict=True) if folder not in self._tests}
+        writes = [
+            partial(calls.write_bundle, replace(source, plan=plan.to_json()), kernels, None, folder)
+            for folder, (kernels, plan) in new.items()
+        ]
         try:
             self._tests.update(zip(new, self._call_all(writes), strict=True))
         except TunefarmError as error:
@@ -148,10 +152,10 @@ class WholeModels:
                 raise HostFault(str(error)) from error
             raise
         model_ms = sum(task.calls * (kernel.latency_ms or 0) for task, kernel in models[0].items())
-        return Pair(folders, self._tests[folders[0]], model_ms, each_call)
+        return Pair(folders, [self._tests[folder] for folder in folders], model_ms, each_call)
 
-    def _name(self, kernels: Kernels) -> str:
-        return f"{hash((self._seeded, *sorted(kernel.code.hash for kernel in kernels.values()))):x}"
+    def _name(self, kernels: Kernels, plan: Plan) -> str:
+        return f"{hash((self._seeded, plan.kept, *sorted(kernel.code.hash for kernel in kernels.values()))):x}"
 
     def _seed(self) -> None:
         self._seeded = True

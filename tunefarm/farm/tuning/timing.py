@@ -37,9 +37,14 @@ def enough_of_candidate(samples: Sequence[float], requests: int) -> bool:
     return seems_slower or requests >= _MOST_REQUESTS or verdict(samples) != Verdict.OPEN
 
 
+def is_worth_a_contest(trials: int) -> bool:
+    """Of merges, or of layers in float32. It would be most of a very short job."""
+    return trials >= _TRIALS_WORTH_MERGES
+
+
 def merges_worth_trying(trials: int) -> int:
-    """Each costs about as much as a few trials. Their contest would be most of a very short job."""
-    return trials // _TRIALS_A_MERGE if trials >= _TRIALS_WORTH_MERGES else 0
+    """Each costs about as much as a few trials."""
+    return trials // _TRIALS_A_MERGE if is_worth_a_contest(trials) else 0
 
 
 def contest_rounds(trials: int) -> int:

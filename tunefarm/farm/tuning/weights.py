@@ -12,7 +12,7 @@ from tunefarm.core.byte_sizes import size_text
 from tunefarm.core.device import Device
 from tunefarm.core.errors import InputError
 from tunefarm.core.operands import Packing
-from tunefarm.core.records import Standing
+from tunefarm.core.records import Job, Standing
 from tunefarm.core.tuning import Schedule, Task
 from tunefarm.search.knapsack import cheapest_within
 
@@ -75,6 +75,14 @@ def check_bound(tasks: Sequence[Task], device: Device | None, stated_bytes: int 
         WeightBound(tasks, device, stated_bytes).defaults()
     elif stated_bytes and stated_bytes < (least := _index_bytes(tasks) + sum(weight_bytes(one, {}) for one in tasks)):
         raise _too_small(stated_bytes, f"the model's weights take {size_text(least)}, before any kernel pads them")
+
+
+def fits_bound(job: Job, tasks: Sequence[Task]) -> bool:
+    try:
+        check_bound(tasks, job.device, job.settings.max_weights)
+    except InputError:
+        return False
+    return True
 
 
 class WeightBound:

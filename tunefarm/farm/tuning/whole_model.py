@@ -132,7 +132,7 @@ def time_whole_model(
         raise TunefarmError(message) from error
     except OutOfRange as error:
         raise OutOfRange(f"The whole model cannot be timed, since even seeded inputs overflow it. {error}") from error
-    phase.notes += filter(None, [models.pair([kernels]).test.caution])
+    phase.notes += filter(None, [models.pair([kernels]).tests[0].caution])
     profile = None if shared else phase.profile(kernels, pipeline)
     if defaults and kernels is not tuned:
         lineup = defaults
