@@ -10,6 +10,8 @@ from tunefarm.core.arrays import Array, unit_values
 _SPREAD, _MEAN = 0.75, 1.5
 """Of a layer's values, for a size of 1. Most then pass an activation as they are. A deep model of random weights
 whose activations cut off half of them either forgets its first layers, or magnifies every flipped code."""
+_FEWEST_TO_CENTRE = 4
+"""Values in a channel."""
 _VARIETY = 0.2
 """How much the channels of a scale, or of an offset, differ."""
 
@@ -36,18 +38,30 @@ class SeededScales:
         source = self._seen[node.inputs[0]]
         if len(self._network.consumers[node.inputs[0]]) == 1:
             del self._seen[node.inputs[0]]
-        low, high = float(source.min()), float(source.max())
-        if not np.isfinite(high - low):
+        if not np.isfinite(source).all():
             return result
-        if node.op == QUANTISE:
-            factor = self._put(node.inputs[1], 255 / (high - low or 1) * (1 - self._variety(node.inputs[1])))
-            zero = self._put(node.inputs[2], np.rint(-0.5 - factor * (high + low) / 2))
-            return np.asarray(np.rint(np.clip(source * factor + zero, -128, 127)))
-        gain = self._size * _SPREAD / (float(source.std()) or 1)
-        scale = self._put(node.inputs[1], gain * (1 - self._variety(node.inputs[1])))
-        mean = self._size * (_MEAN + self._variety(node.inputs[2]))
-        offset = self._put(node.inputs[2], mean - scale * source.mean())
-        return np.asarray(source * scale + offset)
+        return (
+            self._quantised(source, *node.inputs[1:]) if node.op == QUANTISE else self._values(source, *node.inputs[1:])
+        )
+
+    def _quantised(self, values: Array, factors: str, zeros: str) -> Array:
+        low, high = float(values.min()), float(values.max())
+        factor = self._put(factors, 255 / (high - low or 1) * (1 - self._variety(factors)))
+        zero = self._put(zeros, np.rint(-0.5 - factor * (high + low) / 2))
+        return np.asarray(np.rint(np.clip(values * factor + zero, -128, 127)))
+
+    def _values(self, codes: Array, scales: str, offsets: str) -> Array:
+        """Each channel is centred. Otherwise their means grow from layer to layer, until they drown the picture."""
+        shape = self._weights[offsets].shape
+        shape = (1,) * (codes.ndim - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
+        has_enough = codes.size >= _FEWEST_TO_CENTRE * self._weights[offsets].size
+        centre = codes.mean(axes if has_enough else None, keepdims=True)
+        gain = self._size * _SPREAD / (float((codes - centre).std()) or 1)
+        scale = self._put(scales, gain * (1 - self._variety(scales)))
+        mean = self._size * (_MEAN + self._variety(offsets))
+        offset = self._put(offsets, (mean - scale * centre).reshape(mean.shape))
+        return np.asarray(codes * scale + offset)
 
     def _variety(self, name: str) -> Array:
         old = self._weights[name]
