@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from tunefarm.compiler.graph.definition import Conv, Definition, Pool
-from tunefarm.core.precision import FLOAT32
+from tunefarm.core.precision import FLOAT32, INT8
 from tunefarm.target.limits import ceil_div
 
 FLOAT_BYTES = FLOAT32.bytes
@@ -27,6 +27,15 @@ def is_planar(definition: Definition, name: str) -> bool:
     if argument.channels_last or (isinstance(operator, Conv) and operator.matrix):
         return False
     return len(argument.shape) == 4 and argument.shape[1] > 1 and argument.shape[2:] != (1, 1)
+
+
+def reads_codes(definition: Definition) -> bool:
+    """Whether a convolution or a pool works on codes."""
+    operator = definition.operator
+    assert isinstance(operator, Conv | Pool)
+    return (
+        definition.weight_format if isinstance(operator, Conv) else definition.argument(operator.source).format
+    ) == INT8
 
 
 def load_width(definition: Definition, conv: Conv) -> int:

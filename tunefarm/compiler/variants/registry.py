@@ -20,10 +20,14 @@ from tunefarm.compiler.graph.definition import (
     Together,
     definition_of,
 )
+from tunefarm.compiler.graph.sizes import reads_codes
 from tunefarm.compiler.variants.cpu.batched.space import Batched
 from tunefarm.compiler.variants.cpu.chain.space import Chained
 from tunefarm.compiler.variants.cpu.direct.space import Direct
+from tunefarm.compiler.variants.cpu.integer_chain.space import IntegerChain
+from tunefarm.compiler.variants.cpu.integer_depthwise.space import IntegerDepthwise
 from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
+from tunefarm.compiler.variants.cpu.integer_pool.space import IntegerPool
 from tunefarm.compiler.variants.cpu.integer_winograd import methods
 from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd, suits
 from tunefarm.compiler.variants.cpu.mean.space import Mean, is_whole_mean
@@ -87,6 +91,14 @@ def _codes(definition: Definition, _: Device) -> bool:
     return definition.weight_format == INT8
 
 
+def _of_floats(definition: Definition, _: Device) -> bool:
+    return not reads_codes(definition)
+
+
+def _of_codes(definition: Definition, _: Device) -> bool:
+    return reads_codes(definition)
+
+
 def _offers(method: type[GpuConv], atom: Atom, definition: Definition, device: Device) -> bool:
     """Narrow weights get the fastest instruction that works for them, and float32's multiply-add if none does."""
     assert device.gpu is not None
@@ -113,8 +125,11 @@ _GPU_DIRECT = {**_TILE, **_THREADS, "unrolled": Knob(0, 1, neutral=0)}
 _PRODUCT = {**_TILE, "threads_down": _SIZE, "threads_across": _SIZE, "step": _SIZE}
 _PRODUCT |= {"prefetch": Knob(0, max(Prefetch)), "stages": Knob(1, 4)}
 _CHAIN = {**_TILE, "expand_rows": _SIZE, "run": _SIZE}
-_CPU_CHAIN = {**_CHAIN, "expand_columns": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, "strips": _SIZE}
-_CPU_CHAIN |= {"by_panel": _SWITCH, **_FINISH}
+_STRIPS = {"lanes": _SIZE, "by_channel": _SWITCH, "strips": _SIZE, "by_panel": _SWITCH}
+_PANELS = {"run": _SIZE, "columns": _SIZE, **_STRIPS}
+_VECTORS = {"lanes": Knob(1, 256), **_SHARED}
+_INTEGER_CHAIN = {**_CHAIN, "expand_columns": _SIZE, **_STRIPS}
+_CPU_CHAIN = {**_INTEGER_CHAIN, **_FINISH}
 _GPU_CHAIN = {**_CHAIN, "height": _SIZE, "width": _SIZE, "step": _SIZE, **_THREADS}
 _METHODS = {
     GpuConv: (_conv, {**_PRODUCT, "split": Knob(1, 16)}, "cuda.conv.loops:kernel"),
@@ -148,13 +163,18 @@ _ALL = (
     _integer_winograd("integer_winograd2", 1, methods.TWO),
     _integer_winograd("integer_winograd4", 1, methods.FOUR),
     _integer_winograd("integer_winograd_strided", 1, methods.STRIDED),
-    Variant("depthwise", 2, _depthwise, {**_SLIDING, **_FINISH}, Sliding, "cpu.sliding.loops:kernel"),
-    Variant("pool", 2, _is(Pool), {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel"),
+    Variant("depthwise", 2, _depthwise, {**_SLIDING, **_FINISH}, Sliding, "cpu.sliding.loops:kernel", _floats),
+    Variant(
+        "integer_depthwise", 1, _depthwise, _PANELS, IntegerDepthwise, "cpu.integer_depthwise.loops:kernel", _codes
+    ),
+    Variant("pool", 2, _is(Pool), {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel", _of_floats),
+    Variant("integer_pool", 1, _is(Pool), _VECTORS, IntegerPool, "cpu.integer_pool.loops:kernel", _of_codes),
     Variant("mean", 1, is_whole_mean, {"bands": _SIZE, "lanes": Knob(1, 256)}, Mean, "cpu.mean.loops:kernel"),
     Variant("copy", 2, _is(Join), _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
-    Variant("norm", 1, _is(Norm), {"lanes": Knob(1, 256), **_SHARED}, Normalising, "cpu.norm.loops:kernel"),
+    Variant("norm", 1, _is(Norm), _VECTORS, Normalising, "cpu.norm.loops:kernel"),
     Variant("batched", 1, _is(BatchedProduct, Attention), {**_TILE, **_SHARED}, Batched, "cpu.batched.loops:kernel"),
-    Variant("chain", 1, _is(Chain), _CPU_CHAIN, Chained, "cpu.chain.loops:kernel"),
+    Variant("chain", 1, _is(Chain), _CPU_CHAIN, Chained, "cpu.chain.loops:kernel", _floats),
+    Variant("integer_chain", 1, _is(Chain), _INTEGER_CHAIN, IntegerChain, "cpu.integer_chain.loops:kernel", _codes),
     Variant("together", 1, _is(Together), {**_TILE, "block": _SIZE}, Sharing, "cpu.together.loops:kernel"),
     Variant("generic", 4, _is(NoneType), _GENERIC, Generic, "cpu.plain.loops:generic_kernel"),
     Variant("gpu_direct", 1, _conv, _GPU_DIRECT, GpuDirect, "cuda.direct.loops:kernel"),

@@ -1,0 +1,124 @@
+"""The knobs of a chain of codes on a CPU, and an estimate of what each choice costs."""
+
+import math
+from functools import cached_property
+
+from tunefarm.compiler.graph.definition import Chain, Conv, Definition
+from tunefarm.compiler.variants.cpu.atoms import product_atom
+from tunefarm.compiler.variants.cpu.integer_depthwise.space import IntegerDepthwise
+from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
+from tunefarm.compiler.variants.cpu.machine import Machine, OnCpu
+from tunefarm.compiler.variants.variant import Factors, Knobs, Traits, combinations
+from tunefarm.core.precision import INT8
+from tunefarm.target.limits import ceil_div
+
+_UNUSED = 1
+"""The value of a knob whose layer the chain lacks."""
+_UNROLL = 2
+_GATE_CYCLES = 3
+"""For a register of values."""
+
+
+def tile_knobs(knobs: Knobs, prefix: str) -> dict[str, int]:
+    """Those of a direct convolution, for the chain's first or last."""
+    fixed = {"unroll": _UNROLL, "block": 1, "shares": 1, "widen": 0, "parallel": 0}
+    return {"rows": knobs[f"{prefix}rows"], "columns": knobs[f"{prefix}columns"], **fixed}
+
+
+class IntegerChain(OnCpu[Chain]):
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(self.device.cpu, product_atom(self.device.cpu))
+
+    @cached_property
+    def size(self) -> tuple[int, ...]:
+        """The batch, channels, height and width of what the middle layer makes."""
+        return self.operator.middle.outputs[0].shape
+
+    @cached_property
+    def depthwise(self) -> IntegerDepthwise | None:
+        middle = self.operator.middle
+        return IntegerDepthwise(middle, middle.operator, self.device) if isinstance(middle.operator, Conv) else None
+
+    @cached_property
+    def products(self) -> dict[str, IntegerDirect]:
+        """By the prefix of their knobs."""
+
+        def direct(part: Definition) -> IntegerDirect:
+            assert isinstance(part.operator, Conv)
+            return IntegerDirect(part, part.operator, self.device)
+
+        parts = {"expand_": self.operator.expand, "": self.operator.project}
+        return {prefix: direct(part) for prefix, part in parts.items() if part}
+
+    def panels(self, knobs: Knobs) -> int:
+        """Among how many jobs a strip's channels are shared."""
+        return self.size[1] // knobs["expand_columns"] if knobs["by_panel"] else 1
+
+    def columns(self, knobs: Knobs) -> int:
+        """The channels that a job's depthwise layer works on."""
+        assert self.depthwise is not None
+        return self.depthwise.channels // self.panels(knobs)
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        for prefix, direct in self.products.items():
+            own = tile_knobs(knobs, prefix)
+            if own["rows"] > direct.operator.window.output[1] or not direct.is_legal(own):
+                return False
+        if knobs["by_panel"] and (self.operator.project or self.size[1] % knobs["expand_columns"]):
+            return False
+        if self.depthwise:
+            return self.depthwise.is_legal({**knobs, "columns": self.columns(knobs)})
+        return knobs["strips"] <= self.size[2]
+
+    def _tiles(self, prefix: str) -> list[dict[str, int]]:
+        shapes = [(_UNUSED, _UNUSED)]
+        if direct := self.products.get(prefix):
+            shapes = list(self.machine.tiles(direct.operator.window.output[1], direct.operator.filters, 1))
+        return [{f"{prefix}rows": rows, f"{prefix}columns": columns} for rows, columns in shapes]
+
+    def members(self) -> Factors:
+        batch, _, height, _ = self.size
+        runs = self.depthwise.runs() if self.depthwise else [{"run": _UNUSED, "lanes": _UNUSED, "by_channel": 0}]
+        even = self.machine.cpu.cores // math.gcd(self.machine.cpu.cores, batch)
+        strips = sorted({ceil_div(height, ceil_div(height, wanted)) for wanted in (1, even)})
+        jobs = combinations({}, strips=strips, by_panel=(0,) if self.operator.project else (0, 1))
+        return Factors([self._tiles("expand_"), runs, self._tiles(""), jobs])
+
+    def _product_cycles(self, direct: IntegerDirect, knobs: Knobs, rows: int, sharers: int) -> float:
+        """For so many rows of a strip, in all channels."""
+        conv, atom = direct.operator, self.machine.atom
+        tiles, panels = ceil_div(conv.window.output[1], knobs["rows"]), direct.counts(knobs).panels
+        panel_bytes = direct.depth * knobs["columns"] * INT8.bytes
+        weight_bytes = panels * panel_bytes
+        waiting = self.machine.reread_cycles(weight_bytes, weight_bytes / sharers)
+        waiting += self.machine.reread_cycles((tiles - 1) * weight_bytes, panel_bytes)
+        preparing = bool(atom.bias) * weight_bytes / (4 * atom.lanes)
+        return rows * (tiles * panels * direct.tile_cycles(knobs) + waiting) + preparing
+
+    def estimate(self, knobs: Knobs) -> Traits:
+        machine, (batch, channels, height, width) = self.machine, self.size
+        panels, rows = self.panels(knobs), ceil_div(height, knobs["strips"])
+        strips = ceil_div(height, rows)
+        read_rows = rows
+        footprint = width * channels * machine.atom.bytes
+        row_cycles = width * channels / machine.atom.lanes * _GATE_CYCLES
+        if self.depthwise:
+            window, columns = self.depthwise.operator.window, self.columns(knobs)
+            read_rows = min(window.reach(0, rows), window.image[0])
+            footprint = self.depthwise.footprint(columns)
+            row_cycles = panels * self.depthwise.row_cycles(knobs, columns)
+        cycles = rows * (row_cycles + panels * machine.reread_cycles(footprint, footprint))
+        for prefix, direct in self.products.items():
+            cycles += self._product_cycles(direct, tile_knobs(knobs, prefix), read_rows if prefix else rows, panels)
+        jobs, last = batch * strips * panels, tile_knobs(knobs, "" if self.operator.project else "expand_")
+        return machine.shared_out(batch * strips * cycles, jobs, parallel=int(jobs > 1))._replace(
+            block_rows=rows * width,
+            block_columns=channels / panels,
+            step=knobs["run"],
+            row_waste=strips * rows / height,
+            by_channel=knobs["by_channel"],
+            inner_footprint=footprint / machine.cpu.l1_bytes,
+            added_weights=sum(one.added_weights(tile_knobs(knobs, at)) for at, one in self.products.items()),
+            **machine.tile_traits(last["rows"], last["columns"]),
+        )
