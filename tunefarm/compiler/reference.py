@@ -1,6 +1,7 @@
 """Right answers from ONNX Runtime, which shares no code with our kernels."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,12 +10,12 @@ import onnx
 
 from tunefarm.compiler.graph.check_inputs import task_inputs
 from tunefarm.compiler.graph.definition import Definition, definition_of
-from tunefarm.compiler.graph.integers import QUANTISE
+from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape, to_onnx
 from tunefarm.compiler.graph.operators import rounds_to_whole
 from tunefarm.compiler.rounding.policies import POLICIES
-from tunefarm.core.arrays import Array, make, tolerance_of
+from tunefarm.core.arrays import Array, make, relative_error, tolerance_of
 from tunefarm.core.model import Model
 from tunefarm.core.onnx_runtime import plain_session
 from tunefarm.core.operands import TensorType
@@ -31,7 +32,9 @@ _LONG_SUMS = frozenset({
 # fmt: on
 """On a large, flat input, ONNX Runtime's own float32 sums drift far beyond the tolerance."""
 _FLIPPED_CODE = 0.01
-"""The most that one code moves a later layer's result on a check's inputs, as a share of the largest."""
+"""About what one code moves a later result by on a check's inputs, as a share of the largest."""
+_NEAR_TIE = 0.05
+"""In codes. A GPU's quick tanh is off by about half of that, and float32's rounding by far less."""
 
 
 def _run(serialised: bytes, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -90,10 +93,24 @@ def _one_step(reference: Array) -> float:
     return 1.5 / max(1.0, float(np.abs(reference.astype(np.float64)).max(initial=0)))
 
 
-def _flipped_codes(definition: Definition) -> float:
-    """The tolerance for the codes that a task makes and reads again, each of which a last bit can change by one."""
-    outputs = {argument.name for argument in definition.outputs}
-    return _FLIPPED_CODE * sum(node.op == QUANTISE and node.outputs[0] not in outputs for node in definition.nodes)
+def _reads_own_codes(definition: Definition) -> bool:
+    rounded: set[str] = set()
+    for node in definition.nodes:
+        if node.op == DEQUANTISE and node.inputs[0] in rounded:
+            return True
+        if node.op == QUANTISE or rounded.intersection(node.inputs):
+            rounded.update(node.outputs)
+    return False
+
+
+def _flipped_codes(definition: Definition, inputs: Mapping[str, Array], outputs: Sequence[Array]) -> float:
+    """How far the outputs move when every code near a tie is rounded up, or down. Later steps can magnify that."""
+    zeros = {node.inputs[2] for node in definition.nodes if node.op == QUANTISE}.intersection(inputs)
+    errors: list[float] = []
+    for nudge in (_NEAR_TIE, -_NEAR_TIE):
+        nudged = {**inputs, **{name: inputs[name] + nudge for name in zeros}}
+        errors += map(relative_error, _task_outputs(definition, nudged, in_float64=False), outputs)
+    return max(filter(math.isfinite, errors), default=0)
 
 
 def _check(definition: Definition, flat: bool) -> Check:
@@ -105,7 +122,8 @@ def _check(definition: Definition, flat: bool) -> Check:
     tolerance = tolerance_of(argument.stored_as for argument in (*definition.inputs, *definition.outputs))
     if any(rounds_to_whole(node) or node.op == QUANTISE for node in definition.nodes):
         tolerance = max([tolerance, *(_one_step(output) for output in outputs if output.dtype.kind in "iu")])
-    tolerance += _flipped_codes(definition)
+    if _reads_own_codes(definition):
+        tolerance = max(tolerance, 1.5 * _flipped_codes(definition, inputs, outputs)) + _FLIPPED_CODE
     expected = tuple(Expected(output.tobytes()) for output in outputs)
     return Check(operands, types, expected, tolerance, definition.weight_format.dtype)
 

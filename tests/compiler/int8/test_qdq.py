@@ -118,15 +118,16 @@ def as_modelopt(g):
 
 
 def as_pytorch(g):
-    """A batch norm follows each layer, and a range of 7 bits is a Clip of the bytes."""
+    """A batch norm follows each layer, a Relu may have no pair, and a range of 7 bits is a Clip of the bytes."""
 
     def normalised(x):
         gains = np.resize([1.0, -0.7], 8)
         return g.op("BatchNormalization", x, gains, g.weight(8), g.weight(8), np.full(8, 0.9))
 
     settings = np.float32(0.013), np.uint8(21)
-    narrow = g.op("Clip", g.op("QuantizeLinear", g.input(1, 3, 9, 7), *settings), "", np.uint8(127))
-    x = g.pair(normalised(g.layer(g.op("DequantizeLinear", narrow, *settings), 3, 8)), 0.029, 131, "uint8")
+    narrow = g.op("Clip", g.op("QuantizeLinear", g.input(1, 3, 18, 14), *settings), "", np.uint8(127))
+    x = g.op("Div", g.layer(g.op("DequantizeLinear", narrow, *settings), 3, 8), np.linspace(1, 2, 8)[:, None, None])
+    x = g.halve(g.op("Relu", g.pair(normalised(x), 0.029, 131, "uint8")))
     x = g.pair(
         g.op("HardSwish", normalised(g.layer(x, 8, 8, strides=[2, 2], auto_pad="SAME_LOWER"))), 0.023, 17, "uint8"
     )
@@ -168,7 +169,7 @@ def transposed(g):
 def focus(g):
     x = g.input(1, 3, 8, 12)
     phases = (g.op("Slice", x, first, [8, 12], [2, 3], [2, 2]) for first in ([0, 0], [1, 0], [0, 1], [1, 1]))
-    return g.layer(g.pair(g.op("Concat", *phases, axis=1), zero=-40), 12, 8)
+    return g.layer(g.op("Concat", *(g.pair(each, zero=-40) for each in phases), axis=1), 12, 8)
 
 
 def zero_points_by_filter(g):
@@ -192,7 +193,7 @@ def partly_wide(g):
 
 SPELLINGS = {
     as_modelopt: "quantise, conv+pool, conv, conv+add, conv, conv+add, conv",
-    as_pytorch: "clip, conv, conv, dense",
+    as_pytorch: "clip, conv, maxpool, conv, dense",
     float_residual: "quantise, conv, quantise, conv+add",
     byte_ports: "cast, quantise, conv, cast",
     scaled_by_channel: "quantise, depthwise, float conv",

@@ -50,8 +50,9 @@ class _Pass:
         self.integer_layers = 0
         self.kept: list[Node] = []
         """The nodes that stay as the file has them."""
+        ways = self._convert, self._tensors.move, self._tensors.rectify, self._multiply, self._average
         for node in network.nodes:
-            if not (self._convert(node) or self._tensors.move(node) or self._multiply(node) or self._average(node)):
+            if not any(write(node) for write in ways):
                 self.writer.keep(replace(node, inputs=tuple(map(self._tensors.as_in_file, node.inputs))))
                 self.kept.append(node)
         for name in network.outputs:

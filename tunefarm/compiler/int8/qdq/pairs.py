@@ -78,7 +78,14 @@ def moved_by(node: Node, network: Network) -> tuple[str, ...]:
 def simplify_pairs(network: Network) -> None:
     """Leaves pairs around float operators, with none twice, needless or with a node inside it. No value changes."""
     tidying = _without_twins, _clipped_first, _without_needless
-    for rewrite in (_products_spelt_out, *tidying, _folded_through_pairs, *tidying):
+    for rewrite in (
+        _products_spelt_out,
+        _gains_folded,
+        *tidying,
+        _slices_joined_first,
+        _folded_through_pairs,
+        *tidying,
+    ):
         network.set_nodes(list(rewrite(network)))
 
 
@@ -122,6 +129,39 @@ def _spelt_out(network: Network, node: Node) -> list[Node]:
         Node(node.op.removeprefix("QLinear"), tuple(inputs), (result,), node.attributes),
         Node(TO_BYTES, (result, *node.inputs[6:8]), node.outputs),
     ]
+
+
+def _gains_folded(network: Network) -> Iterator[Node]:
+    """In training, PyTorch divides a convolution's result by its batch norm's gains, and then applies the norm."""
+    convs: dict[str, Node] = {}
+    for index, node in enumerate(network.nodes):
+        conv = convs.get(node.inputs[0]) if node.op in ("Add", "Div", "Mul") else None
+        written = (conv and _with_step(network, conv, node)) or node
+        is_conv = written.op == "Conv" and all(name in network.constants for name in written.inputs[1:])
+        if is_conv and network.is_image(node.outputs[0]) and network.only_consumer(index) is not None:
+            convs[node.outputs[0]] = written
+        yield written
+
+
+def _with_step(network: Network, conv: Node, step: Node) -> Node | None:
+    """None unless the step's operand is a constant for each channel."""
+    weights, *biases = (network.constants[name] for name in conv.inputs[1:])
+    operand = network.constants.get(step.inputs[1])
+    if operand is None or operand.shape not in ((len(weights), 1, 1), (1, len(weights), 1, 1)):
+        return None
+    if not np.isfinite(operand).all() or (step.op == "Div" and not operand.all()):
+        return None
+    apply = {"Add": np.add, "Div": np.divide, "Mul": np.multiply}[step.op]
+    bias = apply(biases[0] if biases else np.float32(0), operand.ravel())
+    if step.op != "Add":
+        weights = apply(weights, operand.reshape(-1, 1, 1, 1))
+    (result,) = step.outputs
+    network.labels[result] = network.labels[conv.outputs[0]]
+    folded = (
+        _constant(network, f"{result}.tunefarm.filters", weights),
+        _constant(network, f"{result}.tunefarm.bias", bias),
+    )
+    return replace(conv, inputs=(conv.inputs[0], *folded), outputs=step.outputs)
 
 
 def _reading(node: Node, same: dict[str, str]) -> Node:
@@ -175,6 +215,28 @@ def _pair_ending_in(node: Node, network: Network) -> tuple[Node, Scaling] | None
     return (first, scaling) if scaling and first and scaling_of(first, network) == scaling else None
 
 
+def _slices_joined_first(network: Network) -> Iterator[Node]:
+    """Equal pairs on the slices that a concat joins become one after it, which leaves a Focus stem in one piece."""
+    for node in network.nodes:
+        lasts = [last for name in node.inputs if node.op == "Concat" and (last := maker_of(network, name))]
+        pairs = [pair for last in lasts if (pair := _pair_ending_in(last, network)) and pair[1].is_uniform]
+        sources = tuple(first.inputs[0] for first, _ in pairs)
+        slices = [maker for name in sources if (maker := maker_of(network, name)) and maker.op == "Slice"]
+        if len(slices) < len(node.inputs) or len({scaling for _, scaling in pairs}) != 1:
+            yield node
+            continue
+        joined = _tensor(network, node, "joined", network.shape(node.outputs[0]))
+        yield replace(node, inputs=sources, outputs=(joined,))
+        yield from _paired(network, pairs[0][0], lasts[0], joined, node.outputs[0])
+
+
+def _paired(network: Network, first: Node, last: Node, source: str, result: str) -> list[Node]:
+    """A pair like that of `first` and `last`, between other tensors."""
+    last = replace(last, outputs=(result,))
+    stored = _tensor(network, last, "bytes", network.shape(source), network.types[first.outputs[0]].dtype)
+    return [replace(_with_source(first, source), outputs=(stored,)), _with_source(last, stored)]
+
+
 def _folded_through_pairs(network: Network) -> Iterator[Node]:
     """A convolution takes in a zero Pad or a Focus stem. A pair between them can as well come before both."""
     respeller = Respeller(network.constants, network.types)
@@ -192,11 +254,8 @@ def _folded_through_pairs(network: Network) -> Iterator[Node]:
         if folded == direct:
             yield node
         elif first and last:
-            shape = network.shape(folded.inputs[0])
-            stored = _tensor(network, node, "bytes", shape, network.types[first.outputs[0]].dtype)
-            values = _tensor(network, node, "source", shape)
-            yield replace(_with_source(first, folded.inputs[0]), outputs=(stored,))
-            yield replace(_with_source(last, stored), outputs=(values,))
+            values = _tensor(network, node, "source", network.shape(folded.inputs[0]))
+            yield from _paired(network, first, last, folded.inputs[0], values)
             yield _with_source(folded, values)
         else:
             yield folded

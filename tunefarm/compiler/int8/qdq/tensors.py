@@ -51,8 +51,7 @@ class Tensors:
         if maker and self._wanted.get(name) == scaling and self._quantises_first(maker, scaling):
             made = self._moved(maker, [self.codes(each, scaling) for each in moved_by(maker, self._network)])
         else:
-            factor = 1 / np.array(scaling.scale)
-            made = self._writer.quantise(self._values(name), factor, scaling.zero, self._writer.fresh(f"{name}.codes"))
+            made = self._quantise(self._values(name), scaling, name)
         self._quantised[name, scaling] = made
         return made
 
@@ -73,9 +72,29 @@ class Tensors:
         self.coded[node.outputs[0]] = Coded(self._moved(node, [self.coded[name].codes for name in names]), scaling)
         return True
 
+    def rectify(self, node: Node) -> bool:
+        """Keeps a Relu of codes as codes, unless the file quantises it anew. Zero has a code, so that is exact."""
+        source, result = node.inputs[0], node.outputs[0]
+        if (
+            node.op != "Relu"
+            or source not in self.coded
+            or not self._network.is_image(source)
+            or result in self._wanted
+        ):
+            return False
+        writer, scaling = self._writer, self.coded[source].scaling
+        name, shape = writer.fresh(f"{result}.rectified"), self._network.shape(result)
+        writer.add(node.op, (self._values(source),), name, shape, like=result)
+        self.coded[result] = Coded(self._quantise(name, scaling, result), scaling)
+        return True
+
     def scale_back(self, source: str, scaling: Scaling, result: str) -> str:
         scale = np.array(scaling.scale)
         return self._writer.dequantise(source, scale, -scale * scaling.zero, result)
+
+    def _quantise(self, values: str, scaling: Scaling, name: str) -> str:
+        factor = 1 / np.array(scaling.scale)
+        return self._writer.quantise(values, factor, scaling.zero, self._writer.fresh(f"{name}.codes"))
 
     def _dequantised(self, name: str, result: str) -> str:
         return self.scale_back(*self.coded[name], result)
