@@ -23,9 +23,9 @@ def assert_answers_as(path, folder):
     assert relative_error(ours, right) < 0.006
 
 
-def test_a_quantised_file_needs_no_flag_keeps_its_weights_as_bytes_and_can_be_retrained(run, here):
+def test_a_quantised_file_needs_no_flag_keeps_its_weights_as_bytes_and_can_be_retrained(run, here, few_turns):
     first, second = trained(here / "first", 0), trained(here / "second", 1)
-    submitted = run("submit", first, "--name", "qdq", "--trials", 0, "--board", "x86-64-v3")
+    submitted = run("submit", first, "--name", "qdq", "--trials", 0)
     assert "int8 kernels run 1 of its 1 layers" in submitted.out + submitted.err
     run("export", "qdq", "-o", "bundle")
     assert_answers_as(first, here / "bundle")

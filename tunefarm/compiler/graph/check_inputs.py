@@ -45,6 +45,8 @@ _CODES = _Range(-128, 128)
 _CODE_SIZE = 74
 """The root mean square of varied codes."""
 _FACTORS, _ZERO_POINTS, _OFFSETS = _Range(20, 40), _Range(-40, 40), _Range(-0.5, 0.5)
+_GATE_SCALING = _Range(120, 180), _Range(-80, -50)
+"""The factors and zero points of values from 0 to 1."""
 
 _TypeOf = Callable[[str], TensorType | None]
 
@@ -99,6 +101,7 @@ def _places(node: Node, type_of: _TypeOf) -> Iterator[tuple[str, _Range]]:
 def _scalings(nodes: Sequence[Node], type_of: _TypeOf) -> Iterator[tuple[str, _Range]]:
     """For a quantised graph. Dequantised values then have a size near one, and few codes are saturated."""
     sizes: dict[str, float] = {}
+    gates = {node.outputs[0] for node in nodes if node.op in ("HardSigmoid", "Sigmoid")}
     for node in nodes:
         if node.op in INTEGER_PRODUCTS and (weights := type_of(node.inputs[1])):
             depth = math.prod(weights.shape[1:]) if node.op == INTEGER_CONV else weights.shape[0]
@@ -107,7 +110,10 @@ def _scalings(nodes: Sequence[Node], type_of: _TypeOf) -> Iterator[tuple[str, _R
             size = sizes.get(node.inputs[0], _CODE_SIZE)
             yield from zip(node.inputs[1:], (_Range(0.75 / size, 1.5 / size), _OFFSETS), strict=True)
         elif node.op == QUANTISE:
-            yield from zip(node.inputs[1:], (_FACTORS, _ZERO_POINTS), strict=True)
+            factors, zeros = _GATE_SCALING if node.inputs[0] in gates else (_FACTORS, _ZERO_POINTS)
+            # A Dequantise of these codes undoes the factor, or an earlier step's mistake would fade at each pair.
+            sizes[node.outputs[0]] = factors.high
+            yield from zip(node.inputs[1:], (factors, zeros), strict=True)
 
 
 def _valid_ranges(nodes: Sequence[Node], type_of: _TypeOf) -> dict[str, _Range]:
