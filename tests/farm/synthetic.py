@@ -19,8 +19,8 @@ from tunefarm.boards.session.connect import why_no_board
 from tunefarm.boards.tvm_rpc import tracker
 from tunefarm.boards.tvm_rpc.handshake import receive_int, receive_sized, sized
 from tunefarm.compiler.graph.definition import definition_of
-from tunefarm.compiler.graph.known_answer import known_answer_task
 from tunefarm.compiler.graph.plan import read_plan
+from tunefarm.compiler.variants.known_answers import known_answer_task
 from tunefarm.compiler.variants.registry import traits_of
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu, Device, tvm_version

@@ -11,9 +11,9 @@ import tvm
 from tvm import tirx
 
 from tunefarm.compiler.binary.codegen import generate_kernel
-from tunefarm.compiler.binary.device_code import compile_device_code
 from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.binary.range_checks import with_range_checks
+from tunefarm.compiler.cuda.routes import compile_device_code
 from tunefarm.compiler.graph.definition import Origin, definition_of
 from tunefarm.compiler.loops.generic import generic_function
 from tunefarm.compiler.loops.operators.call import Unsupported

@@ -9,8 +9,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tunefarm.compiler.binary.device_code import compile_device_code
 from tunefarm.compiler.binary.library import unpack_cuda, unpack_modules
+from tunefarm.compiler.cuda.routes import compile_device_code
 from tunefarm.compiler.cuda.source import portable_source
 from tunefarm.compiler.verdict import compiler_verdicts
 from tunefarm.core.device import Cpu, Device

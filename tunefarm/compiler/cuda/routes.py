@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +14,7 @@ from tunefarm.compiler.cuda.toolchains import Tool, find_tools, toolchain_for
 from tunefarm.compiler.verdict import verdict
 from tunefarm.core.device import Gpu
 from tunefarm.core.errors import HostFault
-from tunefarm.core.tuning import Resources
+from tunefarm.core.tuning import KernelCode, Resources
 from tunefarm.target.gpu_code import with_source
 
 _FIRST_WITH_CACHE = (12, 9)
@@ -27,6 +27,15 @@ class Compiled:
     format: Literal["cuda", "ptx", "cubin"]
     code: bytes
     resources: Resources | None
+
+
+def compile_device_code(code: KernelCode, gpu: Gpu | None) -> KernelCode:
+    """The kernel, with its device code in the form that the GPU's route wants. Raises Rejected."""
+    if gpu is None or code.device is None:
+        return code
+    compiled = compile_source(code.device.source, gpu)
+    device_code = replace(code.device, format=compiled.format, code=compiled.code)
+    return replace(code, device=device_code, resources=compiled.resources)
 
 
 def compile_source(source: str, gpu: Gpu) -> Compiled:

@@ -1,10 +1,11 @@
-"""The schedules by which a board shows that it works, and that each of its special instructions does."""
+"""The kernels by which a board or a builder shows that it works, and a board that its special instructions do."""
 
 from dataclasses import replace
+from functools import cache
 
-from tunefarm.compiler.graph.examples import layer_task
+from tunefarm.compiler.graph.examples import Graph, layer_task
 from tunefarm.compiler.graph.int8_examples import int8_layer_task
-from tunefarm.compiler.graph.known_answer import known_answer_task
+from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.cuda.product.tiling import Prefetch
 from tunefarm.compiler.variants.registry import variant_that_multiplies_by
 from tunefarm.compiler.variants.space import space_for
@@ -13,6 +14,14 @@ from tunefarm.core.tuning import Schedule, Task
 from tunefarm.target.instructions import INT8_MULTIPLIERS, Instruction
 
 _TILE = {"rows": 4, "columns": 8, "threads_down": 16, "threads_across": 4, "step": 32, "stages": 2, "split": 1}
+
+
+@cache
+def known_answer_task() -> Task:
+    """A convolution that is large enough to feel the clock, and small enough to time in a few milliseconds."""
+    graph = Graph()
+    (task,) = find_tasks(graph.model(graph.conv(graph.input(1, 64, 32, 32), 64, 64, bias=False)))
+    return task
 
 
 def plain_schedule(device: Device) -> Schedule:

@@ -33,8 +33,7 @@ def checks_of(task: Task) -> Checks:
 def build_candidate(task: Task, schedule: Schedule, device: Device) -> Build:
     """A CompileError stands only if this builder can compile the known-answer kernel, and then fails again."""
     from tunefarm.compiler import build
-    from tunefarm.compiler.graph.known_answer import known_answer_task
-    from tunefarm.compiler.variants.known_answers import plain_schedule
+    from tunefarm.compiler.variants.known_answers import known_answer_task, plain_schedule
 
     started = time.monotonic()
     try:

@@ -7,8 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
 from tunefarm.compiler.cuda.toolchains import routes_for
-from tunefarm.compiler.graph.known_answer import known_answer_task
-from tunefarm.compiler.variants.known_answers import plain_schedule, trial_device, trial_of
+from tunefarm.compiler.variants.known_answers import known_answer_task, plain_schedule, trial_device, trial_of
 from tunefarm.core.device import Device
 from tunefarm.core.errors import BoardRefused, CompileError, HostFault, Rejected, TunefarmError
 from tunefarm.core.precision import FORMATS, Precision

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol, TypeVar
 
-from tunefarm.compiler.binary.device_code import compile_device_code
 from tunefarm.compiler.binary.range_checks import with_range_checks
+from tunefarm.compiler.cuda.routes import compile_device_code
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.variants.registry import real_flops
 from tunefarm.core.device import Device
