@@ -134,6 +134,8 @@ def test_coco_with_a_crowd_and_pictures_on_one_side_only():
     assert opened("pets", "coco.json") == {"a.jpg": [Label(1, BOX), Label(0, BOX, True)]}
     left_out, absent = open_data_set(Path("pets"), Path("coco.json"), PETS).notes
     assert "left out: 1, first pets/images/train/t.jpg" in left_out and "2 pictures, of which 1" in absent
+    with pytest.raises(InputError, match="holds labels itself"):
+        opened("coco.json", "pets/labels")
 
 
 def test_an_accent_in_a_file_name_as_macos_stores_it():

@@ -34,13 +34,14 @@ def open_data_set(source: Path, labels: Path | None, classes: ModelClasses | Non
     if labels and classes is None:
         raise InputError("mAP needs boxes, but this bundle has no detector's head. Leave out --labels.")
     if _is_file(source, ".json"):
-        folder = Path(os.path.normpath(source / ".."))
-        above = Path(os.path.normpath(folder / ".."))
-        return _of_coco(source, pictures_under(above if folder.absolute().name == "annotations" else folder), classes)
+        if labels:
+            raise InputError(f"{source} holds labels itself. Leave out --labels, or give a folder of pictures.")
+        return _of_coco(source, pictures_under(_folder_of_pictures(source)), classes)
     if labels and _is_file(labels, ".json"):
         return _of_coco(labels, pictures_under(source) if source.is_dir() else _pictures_of(source), classes)
-    chosen = source if labels and _is_file(labels, *data_yaml.SUFFIXES) else _own_yaml(source)
-    chosen = _validation_folder(chosen)
+    chosen = source
+    if os.path.isdir(source) and not _holds_pictures(source):
+        chosen = _own_yaml(source) or _validation_folder(source)
     found = _of_label_files(chosen, labels, classes)
     if chosen == source:
         return found
@@ -51,6 +52,12 @@ def _is_file(path: Path, *suffixes: str) -> bool:
     return path.suffix.lower() in suffixes and not os.path.isdir(path)
 
 
+def _folder_of_pictures(coco_file: Path) -> Path:
+    """Roboflow puts the file among its pictures, and COCO in a folder beside theirs."""
+    is_apart = coco_file.absolute().parent.name == "annotations"
+    return Path(os.path.normpath(coco_file.parent / "..")) if is_apart else coco_file.parent
+
+
 def _holds_pictures(folder: Path) -> bool:
     try:
         return bool(picture_paths(folder))
@@ -58,21 +65,17 @@ def _holds_pictures(folder: Path) -> bool:
         return False
 
 
-def _own_yaml(source: Path) -> Path:
-    """The YAML file in a data set's root folder. Anything else stands for itself."""
-    if not os.path.isdir(source) or _holds_pictures(source):
-        return source
+def _own_yaml(source: Path) -> Path | None:
+    """The YAML file in a data set's root folder."""
     files = [each for each in source.glob("[!.]*") if _is_file(each, *data_yaml.SUFFIXES)]
     files = [each for each in files if each.stem == "data"] or files
     if len(files) > 1:
         raise InputError(f"{source} holds no images, but several YAML files. Give the data set's own.")
-    return files[0] if files else source
+    return files[0] if files else None
 
 
 def _validation_folder(source: Path) -> Path:
-    """That of a data set's root folder. Anything else stands for itself."""
-    if not os.path.isdir(source) or _holds_pictures(source):
-        return source
+    """That of a data set's root folder. Any other folder stands for itself."""
     return next((source / name for name in _VALIDATION_FOLDERS if os.path.isdir(source / name)), source)
 
 

@@ -137,7 +137,7 @@ class OnnxRuntime(Contestant):
     def _how(self, with_cuda: bool, has_gpu: bool) -> str:
         if self._quantises:
             why = ", as its CUDA provider has no int8 convolution" if has_gpu else ""
-            return f"on the CPU{why}, by its own quantiser. {TIMING_ONLY}"
+            return f"on the CPU{why}. Its own quantiser made the model. {TIMING_ONLY}"
         if with_cuda:
             return "with CUDA, which computes quantised layers in float" if self.is_quantised else "with CUDA"
         where = "on the CPU, as it has no CUDA" if has_gpu else "on the CPU"
