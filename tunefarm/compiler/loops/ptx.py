@@ -4,6 +4,7 @@ Each `asm` is one PTX instruction, for which the simulator has a twin. TVM does 
 write, so a kernel that gives them shared memory places its own barriers.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tvm import tirx
@@ -42,6 +43,12 @@ _SHARED_ADDRESS = """\
   unsigned long long address;
   asm("cvta.to.shared.u64 %0, %1;" : "=l"(address) : "l"(tile + place));
 """
+_SHARED_OFFSET = """\
+  unsigned long long start;
+  asm("cvta.to.shared.u64 %0, %1;" : "=l"(start) : "l"(tile));
+  unsigned address = (unsigned)start + place * (unsigned)sizeof(*tile);
+"""
+"""The same address. Only the buffer's start is converted, so ptxas can fold a constant offset into the access."""
 _UNPACKED = """\
   unsigned short low, high;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
@@ -62,12 +69,13 @@ def move(words: int, to: Place, source: Place, exists: Expr = True, otherwise: P
     return _Function(f"tf_move{words}", f"{_MOVE}, bool exists", body)(to, source, exists)
 
 
-def copy_async(words: int, to: Place, source: Place, exists: Expr, otherwise: Place | None = None) -> Expr:
+def copy_async(words: int, to: Place, source: Place, exists: Expr, otherwise: Place | None = None, *, by_offset: bool) -> Expr:
     """Starts what `move` does, into shared memory. Only a copy of 4 words can pass by the first-level cache."""
     size = 4 * words
     name, level = ("tf_copy_async", "cg") if words == 4 else (f"tf_copy_async{words}", "ca")
     parameters = "A *tile, int place, const B *from, int index"
-    start = f"""{_SHARED_ADDRESS}\
+    name += "_by_offset" * by_offset
+    start = f"""{_SHARED_OFFSET if by_offset else _SHARED_ADDRESS}\
   asm volatile("cp.async.{level}.shared.global [%0], [%1], {size}, %2;"
                : : "r"((unsigned)address), """
     if otherwise:
@@ -86,17 +94,16 @@ def await_copies(pending: int) -> Expr:
     return _Function(f"tf_await_copies{pending}", "", body)()
 
 
-load_matrices = _Function(
-    "tf_load_matrices",
-    "A *to, int at, const B *tile, int place",
-    _SHARED_ADDRESS
-    + """\
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+def load_matrices(to: Place, source: Place, by_offset: bool) -> Expr:
+    """Four 8×8 matrices for a warp. Each lane names one row of one of them."""
+    body = f"""{_SHARED_OFFSET if by_offset else _SHARED_ADDRESS}\
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{%0, %1, %2, %3}}, [%4];"
                : "=r"(to[at]), "=r"(to[at + 1]), "=r"(to[at + 2]), "=r"(to[at + 3])
                : "r"((unsigned)address) : "memory");
-""",
-)
-"""Four 8×8 matrices for a warp. Each lane names one row of one of them."""
+"""
+    name = "tf_load_matrices" + "_by_offset" * by_offset
+    return _Function(name, "A *to, int at, const B *tile, int place", body)(to, source)
+
 
 _MMA = "A *sums, int s, const B *left, int l, const C *right, int r"
 
@@ -231,6 +238,20 @@ plain_dot = _Function(
     "int32",
 )
 """What `dp4a` gives, for a GPU without it."""
+
+
+def gather(first: Place, offsets: Sequence[Expr], exists: Expr, otherwise: Expr) -> Expr:
+    """A word of up to four codes that lie apart. Its arguments are worked out before the branch, and so only once."""
+    places = range(len(offsets))
+    parameters = "const A *from, int index, bool exists, unsigned word" + "".join(f", int at{n}" for n in places)
+    codes = " + ".join(f"((unsigned)first[at{n}] << {8 * n})" for n in places)
+    body = f"""\
+  const unsigned char *first = (const unsigned char *)from + index;
+  if (exists) word = {codes};
+  return word;
+"""
+    return _Function(f"tf_gather{len(offsets)}", parameters, body, "uint32")(first, exists, otherwise, *offsets)
+
 
 permute = _Function(
     "tf_permute",

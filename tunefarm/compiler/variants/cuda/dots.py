@@ -20,12 +20,6 @@ def dot_of(body: KernelBody) -> Callable[[Expr, Expr, Expr], Expr]:
     return ptx.dp4a if Instruction.DP4A in instructions_of(body.device.gpu) else ptx.plain_dot
 
 
-def code_if(exists: Expr, buffer: Buffer, index: Expr, otherwise: Expr) -> Expr:
-    """A code as an int32, read only if it exists."""
-    code = buffer[index].astype("int32")
-    return code if exists is True else tirx.if_then_else(exists, code, otherwise)
-
-
 def zeroed_sums(nest: Nest, count: int) -> Buffer:
     sums = nest.scratch("sums", count, dtype="int32")
     with nest.unrolled(count) as cell:

@@ -9,7 +9,7 @@ from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, both, load, load_if
 from tunefarm.compiler.variants.cuda.codes import WORD_CODES, has_codes, in_words, source_piece
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, Results
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
-from tunefarm.compiler.variants.cuda.dots import add_dots, code_if, pack_in_words, zeroed_sums
+from tunefarm.compiler.variants.cuda.dots import add_dots, pack_in_words, zeroed_sums
 from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.variant import Knobs
 
@@ -75,16 +75,14 @@ class _Thread:
     def _load_codes(self, to: ptx.Place, row: Expr, tap: Expr, channel: Expr, piece: int) -> None:
         """A piece, or else one word of single codes. Beyond the last channel, the weights are zero."""
         matrix, source = self.matrix, self.matrix.source.buffer
+        exists, index = self._at(row, tap, channel)
         if piece > 1:
-            exists, index = self._at(row, tap, channel)
             self.nest.do(ptx.move(in_words(piece), to, (source, index), exists, matrix.outside(self.group, channel)))
             return
-        codes = []
-        for lane in range(min(WORD_CODES, matrix.channels)):
-            own = smaller(channel + lane, matrix.channels - 1)
-            exists, index = self._at(row, tap, own)
-            codes.append(code_if(exists, source, index, matrix.code_outside(self.group, own)))
-        self.nest.store(*to, ptx.word_of(*codes))
+        lanes = [smaller(lane, matrix.channels - 1 - channel) for lane in range(min(WORD_CODES, matrix.channels))]
+        outside = ptx.word_of(*(matrix.code_outside(self.group, channel + lane) for lane in lanes))
+        offsets = [lane * matrix.source.channel_step for lane in lanes]
+        self.nest.store(*to, ptx.gather((source, index), offsets, exists, outside))
 
     def write(self, sums: Buffer) -> None:
         nest, matrix, fold, columns = self.nest, self.matrix, self.conv.fold, self.columns

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from tvm import tirx
 
@@ -9,7 +10,6 @@ from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.kernel_body import unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, format_of, load_if, smaller
 from tunefarm.compiler.variants.cuda.codes import WORD_CODES
-from tunefarm.compiler.variants.cuda.dots import code_if
 from tunefarm.compiler.variants.cuda.product.block import Block, Loader
 from tunefarm.compiler.variants.cuda.product.tiling import CHUNK_WORDS
 from tunefarm.core.precision import INT8
@@ -61,8 +61,9 @@ class _Chunks(Loader):
         return wide, 0
 
     def start(self, step: Expr, stage: Expr) -> None:
+        copy = partial(ptx.copy_async, by_offset=self.tiling.by_offset)
         for _, unit in self.block.shares(self.units):
-            self._bring(ptx.copy_async, (self.block.shared, stage + self._place(unit)), unit, step)
+            self._bring(copy, (self.block.shared, stage + self._place(unit)), unit, step)
 
 
 class Packed(_Chunks):
@@ -230,10 +231,11 @@ class GatheredCodes(GatheredRows):
 
     def _value(self, line: Expr, depth: Expr) -> Expr:
         exists, index = self._at(line, depth)
-        return self.nest.let(code_if(both(exists, self.block.within(depth)), self.source, index, self._outside(depth)))
+        exists = both(exists, self.block.within(depth))
+        return ptx.gather((self.source, index), [0], exists, self._outside(depth))
 
     def _word(self, values: Sequence[Expr]) -> Expr:
-        return ptx.word_of(*values) if len(values) > 1 else super()._word([values[0].astype("float32")])
+        return ptx.word_of(*values) if len(values) > 1 else super()._word([ptx.code_in(values[0], 0).astype("float32")])
 
 
 class GatheredColumns(_Gathered):

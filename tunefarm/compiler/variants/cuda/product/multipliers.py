@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from functools import partial
 
 from tvm import tirx
 
@@ -238,14 +237,15 @@ class TensorCores(Multiplier):
 
     def _read(self, to: ptx.Place, place: Expr, pitch: int) -> None:
         """A lane's share of a fragment, whose rows lie `pitch` chunks apart."""
-        if not self.warp.by_words:
-            load = ptx.load_matrices if self.warp.by_ldmatrix else partial(ptx.move, CHUNK_WORDS)
-            self.nest.do(load(to, (self.shared, place)))
-            return
-        registers, first = to
-        for half in (0, 1):
-            word = place + half * self.band * pitch * CHUNK_WORDS + self.across
-            self.nest.do(ptx.move(1, (registers, first + half), (self.shared, word)))
+        if self.warp.by_ldmatrix:
+            self.nest.do(ptx.load_matrices(to, (self.shared, place), self.tiling.by_offset))
+        elif self.warp.by_words:
+            registers, first = to
+            for half in (0, 1):
+                word = place + half * self.band * pitch * CHUNK_WORDS + self.across
+                self.nest.do(ptx.move(1, (registers, first + half), (self.shared, word)))
+        else:
+            self.nest.do(ptx.move(CHUNK_WORDS, to, (self.shared, place)))
 
     def _add(self, left: Buffer, right: Buffer) -> None:
         """An instruction may take only a part of a fragment's columns, or of its depth."""

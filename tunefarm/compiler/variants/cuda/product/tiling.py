@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.compiler.variants.cuda.product.atoms import Atom
 from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.core.precision import INT8
 from tunefarm.target.limits import WARP, ceil_div
 
 CHUNK_WORDS = 4
@@ -80,6 +81,11 @@ class ProductTiling:
     def adjacent(self) -> int:
         """A thread's columns come in runs of so many. On tensor cores, the weights' order decides that."""
         return math.gcd(self.columns, self.shape.adjacent) if self.atom.warp else QUAD
+
+    @property
+    def by_offset(self) -> bool:
+        """Whether shared addresses take their short form. Kernels of floats would need new revisions for it."""
+        return self.atom.inputs == INT8
 
     @property
     def held_words(self) -> int:
