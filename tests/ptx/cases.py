@@ -4,19 +4,26 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.ptx.gpu import NANO, NEW_NVRTC, OLD_NVRTC, ORIN, XAVIER
+from tests.ptx.gpu import NANO, NEW_NVRTC, OLD_NVRTC, ORIN, PLAIN_XAVIER, XAVIER
 from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.examples import LAYERS, layer_task
+from tunefarm.compiler.graph.int8_examples import INT8_LAYERS, int8_layer_task
 from tunefarm.compiler.variants.members import members_of
 from tunefarm.compiler.variants.registry import VARIANTS, variants_for
 from tunefarm.core.device import Device
 from tunefarm.core.tuning import Schedule, Task
 
 CUDA_VARIANTS = [name for name, variant in VARIANTS.items() if variant.loops.startswith("cuda.")]
-PRECISIONS = ("float32", "float16")
+PRECISIONS = ("float32", "float16", "int8")
 TARGETS = [(NANO, OLD_NVRTC), (ORIN, NEW_NVRTC), (XAVIER, OLD_NVRTC), (XAVIER, NEW_NVRTC), (NANO, NEW_NVRTC)]
+TARGETS += [(PLAIN_XAVIER, OLD_NVRTC)]
 
-example = cache(layer_task)
+
+@cache
+def examples(precision):
+    if precision == "int8":
+        return list(map(int8_layer_task, INT8_LAYERS))
+    return [layer_task(layer, precision) for layer in LAYERS]
 
 
 class Case(NamedTuple):
@@ -35,7 +42,7 @@ def offers(name, task, device):
 
 
 def examples_for(name, precision, device):
-    return [example(layer, precision) for layer in LAYERS if offers(name, example(layer, precision), device)]
+    return [task for task in examples(precision) if offers(name, task, device)]
 
 
 def draw(name, tasks, device, rng):

@@ -15,17 +15,30 @@ from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.cuda.toolchains import tools_under
 from tunefarm.compiler.graph.definition import definition_of
+from tunefarm.compiler.graph.integers import QUANTISE
 from tunefarm.compiler.reference import checks_of
+from tunefarm.compiler.variants.known_answers import trial_device
 from tunefarm.sim.kernels import THIS_CPU
 from tunefarm.target import runtime
 from tunefarm.target.cross_compiler import link_shared
 from tunefarm.target.gpu_code import dotted
+from tunefarm.target.instructions import Instruction
 
 OLD_NVRTC = TOOLS / "cuda102"
 NEW_NVRTC = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_nvrtc")
 NANO, XAVIER, ORIN = (replace(profile(f"jetson-{name}"), cpu=THIS_CPU) for name in ("nano", "xavier-nx", "orin-nano"))
+PLAIN_XAVIER = trial_device(XAVIER, Instruction.DP4A)
+"""Without its tensor cores of codes."""
 CLOSE = {"float32": 2e-5, "float16": 5e-3, "int8": 2e-5}
 """Tighter than a trial's tolerance."""
+
+
+def largest_error(task, check):
+    """A last bit can flip a code, so a task that quantises has its trial's tolerance."""
+    definition = definition_of(task)
+    all_floats = all(each.dtype.startswith("float") for each in check.outputs)
+    quantises = any(node.op == QUANTISE for node in definition.nodes)
+    return CLOSE[definition.precision] if all_floats and not quantises else check.tolerance
 
 
 def build_ptx(task, schedule, device, nvrtc=NEW_NVRTC):
@@ -57,8 +70,7 @@ class InterpretedGpu:
         """Raises Fault also for a wrong result, and for a false alarm of the range checks."""
         check = checks_of(task).varied
         outcome = self.run(build_ptx(task, schedule, device, nvrtc), check)
-        all_floats = all(each.dtype.startswith("float") for each in check.outputs)
-        if not outcome.error <= (CLOSE[definition_of(task).precision] if all_floats else check.tolerance):
+        if not outcome.error <= largest_error(task, check):
             raise Fault(f"The result is off by {outcome.error:.2g} of the reference's largest value.")
         if outcome.overflowed:
             raise Fault("The range checks report an overflow, although the result is right.")

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from tests.ptx.gpu import CLOSE, NANO, NEW_NVRTC, OLD_NVRTC, ORIN, XAVIER, build_ptx
+from tests.ptx.gpu import NANO, NEW_NVRTC, OLD_NVRTC, ORIN, PLAIN_XAVIER, XAVIER, build_ptx, largest_error
 from tests.ptx.opcodes import Fault
 from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.graph.definition import definition_of
@@ -20,6 +20,9 @@ TARGETS = {
     Instruction.MMA_M8N8K4: (XAVIER, OLD_NVRTC),
     Instruction.MMA_M16N8K16: (ORIN, NEW_NVRTC),
     Instruction.CP_ASYNC: (ORIN, NEW_NVRTC),
+    Instruction.DP4A: (PLAIN_XAVIER, OLD_NVRTC),
+    Instruction.WMMA_S8: (XAVIER, OLD_NVRTC),
+    Instruction.MMA_M16N8K32: (ORIN, NEW_NVRTC),
 }
 
 
@@ -28,8 +31,9 @@ def kernel_with(instruction):
     """Its build, its check, and the largest error that is right."""
     trial, schedule = trial_of(instruction)
     precision = definition_of(trial).precision
-    task = layer_task("deep and pooled", precision)
-    return build_ptx(task, schedule, *TARGETS[instruction]), checks_of(task).varied, CLOSE[precision]
+    task = trial if precision == "int8" else layer_task("deep and pooled", precision)
+    check = checks_of(task).varied
+    return build_ptx(task, schedule, *TARGETS[instruction]), check, largest_error(task, check)
 
 
 def planted(build, pattern, replacement):
@@ -77,8 +81,22 @@ def test_a_planted_fault_is_named(interpreted, name):
         (Instruction.HALF2, r"mov\.b32 \{(%rs\d+), (%rs\d+)\}", r"mov.b32 {\2, \1}"),
         (Instruction.MMA_M8N8K4, r"(mma\.sync.*?\}, \{)(%r\d+), (%r\d+)", r"\1\3, \2"),
         (Instruction.MMA_M16N8K16, r"\.x4\.shared", ".x4.trans.shared"),
+        (Instruction.DP4A, r"dp4a\.s32", "dp4a.u32"),
+        (Instruction.WMMA_S8, r"(wmma\.mma.*?\}, \{.*?\}, \{)(%r\d+), (%r\d+)", r"\1\3, \2"),
+        (Instruction.MMA_M16N8K32, r"(mma\.sync.*?\}, \{%r\d+, )(%r\d+), (%r\d+)", r"\1\3, \2"),
+        (Instruction.MMA_M16N8K32, r"(cvt\.pack\S+ %r\d+, )(%r\d+), (%r\d+)", r"\1\3, \2"),
+        (Instruction.WMMA_S8, r"cvt\.rni\.sat\.s8", "cvt.rni.sat.u8"),
     ],
-    ids=["halves swapped", "fragments swapped", "matrices transposed"],
+    ids=[
+        "halves swapped",
+        "fragments swapped",
+        "matrices transposed",
+        "codes unsigned",
+        "columns swapped",
+        "rows and depths swapped",
+        "codes swapped",
+        "results unsigned",
+    ],
 )
 def test_a_slip_in_the_inline_ptx_spoils_the_result(interpreted, instruction, pattern, replacement):
     build, check, _ = kernel_with(instruction)

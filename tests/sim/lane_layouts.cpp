@@ -30,7 +30,23 @@ template <class Instruction, class Twin> void compare_mma() {
         }
 }
 
+// Each half of its columns is such an instruction.
+template <int Half> struct wmma_half : ptx::m16n16k16 {
+    enum { COLUMNS = 8, B = 4, C = 4 };
+    static ptx::cell b(int lane, int value) {
+        ptx::cell at = m16n16k16::b(lane, Half * B + value);
+        return {at.row - Half * COLUMNS, at.column};
+    }
+    static ptx::cell c(int lane, int value) {
+        ptx::cell at = m16n16k16::c(lane, Half * C + value);
+        return {at.row, at.column - Half * COLUMNS};
+    }
+};
+
 int main() {
+    compare_mma<cute::SM80_16x8x32_S32S8S8S32_TN, ptx::m16n8k32>();
+    compare_mma<cute::SM80_16x8x16_S32S8S8S32_TN, wmma_half<0>>();
+    compare_mma<cute::SM80_16x8x16_S32S8S8S32_TN, wmma_half<1>>();
     compare_mma<cute::SM80_16x8x16_F32F16F16F32_TN, ptx::m16n8k16>();
     compare_mma<cute::SM70_8x8x4_F32F16F16F32_TN, ptx::m8n8k4>();
     // These layouts count bits. A row is named by the lane that gives its address.

@@ -1,15 +1,21 @@
 """The short forms of benchmarks/cuda_compile.py and benchmarks/gpu_limits.py."""
 
+import re
 import runpy
 import sys
 
 import pytest
 
 from benchmarks import gpu_limits
+from benchmarks.machine_code import disassemble
 from tests.conftest import ROOT, TOOLS, require
 from tests.farm.conftest import network
+from tunefarm.boards.catalog.profiles import profile
+from tunefarm.compiler.cuda.routes import assemble, make_ptx
+from tunefarm.compiler.cuda.toolchains import find_tools, toolchain_for
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.partition import find_tasks
+from tunefarm.compiler.int8.recipe import quantised_blindly
 from tunefarm.core.tuning import Schedule
 
 
@@ -57,3 +63,50 @@ def test_what_is_counted_on_tensor_cores_is_the_layers_own_arithmetic(_disassemb
     assert only.products - only.tensor_products == outputs, "the range check takes one multiply-add for each output"
     assert only.issue_ms == pytest.approx(1.1 * only.products / per_ms, rel=0.15) and not only.usage.stack_bytes
     assert only.moved_bytes == 2 * (2 * 64 * 64 * 128 + 128 * 128 * 9) + 4 * 128
+
+
+@pytest.mark.parametrize(
+    ("board", "variant", "per_ms"),
+    [("jetson-xavier-nx", "gpu_wmma_s8", 6.8e9), ("jetson-orin-nano", "gpu_mma_m16n8k32", 16.7e9)],
+)
+def test_codes_are_counted_at_twice_the_rate_and_half_the_bytes(_disassembler, board, variant, per_ms):
+    g = Graph()
+    hidden = g.conv(g.conv(g.input(1, 3, 64, 64), 3, 128), 128, 128)
+    tasks = find_tasks(quantised_blindly(g.model(g.conv(hidden, 128, 8))), "int8")
+    task = max(tasks, key=lambda one: one.flops)
+    tile = {"rows": 8, "columns": 8, "threads_down": 16, "threads_across": 8, "step": 64}
+    (only,) = gpu_limits.count(task, Schedule(variant, {**tile, "prefetch": 1, "stages": 2, "split": 1}), board)
+    assert only.tensor_products == pytest.approx(64 * 64 * 128 * 128 * 9, rel=0.05)
+    assert only.issue_ms == pytest.approx(1.1 * only.tensor_products / per_ms, rel=0.15) and not only.usage.stack_bytes
+    assert only.moved_bytes == 2 * 64 * 64 * 128 + 128 * 128 * 9 + 128 + 4 * 4 * 128
+
+
+_ONE_WMMA = """
+extern "C" __global__ void k(volatile int *p) {
+  int c[8] = {0};
+  asm volatile("wmma.mma.sync.aligned.row.col.m16n16k16.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"
+               : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]), "+r"(c[4]), "+r"(c[5]), "+r"(c[6]), "+r"(c[7])
+               : "r"(p[0]), "r"(p[1]), "r"(p[2]), "r"(p[3]));
+  for (int i = 0; i < 8; i++) p[i] = c[i];
+}
+"""
+
+
+def test_a_xaviers_wmma_is_four_published_products_in_the_order_that_the_kernels_assume(_disassembler):
+    """`wmma`'s fragments are not published, but those of `IMMA.8816` are, as `mma.m8n8k16`'s."""
+    gpu = profile("jetson-xavier-nx").gpu
+    chain = toolchain_for(gpu, "source", find_tools())
+    cubin, _ = assemble(chain.assembler, make_ptx(chain.compiler, _ONE_WMMA, gpu.arch), gpu.arch)
+    held, stored = {}, {}
+    for op, operands in re.findall(r"\b(LDG|IMMA\.8816|STG)\S* (.*);", disassemble(cubin)):
+        first, second, *rest = map(int, re.findall(r"R(\d+)", operands))
+        word = int(found[0], 16) // 4 if (found := re.findall(r"\+(0x\w+)", operands)) else 0
+        if op == "LDG":
+            held[first] = word
+        elif op == "STG":
+            stored[word] = held[second]
+        else:
+            held |= {first + column: (held[second], held[rest[0]], column) for column in (0, 1)}
+    expected = [(left, right, column) for right in (2, 3) for left in (0, 1) for column in (0, 1)]
+    assert [stored[word] for word in range(8)] == expected

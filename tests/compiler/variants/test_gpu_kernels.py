@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,8 +18,9 @@ from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.binary import codegen
 from tunefarm.compiler.build import build_candidate
 from tunefarm.compiler.graph.examples import LAYERS, layer_task
+from tunefarm.compiler.graph.int8_examples import int8_layer_task
 from tunefarm.compiler.reference import checks_of
-from tunefarm.compiler.variants.known_answers import trial_of
+from tunefarm.compiler.variants.known_answers import trial_device, trial_of
 from tunefarm.compiler.variants.registry import VARIANTS
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.tuning import Schedule
@@ -81,7 +83,7 @@ def test_each_variant_is_right_in_float32(errors_on):
         ]
     cases += [(task, space_for(task, NANO).sample(rng)) for task in map(chain_task, [rng] * 4)]
     assert wrong(cases, errors_on(ORIN, cases), "float32") == []
-    single = {name for name in VARIANTS if name.startswith("gpu") and "half2" not in name and "mma" not in name}
+    single = {name for name in VARIANTS if name.startswith("gpu") and not re.search("half2|mma|dp4a", name)}
     assert {schedule.variant for _, schedule in cases} == single
 
 
@@ -127,6 +129,22 @@ def test_each_variant_is_right_in_float16(errors_on, device):
     assert wrong(cases, errors_on(device, cases), "float16") == []
 
 
+INT8_CASES = {
+    XAVIER: [("narrow", product("gpu_wmma_s8", 4, 8, 8, 8, 64, 1, 2, 2))],
+    ORIN: [
+        ("narrow", product("gpu_mma_m16n8k32", 2, 8, 16, 4, 32, 2, 3, 1)),
+        ("tall depthwise", Schedule("gpu_depthwise", {"run": 2, "threads": 32, "lanes": 16})),
+        ("sum", Schedule("gpu_copy", {"threads": 32, "lanes": 4})),
+    ],
+}
+
+
+@pytest.mark.parametrize("device", INT8_CASES, ids=["xavier", "orin"])
+def test_the_simulator_gives_the_references_very_codes(errors_on, device):
+    cases = [(int8_layer_task(name), schedule) for name, schedule in INT8_CASES[device]]
+    assert errors_on(device, cases) == [0] * len(cases)
+
+
 @pytest.mark.parametrize(("old", "new"), [("wait_group 0", "wait_group 1"), ("__syncthreads();", "")])
 def test_the_simulator_shows_a_stage_that_is_read_too_early(errors_on, monkeypatch, old, new):
     portable = codegen.portable_source
@@ -146,7 +164,8 @@ def test_nvidias_compilers_take_each_boards_instructions_with_no_spill(wheels, m
     roots = [require((TOOLS / toolkit).is_dir() and TOOLS / toolkit, toolkit)] if toolkit else []
     monkeypatch.setenv("TUNEFARM_CUDA_PATH", os.pathsep.join(map(str, [*roots, wheels])))
     device = replace(profile(name), gpu=replace(profile(name).gpu, route=route))
-    cases = [trial_of(each) for each in instructions_of(device.gpu) if each != Instruction.HALF2 or name[7:] == "nano"]
+    tried = [each for each in instructions_of(device.gpu) if each != Instruction.HALF2 or name[7:] == "nano"]
+    cases = [(*trial_of(each), trial_device(device, each)) for each in tried]
     for layer in (
         (
             "deep and pooled",
@@ -161,6 +180,6 @@ def test_nvidias_compilers_take_each_boards_instructions_with_no_spill(wheels, m
         else ()
     ):
         task = layer_task(layer, "float16")
-        cases += [(task, schedule) for schedule in one_of_each_variant(task, device, random.Random(0))]
-    for task, schedule in cases:
-        assert build_candidate(task, schedule, device).code.resources.stack_bytes == 0, schedule
+        cases += [(task, schedule, device) for schedule in one_of_each_variant(task, device, random.Random(0))]
+    for task, schedule, built_for in cases:
+        assert build_candidate(task, schedule, built_for).code.resources.stack_bytes == 0, schedule

@@ -33,13 +33,16 @@ from tunefarm.farm.jobs.doctor import Doctor
 from tunefarm.farm.kit import through_agent
 from tunefarm.farm.kit.archive import write_archive
 from tunefarm.farm.kit.contents import make_kit
-from tunefarm.farm.kit.scope import CPUS, Scope, checked_schedules, generations, scope_for, timed_schedules
+from tunefarm.farm.kit.scope import CPUS, Scope, checked_cases, generations, scope_for, timed_schedules
 from tunefarm.sim.kernels import THIS_CPU
 from tunefarm.target.gpu_code import read_image
 
 OWN = {"sm_53": "gpu_half2", "sm_62": "gpu_half2", "sm_72": "gpu_mma_m8n8k4"} | dict.fromkeys(
     ("sm_87", "sm_110"), "gpu_mma_m16n8k16"
 )
+OF_CODES = {"sm_72": {"gpu_dp4a", "gpu_wmma_s8"}} | {
+    arch: {"gpu_dp4a", "gpu_mma_m16n8k32"} for arch in ("sm_87", "sm_110")
+}
 ON_GPUS = {name for name, variant in VARIANTS.items() if variant.loops.startswith("cuda.")}
 GENERATIONS = {generation.gpu.arch: generation for generation in generations()}
 
@@ -58,6 +61,7 @@ def scope(tmp_path_factory):
             ("depthwise", "float16"),
             ("scaled channels", "float32"),
             ("softmax", "float16"),
+            ("deep and packed", "int8"),
         ],
         str(cfg),
         4,
@@ -86,14 +90,12 @@ def run_kit(folder, board, *flags, python=sys.executable, status=0):
 
 def test_the_whole_kit_has_every_cuda_variant_for_every_generation():
     assert list(GENERATIONS) == ["sm_53", "sm_62", "sm_72", "sm_87", "sm_110"]
-    tasks = [layer_task(*each) for each in Scope().layers]
-    held = {
-        arch: {one.variant for task in tasks for one in checked_schedules(task, generation.device, 0)}
-        for arch, generation in GENERATIONS.items()
-    }
+    cases = list(checked_cases(Scope()))
+    held = {arch: {one.schedule.variant for one in cases if one.generation.gpu.arch == arch} for arch in GENERATIONS}
     assert set().union(*held.values()) == ON_GPUS
     for arch, variants in held.items():
-        assert {name for name in ON_GPUS if "half2" not in name and "mma" not in name} | {OWN[arch]} <= variants
+        common = {name for name in ON_GPUS if not any(word in name for word in ("half2", "mma", "dp4a"))}
+        assert common | {OWN[arch]} | OF_CODES.get(arch, set()) <= variants
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,16 @@ def test_it_passes_on_each_generations_oldest_jetpack(kit, tmp_path, python36, b
     text = json.dumps({**report, "timed_model": ""})
     assert not [word for word in ("sim-", f'"{socket.gethostname()}"', str(tmp_path), "hardware") if word in text]
     assert tactics.replay(tactics.recorded_tasks(report), tactics.RANDOM, 4, 0) == 1
+
+
+def test_a_v100_runs_the_xaviers_kernels_but_for_its_tensor_cores_of_codes(kit, tmp_path):
+    board = f'triple = "{THIS_CPU.triple}"\nmcpu = "generic"\ncores = 1\narch = "sm_70"\nsms = 2\ncuda_version = "12.2"'
+    (tmp_path / "tunefarm.toml").write_text(f"[boards.v100]\n{board}\n")
+    unpacked(kit, tmp_path)
+    _, report = run_kit(tmp_path, "v100", "--quick")
+    assert any(check["name"].startswith("gpu_dp4a for sm_72") for check in report["checks"])
+    (skipped,) = (each for each in report["skipped"] if each["name"].startswith("gpu_"))
+    assert "gpu_wmma_s8" in skipped["name"] and skipped["reason"] == "it needs compute capability 7.2"
 
 
 def test_a_desktop_ampere_runs_the_orins_kernels_and_a_cubin_or_fails_for_its_driver(kit, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from tests.farm.inline import Inline
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.graph.examples import layer_task
+from tunefarm.compiler.graph.int8_examples import int8_layer_task
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.errors import BoardLost, BoardRefused
 from tunefarm.core.runner import Measurement
@@ -58,3 +59,22 @@ def test_an_instruction_that_takes_the_board_down_is_given_up(admission):
         with pytest.raises(BoardLost):
             admission.admit(ORIN, measure, board="fragile")
     assert admission.admit(ORIN, measure, board="fragile").device.gpu.failed == ("cp.async",)
+
+
+def test_a_product_of_codes_gives_way_to_dp4a_and_then_to_floats(monkeypatch):
+    monkeypatch.setenv("TUNEFARM_CUDA_PATH", "")
+    admission, xavier = Admission(Inline(), "int8"), profile("jetson-xavier-nx")
+    for device, words, failed, variant in (
+        (ORIN, (), (), "gpu_mma_m16n8k32"),
+        (ORIN, (b"cvt.pack",), ("mma.m16n8k32",), "gpu_dp4a"),
+        (ORIN, (b"dp4a",), ("dp4a",), "gpu_mma_m16n8k32"),
+        (xavier, (b"m16n8k16", b"m8n8k4", b"f16x2"), (), "gpu_wmma_s8"),
+        (xavier, (b"wmma",), ("wmma.s8",), "gpu_dp4a"),
+        (xavier, (b"wmma", b"dp4a"), ("dp4a", "wmma.s8"), "gpu_staged"),
+    ):
+        admitted = admission.admit(device, board_that_fails(*words), board=repr(words)).device
+        assert admitted.gpu.failed == failed
+        assert {one.variant for one in space_for(int8_layer_task("deep"), admitted).starters()} == {
+            variant,
+            "gpu_direct",
+        }

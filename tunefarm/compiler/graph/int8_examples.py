@@ -114,6 +114,8 @@ INT8_LAYERS: dict[str, Callable[[Int8Graph], str | tuple[str, ...]]] = {
     "wide depthwise": lambda g: g.stored(
         g.swish(g.layer(g.codes(1, 32, 9, 7), 32, 32, (5, 5), group=32, strides=[2, 2])), 32
     ),
+    "tall depthwise": lambda g: g.stored(g.layer(g.codes(1, 16, 9, 5), 16, 16, (10, 3), 16, dilations=[1, 2]), 16),
+    "long depthwise": lambda g: g.stored(g.layer(g.codes(1, 8, 4, 13), 8, 8, (1, 11), group=8), 8),
     "maxpool": lambda g: g.last(g.op("MaxPool", g.codes(1, 36, 7, 7), kernel_shape=[5, 5], pads=[2] * 4)),
     "global pool": lambda g: g.stored(g.values(g.op("GlobalAveragePool", g.codes(2, 17, 5, 12)), 17), 17),
     "route": lambda g: g.last(g.op("Concat", g.upsample(g.codes(1, 16, 3, 5)), g.codes(1, 12, 6, 10), axis=1)),

@@ -69,7 +69,9 @@ def move(words: int, to: Place, source: Place, exists: Expr = True, otherwise: P
     return _Function(f"tf_move{words}", f"{_MOVE}, bool exists", body)(to, source, exists)
 
 
-def copy_async(words: int, to: Place, source: Place, exists: Expr, otherwise: Place | None = None, *, by_offset: bool) -> Expr:
+def copy_async(
+    words: int, to: Place, source: Place, exists: Expr, otherwise: Place | None = None, *, by_offset: bool
+) -> Expr:
     """Starts what `move` does, into shared memory. Only a copy of 4 words can pass by the first-level cache."""
     size = 4 * words
     name, level = ("tf_copy_async", "cg") if words == 4 else (f"tf_copy_async{words}", "ca")

@@ -114,7 +114,7 @@ class Examination:
                 yield f"the kernels of {generation}", partial(self._account_for, generation)
         for case in self._variant_cases():
             name = f"{case['variant']} for {case['generation']} on the layer '{case['layer']}'"
-            yield name, partial(self._check_case, case)
+            yield name, partial(self._check_variant, case)
         yield "a cubin", self._check_cubin
         yield "a kernel compiled by this machine's NVRTC", self._check_source
         yield "a whole model", self._check_model
@@ -142,7 +142,7 @@ class Examination:
         needs = self._manifest["generations"][generation]
         if self._gpu["arch"] < needs["arch"]:
             raise Skipped(f"they need compute capability {needs['arch'] / 10}")
-        cases = self._manifest["variants"]
+        cases = [case for case in self._manifest["variants"] if case["arch"] <= self._gpu["arch"]]
         checked = {case["variant"] for case in cases if case["generation"] in self._generations}
         unchecked = {case["variant"] for case in cases if case["generation"] == generation} - checked
         driver = f"a driver for CUDA {_cuda(needs['driver_version'])}"
@@ -173,6 +173,11 @@ class Examination:
             self._measure(case["libraries"][self._machine], case["request"], _ONCE)
         except Failed as error:
             raise Failed(f"{_described(case)} ended in {error}") from error
+
+    def _check_variant(self, case: Fields) -> None:
+        if self._gpu["arch"] < case["arch"]:
+            raise Skipped(f"it needs compute capability {case['arch'] / 10}")
+        self._check_case(case)
 
     def _check_cubin(self) -> None:
         gpu = self._gpu

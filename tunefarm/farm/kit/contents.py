@@ -16,22 +16,28 @@ from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
 from tunefarm.core.device import Gpu
 from tunefarm.core.model import ModelSpec
-from tunefarm.core.precision import Precision
 from tunefarm.core.runner import Check, Timing
 from tunefarm.core.tuning import Build, Schedule, Task
 from tunefarm.device.peers import script
 from tunefarm.device.shared.wire import Fields
 from tunefarm.farm.builders.calls import checks_of
 from tunefarm.farm.kit import calls
-from tunefarm.farm.kit.scope import FIRST_WITH_HALF2, Generation, Scope, checked_schedules, runnable_on, timed_schedules
+from tunefarm.farm.kit.scope import (
+    FIRST_WITH_HALF2,
+    SUFFIXES,
+    Generation,
+    Scope,
+    checked_cases,
+    runnable_on,
+    timed_schedules,
+)
 from tunefarm.models import load_model
-from tunefarm.target.gpu_code import Release, loads_cubins_of, release
+from tunefarm.target.gpu_code import Release, loads_cubins_of, read_image, release
 from tunefarm.target.limits import capability
 from tunefarm.target.runtime import runtime_library
 
 _ROUTE_LAYER = "deep and pooled"
 """In float16, it has each generation's own instructions."""
-_SUFFIXES: dict[Precision, str] = {"float32": "", "float16": " in float16"}
 
 
 @dataclass
@@ -64,6 +70,13 @@ def _needs(generation: Generation) -> Fields:
     }
 
 
+def _arch_of(case: _Case) -> int:
+    """The oldest GPU that takes its PTX. The Xavier's `wmma` of codes is newer than the first of its family."""
+    device_code = case.builds.result()[0].code.device
+    assert device_code is not None
+    return capability(read_image(device_code.code).arch)
+
+
 def driver_number(version: Release) -> int:
     """As CUDA's driver states its release."""
     return 1000 * version[0] + 10 * version[1]
@@ -94,25 +107,20 @@ class _Maker:
     def make(self, progress: Callable[[int, int], None]) -> Kit:
         scope, oldest = self._scope, self._scope.generations[0]
         needs = {generation.gpu.arch: _needs(generation) for generation in scope.generations}
-        checked = {name + _SUFFIXES[precision]: layer_task(name, precision) for name, precision in scope.layers}
+        checked = list(checked_cases(scope))
         timed_model = load_model(ModelSpec(scope.timed_model))
         tasks = [
-            replace(task, name=task.name + _SUFFIXES[precision])
+            replace(task, name=task.name + SUFFIXES[precision])
             for precision in scope.timed_precisions
             for task in find_tasks(timed_model, precision)
         ]
         timed = [task for task in tasks if isinstance(definition_of(task).operator, Conv)]
         chosen = [self._submit(timed_schedules, task, scope) for task in timed]
         routed = layer_task(_ROUTE_LAYER, "float16")
-        every = [*timed, *checked.values(), routed]
-        references = {task.workload: self._submit(checks_of, task) for task in every}
+        every = {task.workload: task for task in (*timed, *(one.task for one in checked), routed)}
+        references = {workload: self._submit(checks_of, task) for workload, task in every.items()}
         model, probes = (self._submit(call, oldest, scope.cpus) for call in (calls.build_model, calls.build_probes))
-        variants = [
-            (name, self._case(task, schedule, generation))
-            for turn, generation in enumerate(scope.generations)
-            for name, task in checked.items()
-            for schedule in checked_schedules(task, generation.device, turn)
-        ]
+        variants = [(one.layer, self._case(one.task, one.schedule, one.generation)) for one in checked]
         sources = [self._by_route(routed, replace(one.gpu, route="source")) for one in scope.generations]
         cubins = [(fit, self._by_route(routed, gpu)) for gpu in scope.cubins if (fit := _cubin_needs(gpu))]
         layers = [
@@ -127,7 +135,7 @@ class _Maker:
             "tunefarm": metadata.version("tunefarm"),
             "generations": needs,
             "runtimes": self._by_machine(map(runtime_library, scope.cpus)),
-            "variants": [{"layer": name, **self._stated(case)} for name, case in variants],
+            "variants": [{"layer": name, "arch": _arch_of(case), **self._stated(case)} for name, case in variants],
             "sources": list(map(self._stated, sources)),
             "cubins": [{**fit, **self._stated(case)} for fit, case in cubins],
             "model": self._model(model.result()),

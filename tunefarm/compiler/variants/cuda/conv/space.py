@@ -46,10 +46,17 @@ class GpuConv(ProductChoices[Conv]):
         useful = [n for n in (2, 4, 8) if warps * n <= 2 * room and tiling.steps >= n * _FEWEST_STEPS_A_PART]
         return [{**knobs, "split": split} for split in (1, *useful)]
 
+    def _gathering(self, tiling: ProductTiling) -> int:
+        """The instructions for each value of an input that is not in chunks."""
+        # Where all of a block's threads take the same depths, each code's offset is a constant.
+        if self.definition.weight_format == INT8 and tiling.steps == 1 and tiling.height % tiling.threads == 0:
+            return 5
+        return 8 if self.operator.window.taps == 1 else 22
+
     def _left_cost(self, tiling: ProductTiling) -> LoadCost:
         conv, turns = self.operator, ceil_div(tiling.left_units, tiling.threads)
         if not self.shape.aligned:
-            return LoadCost(turns * tiling.lanes * (8 if conv.window.taps == 1 else 22), turns * (CHUNK_WORDS + 6))
+            return LoadCost(turns * tiling.lanes * self._gathering(tiling), turns * (CHUNK_WORDS + 6))
         shared_tap = self.shape.depth // conv.window.taps % tiling.step == 0
         addressing = 5 * turns if conv.window.taps == 1 else 12 * turns + (15 if shared_tap else 30)
         if self.definition.weight_format == INT8:
