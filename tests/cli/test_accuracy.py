@@ -82,7 +82,7 @@ def test_other_weights_do_not_agree(run, here, bundle, cfg, pictures, labels):
     assert "mAP50-95: 1.0000, and 0.5000 for the source model" in said
     gated = "accuracy", bundle, pictures, "--against", cfg, "--weights", other, "--json", "--min-agreement"
     run(*gated, "0.33")
-    failed = run(*gated, "0.34", status=1)
+    failed = run(*gated, "34%", status=1)
     assert "1 of 3 confident boxes agree, which is below 0.34" in failed.err and failed.json["agreeing"] == 1
 
 
@@ -183,7 +183,7 @@ def test_bad_input(run, here, bundle, cfg, pictures):
     assert "No picture in . can be read:\nempty.png" in refusal(folder=".")
     assert "belong in pictures/a.txt" in refusal("--labels", pictures)
     assert "absent cannot be read" in refusal("--labels", "absent")
-    for share in ("95", "nan"):
+    for share in ("95", "nan", "0,9", ""):
         assert "a share from 0 to 1" in refusal("--min-agreement", share)
     assert "Write one number" in refusal("--mean", "0,5")
     assert "Leave out --mean" in refusal("--mean", "0.5")

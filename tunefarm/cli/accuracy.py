@@ -1,6 +1,6 @@
 """`tunefarm accuracy`: a bundle against its source model, on the user's pictures."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -38,7 +38,7 @@ def accuracy(
         Path | None, typer.Option(metavar="PATH", help="For mAP: a folder of YOLO's files, a data.yaml or COCO's JSON.")
     ] = None,
     min_agreement: Annotated[
-        float | None,
+        str | None,
         typer.Option(metavar="SHARE", help="Exit with status 1 below this share, or if the pictures cannot judge."),
     ] = None,
     *,
@@ -60,8 +60,7 @@ def accuracy(
             f"accuracy needs OpenCV and pycocotools ({error}). Install tunefarm's `detect` extra."
         ) from error
 
-    if min_agreement is not None and not 0 <= min_agreement <= 1:
-        raise InputError(f"--min-agreement is a share from 0 to 1, not {min_agreement:g}. For 95%, write 0.95.")
+    least = None if min_agreement is None else _share(min_agreement)
     model = ModelSpec(against, weights, **check(EndsOptions, ends).ends())
     graph = read_graph(bundle)
     comparison = AccuracyCheck(graph, Request(folder, model, labels))
@@ -83,9 +82,17 @@ def accuracy(
         print_json({**asdict(result), "simulated": simulated})
     else:
         print(*map(plain, _lines(result, simulated)), sep="\n")
-    if min_agreement is not None and (shortfall := _shortfall(result, min_agreement)):
+    if least is not None and (shortfall := _shortfall(result, least)):
         say(shortfall)
         raise typer.Exit(1)
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= share <= 1:
+            return share
+    raise InputError(f"--min-agreement is a share from 0 to 1, not {text!r}. Write it as 0.95 or 95%.")
 
 
 def _shortfall(result: "Accuracy", min_agreement: float) -> str | None:
