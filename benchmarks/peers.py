@@ -3,8 +3,12 @@
     python -m benchmarks.peers DIR --quick           three single layers
     python -m benchmarks.peers DIR yolov3-tiny       a whole model
     python -m benchmarks.peers DIR a.onnx b.onnx --trials 0 --seconds 120 --stock --openvino
+    python -m benchmarks.peers DIR a.onnx --precision int8 --pictures FOLDER --seconds 120 --openvino PYTHON
 
-OpenVINO is not among the project's dependencies: install it with `pip install --no-deps openvino`.
+OpenVINO is not among the project's dependencies: install it with `pip install --no-deps openvino`. For int8 it needs
+NNCF too, so `pip install openvino nncf` in another environment, and give that one's Python.
+
+In int8, each peer quantises the model by its own recipe. A file that is quantised already goes to all as it is.
 
 Every tuner starts from an empty history and runs alone. What DIR already holds is kept, so a long comparison can be
 made in several sittings; the race at the end always times all entries together, taking turns.
@@ -30,11 +34,14 @@ from tunefarm.core.arrays import TOLERANCES, relative_error
 from tunefarm.core.model import ModelSpec
 from tunefarm.core.pairs import Gain, gain_of, sample_of
 from tunefarm.models import load_model
+from tunefarm.models.for_peers import as_int8, is_quantised, peer_model
 
 ENDLESS_TRIALS = 100_000
 _SAMPLES, _SAMPLE_S = 8, 1.0
 _PEERS = ("onnxruntime", "openvino")
 
+Entries = dict[str, tuple[str, Path]]
+"""Each one's kind of runtime, and the file that it loads."""
 Samples = list[dict[str, list[float]]]
 """For each sample, each entry's turns."""
 
@@ -42,6 +49,18 @@ Samples = list[dict[str, list[float]]]
 def tunefarm_cli(*arguments: object) -> str:
     command = [sys.executable, "-m", "tunefarm", *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def add_precision_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", choices=["float32", "int8"], default="float32")
+    parser.add_argument("--pictures", metavar="FOLDER", help="submit's --samples, which calibrate int8")
+    parser.add_argument("--max-loss", help="as for submit")
+
+
+def precision_flags(options: argparse.Namespace) -> list[str]:
+    """For `submit`."""
+    given = {"--precision": options.precision, "--samples": options.pictures, "--max-loss": options.max_loss}
+    return [word for flag, value in given.items() if value for word in (flag, value)]
 
 
 def tune_ours(model: Path, budget: Sequence[object], folder: Path) -> float:
@@ -63,6 +82,17 @@ def tune_stock(model: Path, layout: str | None, trials: int, folder: Path) -> fl
     return 0.0
 
 
+def quantise_for_onnxruntime(model: Path, written: str, folder: Path) -> float:
+    (folder / written).write_bytes(as_int8(model.read_bytes()))
+    return 0.0
+
+
+def quantise_for_openvino(model: Path, python: str, folder: Path) -> float:
+    command = [python, "-m", "benchmarks.nncf_int8", model, model.with_name("input.npy"), folder / "int8.xml"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return 0.0
+
+
 def enter(folder: Path, kind: str, artifact: str, tune: Callable[[Path], float]) -> None:
     if not (folder / "entry.json").exists():
         folder.mkdir(exist_ok=True)
@@ -78,13 +108,13 @@ def _turn_ms(process: subprocess.Popen) -> float:
     return turn_ms
 
 
-def _sample(folder: Path, entries: dict[str, tuple[str, Path]], names: Sequence[str]) -> dict[str, list[float]]:
+def _sample(folder: Path, entries: Entries, names: Sequence[str], openvino_python: str) -> dict[str, list[float]]:
     """Each entry's turns, in a new process each. They run in this order and then backwards, again and again."""
     with ExitStack() as stack:
         processes = {}
         for name in names:
             command = [
-                sys.executable,
+                openvino_python if entries[name][0] == "openvino" else sys.executable,
                 "-m",
                 "benchmarks.contestant",
                 *entries[name],
@@ -103,12 +133,20 @@ def _sample(folder: Path, entries: dict[str, tuple[str, Path]], names: Sequence[
     return turns_ms
 
 
-def race(folder: Path, entries: dict[str, tuple[str, Path]]) -> Samples:
+def _agree(output: np.ndarray, reference: np.ndarray, quantised: bool) -> bool:
+    """Recipes for int8 differ in their answers. `tunefarm accuracy` judges those."""
+    if quantised:
+        return output.shape == reference.shape and bool(np.isfinite(output).all())
+    return relative_error(output, reference) <= TOLERANCES["float32"]
+
+
+def race(folder: Path, entries: Entries, quantised: bool = False, openvino_python: str = sys.executable) -> Samples:
     """The first entry is the reference for the others' outputs."""
-    samples = [_sample(folder, entries, list(entries)[:: -1 if number % 2 else 1]) for number in range(_SAMPLES)]
+    orders = [list(entries)[:: -1 if number % 2 else 1] for number in range(_SAMPLES)]
+    samples = [_sample(folder, entries, names, openvino_python) for names in orders]
     reference, *others = (list(np.load(folder / f"{name}.npz").values()) for name in entries)
     for name, outputs in zip(list(entries)[1:], others, strict=True):
-        if max(map(relative_error, outputs, reference)) > TOLERANCES["float32"]:
+        if not all(map(partial(_agree, quantised=quantised), outputs, reference)):
             sys.exit(f"{name} gives other outputs than {next(iter(entries))}.")
     return samples
 
@@ -126,26 +164,40 @@ def write_input(folder: Path, graph: bytes) -> None:
     np.save(folder / "input.npy", np.random.default_rng(0).random(shape, np.float32))
 
 
+def enter_peers(model: Path, options: argparse.Namespace) -> None:
+    folder = model.parent
+    if options.precision == "int8" and not is_quantised(model.read_bytes()):
+        written = f"{folder.name}-qdq.onnx"
+        enter(folder / "onnxruntime", "onnxruntime", written, partial(quantise_for_onnxruntime, model, written))
+        if options.openvino:
+            enter(folder / "openvino", "openvino", "int8.xml", partial(quantise_for_openvino, model, options.openvino))
+        return
+    for peer in _PEERS if options.openvino else _PEERS[:1]:
+        enter(folder / peer, peer, f"../{model.name}", lambda _: 0.0)
+
+
 def compare(folder: Path, source: str, options: argparse.Namespace) -> dict[str, float]:
     """Each entry's latency over that of the faster peer."""
     folder.mkdir(parents=True, exist_ok=True)
     model = folder / "model.onnx"
-    model.write_bytes(load_model(ModelSpec(source)).onnx)
+    spec, in_int8 = ModelSpec(source), options.precision == "int8"
+    # The peers' quantisers look for the patterns that exporters write, so they get the file as it came.
+    model.write_bytes(peer_model(spec, Path(), load_model(spec)) if in_int8 else load_model(spec).onnx)
     write_input(folder, model.read_bytes())
-    enter(folder / "onnxruntime", "onnxruntime", "../model.onnx", lambda _: 0.0)
+    enter_peers(model, options)
     for trials in options.trials:
-        enter(folder / f"tunefarm-{trials}", "tunefarm", "bundle", partial(tune_ours, model, ["--trials", trials]))
+        budget = ["--trials", trials, *precision_flags(options)]
+        enter(folder / f"tunefarm-{trials}", "tunefarm", "bundle", partial(tune_ours, model, budget))
     for seconds in options.seconds:
-        budget = ["--trials", ENDLESS_TRIALS, "--time-limit", f"{seconds}s"]
+        budget = ["--trials", ENDLESS_TRIALS, "--time-limit", f"{seconds}s", *precision_flags(options)]
         enter(folder / f"tunefarm-{seconds}s", "tunefarm", "bundle", partial(tune_ours, model, budget))
-    if options.openvino:
-        enter(folder / "openvino", "openvino", "../model.onnx", lambda _: 0.0)
-    for layout in options.stock:
+    for layout in () if in_int8 else options.stock:
         name = f"stock-{layout}-{options.stock_trials}" if layout != "unscheduled" else "tvm-unscheduled"
         tune = partial(tune_stock, model, None if layout == "unscheduled" else layout, options.stock_trials)
         enter(folder / name, "tvm", "lib.so", tune)
     found = {path.parent.name: json.loads(path.read_text()) for path in sorted(folder.glob("*/entry.json"))}
-    samples = race(folder, {name: (one["kind"], folder / name / one["artifact"]) for name, one in found.items()})
+    entries = {name: (one["kind"], folder / name / one["artifact"]) for name, one in found.items()}
+    samples = race(folder, entries, in_int8, options.openvino or sys.executable)
     peer = min((name for name in _PEERS if name in found), key=partial(latency_ms, samples))
     print(f"\n{folder.name}\n| Entry | Tuning, s | Latency, ms | Against {peer} (95%) |\n|-|-|-|-|")
     ratios = {name: time_over(samples, name, peer) for name in found}
@@ -162,7 +214,8 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--trials", type=int, nargs="*", help="one tunefarm entry for each")
     parser.add_argument("--seconds", type=int, nargs="*", default=[], help="the same, with a time limit")
-    parser.add_argument("--openvino", action="store_true")
+    parser.add_argument("--openvino", nargs="?", const=sys.executable, metavar="PYTHON", help="the one that has it")
+    add_precision_options(parser)
     parser.add_argument("--stock", nargs="*", default=["NCHW", "NHWC"], choices=["NCHW", "NHWC", "unscheduled"])
     parser.add_argument("--stock-trials", type=int)
     options = parser.parse_args()
