@@ -112,7 +112,7 @@ _SHARED = {"parallel": _SWITCH}
 _BLOCKED = {**_TILE, "block": _SIZE, "staged": _SWITCH, **_SHARED}
 _FINISH = {"finish_vectors": Knob(1, 8, neutral=1)}
 _DIRECT = {**_BLOCKED, "unroll": _SIZE, **_FINISH}
-_SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 16), **_SHARED}
+_SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 16), "paired": _SWITCH, **_SHARED}
 _INTEGER_DIRECT = {**_SHARES, "widen": _SWITCH}
 _WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
 _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}

@@ -22,12 +22,16 @@ class Atom:
     instruction: str = ""
     """LLVM's intrinsic. Without one, the step is written as plain arithmetic."""
     fused: bool = True
-    """The instruction adds as well. Otherwise each product needs a register, and a second instruction."""
+    """The instruction adds as well."""
+    spare: int = 1
+    """The registers that a step needs beside the sums and the weights."""
     cycles: float = 0.5
     latency: int = 4
     """Until the same sum can take its next step."""
     by_element: bool = False
     """The left factors may lie in any lane of a register, so that one load serves several steps."""
+    pairs: bool = False
+    """Its cores add faster than they multiply, so it may pay to take steps in pairs, as `pairing.py` says."""
 
     @property
     def bias(self) -> int:
@@ -45,10 +49,10 @@ class Atom:
         return _BYTES[self.input]
 
 
-_PAIRS = Atom(4, 2, "int16", instruction="llvm.x86.sse2.pmadd.wd", fused=False, latency=1)
-"""`pmaddubsw` would take bytes, but it saturates."""
+_MADD = Atom(4, 2, "int16", instruction="llvm.x86.sse2.pmadd.wd", fused=False, spare=3, cycles=0.63, latency=1)
+"""It shares three or four pipes with its addition. `pmaddubsw` would take bytes, but it saturates."""
 _SDOT = Atom(4, 4, "int8", instruction="llvm.aarch64.neon.sdot", latency=2, by_element=True)
-_SMULL = Atom(4, 2, "int8", instruction="llvm.aarch64.neon.saddlp", fused=False, cycles=1, latency=1)
+_SMULL = Atom(4, 2, "int8", instruction="llvm.aarch64.neon.saddlp", fused=False, spare=2, cycles=1, latency=1)
 """`smull` makes eight products of 16 bits, and `sadalp` adds them in pairs."""
 _SMLAL = Atom(4, 1, "int16", cycles=1, latency=1, by_element=True)
 
@@ -56,7 +60,7 @@ _SMLAL = Atom(4, 1, "int16", cycles=1, latency=1, by_element=True)
 def float_atom(cpu: Cpu) -> Atom:
     """A narrow format is widened as it is loaded, so every product is one of float32 values."""
     unit = vector_unit(cpu)
-    return Atom(unit.lanes, 1, FLOAT32.dtype, FLOAT32.accumulator, fused=unit.fused)
+    return Atom(unit.lanes, 1, FLOAT32.dtype, FLOAT32.accumulator, spare=1 if unit.fused else 2)
 
 
 def _vnni_lanes(cpu: Cpu) -> int:
@@ -73,10 +77,10 @@ def wide_atom(cpu: Cpu) -> Atom:
     if lanes := _vnni_lanes(cpu):
         return Atom(lanes, 2, "int16", instruction=f"llvm.x86.avx512.vpdpwssd.{32 * lanes}")
     if "+avx512bw" in cpu.mattr:
-        return replace(_PAIRS, lanes=16, instruction="llvm.x86.avx512.pmaddw.d.512")
+        return replace(_MADD, lanes=16, instruction="llvm.x86.avx512.pmaddw.d.512", spare=2)
     if {"+avx2", "+avx512f"}.intersection(cpu.mattr):
-        return replace(_PAIRS, lanes=8, instruction="llvm.x86.avx2.pmadd.wd")
-    return _PAIRS
+        return replace(_MADD, lanes=8, instruction="llvm.x86.avx2.pmadd.wd", spare=2, pairs=True)
+    return _MADD
 
 
 def product_atom(cpu: Cpu) -> Atom:
