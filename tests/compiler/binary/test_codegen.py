@@ -16,11 +16,15 @@ from hypothesis import strategies as st
 from tvm import relax, topi
 
 from tests.compiler.cuda.cases import HERE, SHAPE, elementwise, jetson, softmax, softmax_of
+from tests.compiler.devices import HOST
 from tests.conftest import require
-from tunefarm.compiler.binary.codegen import compile_kernel, serialise_vm, target_for
+from tunefarm.compiler.binary.codegen import compile_kernel, generate_kernel, serialise_vm, target_for
 from tunefarm.compiler.binary.library import read_library
 from tunefarm.compiler.binary.link import link_library
 from tunefarm.compiler.cuda.source import portable_source
+from tunefarm.compiler.graph.examples import layer_task
+from tunefarm.compiler.variants.registry import kernel_for
+from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.device import Cpu
 from tunefarm.core.errors import TunefarmError
 
@@ -108,3 +112,13 @@ def test_half_floats_are_stored_without_nvidias_header_but_not_computed_in(with_
     computed = elementwise(lambda data: topi.cast(topi.exp(topi.cast(data, "float16")), "float32"))
     with pytest.raises(TunefarmError, match="fewer than 32 bits"):
         compile_kernel(computed, "k", jetson())
+
+
+def test_a_tile_of_sums_is_not_allocated_by_the_runtime():
+    def allocates(name):
+        task = layer_task(name)
+        function = kernel_for(task, space_for(task, HOST).default(), HOST).scheduled().mod["main"]
+        return b"AllocWorkspace" in generate_kernel(function, "k", HOST).host_object
+
+    assert not allocates("head")
+    assert allocates("deep"), "Its copy of the input is too large for a stack."

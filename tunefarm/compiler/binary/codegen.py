@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from tunefarm.compiler.binary import stack
 from tunefarm.compiler.binary.library import unpack_cuda, unpack_modules
 from tunefarm.compiler.cuda.routes import compile_device_code
 from tunefarm.compiler.cuda.source import portable_source
@@ -48,8 +49,9 @@ def target_for(device: Device) -> tvm.target.Target:
 
 def generate_kernel(func: tirx.PrimFunc, name: str, device: Device) -> KernelCode:
     """A scheduled function as an object that exports `__tvm_ffi_<name>`. Any device code is still source."""
+    named = tvm.IRModule({name: func.with_attr("global_symbol", name)})
     with compiler_verdicts():
-        module = tirx.build(tvm.IRModule({name: func.with_attr("global_symbol", name)}), target_for(device))
+        module = tirx.build(named, target_for(device), "default" if device.gpu else stack.PIPELINE)
     host_object = _saved(module, "o")
     if device.gpu is None or not module.imports:
         return KernelCode(name, host_object)
