@@ -14,6 +14,8 @@ import tvm_ffi
 from tests.compiler.devices import CPUS
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.graph.examples import LAYERS, layer_task
+from tunefarm.compiler.graph.int8_examples import int8_layer_task
+from tunefarm.compiler.variants.known_answers import trial_device
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.tuning import Schedule
@@ -27,9 +29,17 @@ HALF = " in float16"
 CASES = [(name, device) for name in LAYERS for device in ("avx2", "neon", "nano")]
 CASES += [(name + HALF, device) for name in ("pooled", "deep", "wide depthwise") for device in DEVICES]
 CASES += [("first layer" + HALF, "orin"), ("deep", "orin")]
+CODES = " in int8"
+DEVICES["plain xavier"] = trial_device(DEVICES["xavier"], Instruction.DP4A)
+CASES += [("narrow" + CODES, device) for device in ("nano", "plain xavier", "xavier", "orin")]
+CASES += [("tall depthwise" + CODES, device) for device in ("nano", "orin")]
+CASES += [(name + CODES, "orin") for name in ("first layer", "residual", "wide depthwise", "inverted residual", "sum")]
+CASES += [(name + CODES, "xavier") for name in ("float layer", "maxpool", "wide route", "gated", "side by side")]
 
 
 def task_of(name):
+    if name.endswith(CODES):
+        return int8_layer_task(name.removesuffix(CODES))
     return layer_task(name.removesuffix(HALF), "float16" if name.endswith(HALF) else "float32")
 
 
