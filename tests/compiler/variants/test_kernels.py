@@ -147,6 +147,28 @@ def test_every_knob_changes_the_program(device, name):
     assert len(programs) == len(schedules) > 2
 
 
+def _joined_rows(g):
+    return g.op("Concat", g.input(2, 5, 70), g.input(2, 5, 1), g.input(2, 5, 19), axis=-1)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        _joined_rows,
+        lambda g: g.op("Concat", g.input(2, 3, 90), g.op("Sigmoid", _joined_rows(g)), axis=1),
+        lambda g: g.op("Transpose", _joined_rows(g), perm=[0, 2, 1]),
+        lambda g: g.op("Mul", g.op("Sqrt", _joined_rows(g)), g.input(4, 2, 5, 90)),
+    ],
+    ids=["alone", "scores", "turned", "broadcast"],
+)
+def test_a_concat_along_the_rows_is_right_a_piece_at_a_time(runtime, nodes):
+    g = Graph()
+    (task,) = find_tasks(g.model(nodes(g)))
+    schedule = space_for(task, HOST).default()
+    assert schedule.knobs["by_piece"] == 1
+    assert board.error_of(runtime, build_candidate(task, schedule, HOST), checks_of(task).varied) < CLOSE
+
+
 def _swish(g, x):
     return g.op("Mul", x, g.op("Sigmoid", x))
 

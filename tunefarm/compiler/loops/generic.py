@@ -86,7 +86,7 @@ class _ConstantsAsCode(relax.PyExprMutator):  # type: ignore[misc]
         return self.builder_.emit_te(lambda: table(values))
 
 
-def inlined_blocks(schedule: s_tir.Schedule, most_repeats: int) -> Iterator[tuple[Any, list[Any]]]:
+def inlined_blocks(schedule: s_tir.Schedule, most_repeats: float) -> Iterator[tuple[Any, list[Any]]]:
     """Inlines each block whose work that repeats at most so often. Gives the others, with their independent loops.
 
     Inlining copies a block's expression to each place that reads it, and along a chain those copies multiply. So a

@@ -117,7 +117,7 @@ _INTEGER_DIRECT = {**_SHARES, "widen": _SWITCH}
 _WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
 _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
 _BY_ROWS = {"by_rows": Knob(0, 1, neutral=0)}
-_GENERIC = {**_SHARED, "sum_outside": Knob(0, 1, neutral=0)}
+_GENERIC = {**_SHARED, "sum_outside": Knob(0, 1, neutral=0), "by_piece": Knob(0, 1, neutral=0)}
 _THREADS = {"threads": Knob(most=MAX_THREADS)}
 _LANES = {**_THREADS, "lanes": Knob(1, INT8.lanes, neutral=1)}
 _RUNS = {"run": _SIZE, **_LANES}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import tvm
@@ -30,6 +31,8 @@ _FUNCTIONS: dict[str, Callable[[Expr, transcendental.Let], Expr]] = {
     "tirx.sigmoid": transcendental.sigmoid,
     "tirx.tanh": transcendental.tanh,
 }
+_LESS_THAN_TWICE = 1.99
+"""A concat seems to read its piece more than once, since it is larger. A broadcast reads it at least twice."""
 
 
 def copy_kernel(choices: Copy, knobs: Knobs) -> Kernel:
@@ -92,7 +95,7 @@ def _patch_shape(body: KernelBody, piece: Piece, planar: bool) -> tuple[int, int
 
 def generic_kernel(choices: Generic, knobs: Knobs) -> Kernel:
     def apply(schedule: s_tir.Schedule) -> None:
-        for block, loops in inlined_blocks(schedule, most_repeats=1):
+        for block, loops in inlined_blocks(schedule, _LESS_THAN_TWICE if knobs["by_piece"] else 1):
             if loops:
                 _share(schedule, block, loops, knobs)
 
@@ -117,3 +120,18 @@ def _share(schedule: s_tir.Schedule, block: Any, loops: list[Any], knobs: Knobs)
         schedule.parallel(schedule.fuse(*(loops[:-1] if whole else loops)))
     if whole and sums and knobs["sum_outside"]:
         schedule.decompose_reduction(block, sums[0])
+    if whole and not sums and knobs["by_piece"] and (lengths := _piece_lengths(schedule.get(block))):
+        schedule.loop_partition(loops[-1], [*lengths, None])
+
+
+def _piece_lengths(block: s_tir.SBlock) -> list[int]:
+    """Of all but the last of the pieces that a concat joins along the block's last axis."""
+    axis, bounds = block.iter_vars[-1], {0}
+
+    def note(comparison: tirx.LE) -> None:
+        if isinstance(comparison.a, tirx.IntImm) and comparison.b.same_as(axis.var):
+            bounds.add(int(comparison.a))
+
+    tvm_ffi.structural_walk(block.body, (tirx.LE, note))
+    starts = sorted(bound for bound in bounds if 0 <= bound < int(axis.dom.extent))
+    return [end - start for start, end in pairwise(starts)]

@@ -37,12 +37,22 @@ class Copy(OnCpu[Join]):
 class Generic(OnCpu[None]):
     def members(self) -> list[dict[str, int]]:
         orders = (1, 0) if _sums_across_rows(self.definition) else (0,)
-        return combinations({}, parallel=self.machine.sharings(self.definition.outputs[0].size), sum_outside=orders)
+        pieces = (1, 0) if _joins_rows(self.definition) else (0,)
+        sharings = self.machine.sharings(self.definition.outputs[0].size)
+        return combinations({}, parallel=sharings, sum_outside=orders, by_piece=pieces)
 
     def estimate(self, knobs: Knobs) -> Traits:
-        work_cycles = count_flops(self.definition) / (1 + knobs["sum_outside"])
+        work_cycles = count_flops(self.definition) / (1 + knobs["sum_outside"] + knobs["by_piece"])
         traits = _estimate(self, self.definition.outputs[0].size, knobs, work_cycles)
-        return traits._replace(by_channel=knobs["sum_outside"])
+        return traits._replace(by_channel=knobs["sum_outside"], staged=knobs["by_piece"])
+
+
+def _joins_rows(definition: Definition) -> bool:
+    """Whether a generic task starts with a concat along the last axis, whose choice of a piece stops it vectorising."""
+    node, shapes = definition.nodes[0], [argument.shape for argument in definition.inputs]
+    if node.op != "Concat" or len(node.inputs) < 2 or not shapes or math.prod(shapes[0][:-1]) == 1:
+        return False
+    return bool(shapes[0][-1] >= SHORTEST_VECTOR_LOOP and node.attributes["axis"] in (-1, len(shapes[0]) - 1))
 
 
 def _sums_across_rows(definition: Definition) -> bool:
