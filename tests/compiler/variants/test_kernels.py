@@ -157,7 +157,7 @@ def _joined_rows(g):
         _joined_rows,
         lambda g: g.op("Concat", g.input(2, 3, 90), g.op("Sigmoid", _joined_rows(g)), axis=1),
         lambda g: g.op("Transpose", _joined_rows(g), perm=[0, 2, 1]),
-        lambda g: g.op("Mul", g.op("Sqrt", _joined_rows(g)), g.input(4, 2, 5, 90)),
+        lambda g: g.op("Mul", g.op("Sqrt", _joined_rows(g)), g.input(3, 1, 2, 5, 90)),
     ],
     ids=["alone", "scores", "turned", "broadcast"],
 )
