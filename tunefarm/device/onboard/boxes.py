@@ -21,6 +21,16 @@ class Boxes(NamedTuple):
     classes: Array
 
 
+def overlaps(rows: Boxes, columns: Boxes, size: Tuple[int, int]) -> Array:
+    """Each pair's IoU. Boxes grow by half a pixel all round, so that one with no area still equals itself."""
+    one, other = (boxes.corners * np.tile(size, 2) + (-0.5, -0.5, 0.5, 0.5) for boxes in (rows, columns))
+    one = one[:, None]
+    shared = (np.minimum(one[..., 2:], other[:, 2:]) - np.maximum(one[..., :2], other[:, :2])).clip(0).prod(axis=-1)
+    areas = [(corners[..., 2:] - corners[..., :2]).prod(axis=-1) for corners in (one, other)]
+    result: Array = shared / (areas[0] + areas[1] - shared)
+    return result
+
+
 def _copied(items: Any, count: int) -> Array:
     """C structures of 32-bit fields, as rows of float32."""
     size = ctypes.sizeof(items._type_)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tunefarm.bundle import host_runtime
 from tunefarm.core.arrays import Array
-from tunefarm.device.onboard.boxes import Boxes, Decoder
+from tunefarm.device.onboard.boxes import Decoder, overlaps
 from tunefarm.device.onboard.detect_options import MAX_BOXES, MAX_OVERLAP, MIN_SCORE
 from tunefarm.device.onboard.ends import heads_of
 
@@ -67,18 +67,8 @@ def _found_in(decoder: Decoder, one: Outputs, other: Outputs) -> Count:
         if not found.all():
             others = decoder.boxes(other, MIN_SCORE - _SCORE_MARGIN, max_overlap, most)
             same_class = confident.classes[:, None] == others.classes
-            found |= (same_class & (_overlaps(confident, others, decoder.size) >= _SAME_BOX_IOU)).any(axis=1)
+            found |= (same_class & (overlaps(confident, others, decoder.size) >= _SAME_BOX_IOU)).any(axis=1)
     return Count(int(found.sum()), len(found))
-
-
-def _overlaps(rows: Boxes, columns: Boxes, size: tuple[int, int]) -> Array:
-    """Each pair's IoU. Boxes grow by half a pixel all round, so that one with no area still equals itself."""
-    one, other = (boxes.corners * np.tile(size, 2) + (-0.5, -0.5, 0.5, 0.5) for boxes in (rows, columns))
-    one = one[:, None]
-    shared = (np.minimum(one[..., 2:], other[:, 2:]) - np.maximum(one[..., :2], other[:, :2])).clip(0).prod(axis=-1)
-    areas = [(corners[..., 2:] - corners[..., :2]).prod(axis=-1) for corners in (one, other)]
-    result: Array = shared / (areas[0] + areas[1] - shared)
-    return result
 
 
 def count_top_class(got: Outputs, wanted: Outputs) -> Count:
