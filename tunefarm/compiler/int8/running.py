@@ -1,6 +1,6 @@
 """The float model, run node by node, so that its tensors can be looked at or changed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -11,13 +11,14 @@ from tunefarm.core.arrays import Array
 Tensors = Mapping[str, Array]
 
 
+def feeds(network: Network, sample: Tensors) -> dict[str, Array]:
+    return {name: np.asarray(sample[name], network.types[name].dtype) for name in network.inputs}
+
+
 class FloatRun:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._sessions = NodeSessions(network)
-
-    def inputs(self, sample: Tensors) -> dict[str, Array]:
-        return {name: np.asarray(sample[name], self._network.types[name].dtype) for name in self._network.inputs}
 
     def step(self, index: int, values: dict[str, Array], instead: Tensors | None = None) -> list[str]:
         """Adds the node's results to `values`, and gives their names. It reads `instead` before anything else."""
@@ -36,11 +37,11 @@ class FloatRun:
             if network.consumers[name][-1] == index and name not in network.outputs:
                 values.pop(name, None)
 
-    def observe(self, sample: Tensors, look: Callable[[str, Array], None]) -> None:
-        values = self.inputs(sample)
-        for name, tensor in values.items():
-            look(name, tensor)
+    def tensors(self, sample: Tensors) -> Iterator[tuple[str, Array]]:
+        """Each with its name, as it is computed."""
+        values = feeds(self._network, sample)
+        yield from list(values.items())
         for index in range(len(self._network.nodes)):
             for name in self.step(index, values):
-                look(name, values[name])
+                yield name, values[name]
             self.drop_unread(index, values)
