@@ -26,6 +26,9 @@ def _cpu_target(cpu: Cpu) -> dict[str, Any]:
     target: dict[str, Any] = {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.mcpu, "num-cores": cpu.cores}
     if cpu.mattr:
         target["mattr"] = list(cpu.mattr)
+    if {"+avx512vnni", "+avxvnni"}.intersection(cpu.mattr):
+        # LLVM would split `vpdpwssd` in two for a shorter latency, which a tile of many sums does not need.
+        target["mattr"].append("+fast-dpwssd")
     if cpu.triple.endswith("hf"):
         target["mfloat-abi"] = "hard"
     return target
