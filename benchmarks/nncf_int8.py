@@ -1,6 +1,6 @@
 """Makes a model int8 for OpenVINO, by NNCF's default recipe. It runs in the environment that has those two.
 
-    python -m benchmarks.nncf_int8 MODEL.onnx INPUT.npy OUT.xml
+python -m benchmarks.nncf_int8 MODEL.onnx INPUT.npy OUT.xml
 """
 
 import os

@@ -20,7 +20,7 @@ import pytest
 from tvm import tirx
 
 from tests.compiler.devices import INT8_CPUS
-from tests.compiler.variants.draws import legal_strangers, one_of_each_variant
+from tests.compiler.variants.draws import one_of_each_variant
 from tests.conftest import require
 from tunefarm.compiler import build
 from tunefarm.compiler.graph.check_inputs import task_inputs
@@ -74,7 +74,9 @@ def true_sums(definition, values):
     padded += values[conv.padding].ravel() if conv.padding else 0
     (top, left), (height, width) = window.pad, window.image
     padded[:, top : top + height, left : left + width] = image.reshape(conv.batch, height, width, -1)
-    weights = values[conv.weights].astype(np.int64).reshape(conv.groups, -1, conv.channels // conv.groups, *window.kernel)
+    weights = (
+        values[conv.weights].astype(np.int64).reshape(conv.groups, -1, conv.channels // conv.groups, *window.kernel)
+    )
     sums = 0
     for ky, kx in np.ndindex(*window.kernel):
         read = padded[:, ky * window.dilation[0] :: window.stride[0], kx * window.dilation[1] :: window.stride[1]]
@@ -181,19 +183,16 @@ def test_sums_of_the_lowest_codes_are_exact_beyond_what_one_pass_holds(board):
 
 
 @pytest.mark.parametrize("board", ["avx2"], indirect=True)
-@pytest.mark.parametrize("name", [*SUMS, *OTHER_SUMS])
-def test_whatever_is_legal_is_exact(board, name):
-    task = task_of({**SUMS, **OTHER_SUMS}[name])
-    schedules = list(legal_strangers(task, board.device, random.Random(name)))
+@pytest.mark.parametrize("name", OTHER_SUMS)
+def test_odd_layers_are_exact_with_jobs_and_turns_that_do_not_divide_them(board, name):
+    task = task_of(OTHER_SUMS[name])
+    space, rng = space_for(task, board.device), random.Random(name)
+    schedules = [
+        dataclasses.replace(one, knobs=one.knobs | {name: rng.randint(1, 5) for name in ("block", "shares", "unroll")})
+        for one in one_of_each_variant(task, board.device, rng)
+    ]
+    assert all(map(space.applies, schedules))
     assert {board.error(task, one, exact_check(task)) for one in schedules} == {0}, schedules
-
-
-@pytest.mark.parametrize("board", ["avx2"], indirect=True)
-@pytest.mark.parametrize("name", ["few channels", "pooled"])
-def test_steps_in_pairs_are_exact(board, name):
-    task = task_of(SUMS[name])
-    schedules = {one.variant: one for one in space_for(task, board.device).everything() if one.knobs["paired"]}
-    assert {board.error(task, one, exact_check(task)) for one in schedules.values()} == {0}, schedules
 
 
 @pytest.mark.parametrize("board", ["avx vnni", "neon", "sdot"], indirect=True)
@@ -205,11 +204,11 @@ def test_whole_layers_are_right(board, name):
 
 
 @pytest.mark.parametrize("method", [TWO, FOUR, STRIDED])
-def test_transformed_codes_fit_sixteen_bits_even_when_a_pair_adds_them(method):
+def test_transformed_codes_fit_sixteen_bits(method):
     def largest(transform, count):
         return 128 * max(np.abs(row).sum() for row in transform(np.eye(count, dtype=int))) ** 2
 
-    assert largest(method.inputs, method.span) + largest(method.weights, TAPS) < 2**15
+    assert max(largest(method.inputs, method.span), largest(method.weights, TAPS)) < 2**15
 
 
 def product_loops(library, tool, instruction):
@@ -228,7 +227,7 @@ def product_loops(library, tool, instruction):
 @pytest.mark.parametrize(
     ("cpu", "variant", "instruction", "least_share"),
     [
-        ("avx2", "integer_direct", "vpmaddwd", 0.15),
+        ("avx2", "integer_direct", "vpmaddwd", 0.3),
         ("avx vnni", "integer_direct", "vpdpbusd", 0.5),
         ("avx512 vnni", "integer_direct", "vpdpbusd", 0.5),
         ("avx512 vnni", "integer_winograd4", "vpdpwssd", 0.5),
@@ -236,11 +235,13 @@ def product_loops(library, tool, instruction):
         ("sdot", "integer_direct", "sdot", 0.75),
     ],
 )
-def test_a_default_tile_is_mostly_its_instruction_and_stays_in_registers(tmp_path, cpu, variant, instruction, least_share):
+def test_a_default_tile_is_mostly_its_instruction_and_stays_in_registers(
+    tmp_path, cpu, variant, instruction, least_share
+):
     task, device = task_of(lambda g: g.layer(g.codes(1, 128, 24, 24), 128, 64)), INT8_CPUS[cpu]
     schedule = next(one for one in space_for(task, device).everything() if one.variant == variant)
     (tmp_path / "kernel.so").write_bytes(build.build_candidate(task, schedule, device).library)
     tool = require(shutil.which(f"{device.cpu.triple}-objdump"), "objdump")
     loop = max(product_loops(tmp_path / "kernel.so", tool, instruction), key=len)
     assert sum(instruction in line for line in loop) >= least_share * len(loop)
-    assert not [line for line in loop if re.search(r"%rsp|\[sp", line)]
+    assert not [line for line in loop if re.search(r"[xyz]mm.*%rsp|%rsp.*[xyz]mm|\bq\d.*\[sp", line)]

@@ -21,6 +21,7 @@ from tunefarm.compiler.graph.definition import (
     definition_of,
 )
 from tunefarm.compiler.graph.sizes import reads_codes
+from tunefarm.compiler.variants.cpu.atoms import float_atom, product_atom, wide_atom
 from tunefarm.compiler.variants.cpu.batched.space import Batched
 from tunefarm.compiler.variants.cpu.chain.space import Chained
 from tunefarm.compiler.variants.cpu.direct.space import Direct
@@ -112,7 +113,7 @@ _SHARED = {"parallel": _SWITCH}
 _BLOCKED = {**_TILE, "block": _SIZE, "staged": _SWITCH, **_SHARED}
 _FINISH = {"finish_vectors": Knob(1, 8, neutral=1)}
 _DIRECT = {**_BLOCKED, "unroll": _SIZE, **_FINISH}
-_SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 16), "paired": _SWITCH, **_SHARED}
+_SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 8), **_SHARED}
 _INTEGER_DIRECT = {**_SHARES, "widen": _SWITCH}
 _WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
 _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
@@ -232,7 +233,10 @@ def traits_of(task: Task, schedule: Schedule, device: Device) -> Traits | None:
 
 
 def peak_multiple(variant: str, device: Device) -> float:
-    """How many times the GPU's float32 peak a variant's instruction reaches."""
+    """How many times the device's float32 peak a variant's instruction reaches."""
+    if not device.gpu and variant in VARIANTS and VARIANTS[variant].offered is _codes:
+        step = (wide_atom if "winograd" in variant else product_atom)(device.cpu)
+        return step.lanes * step.depth / float_atom(device.cpu).lanes
     atom = _ATOMS.get(variant, FLOATS)
     if atom.per_cycle and device.gpu:
         return atom.per_cycle / multiprocessor(device.gpu.arch).cores

@@ -30,8 +30,6 @@ class Atom:
     """Until the same sum can take its next step."""
     by_element: bool = False
     """The left factors may lie in any lane of a register, so that one load serves several steps."""
-    pairs: bool = False
-    """Its cores add faster than they multiply, so it may pay to take steps in pairs, as `pairing.py` says."""
 
     @property
     def bias(self) -> int:
@@ -79,7 +77,7 @@ def wide_atom(cpu: Cpu) -> Atom:
     if "+avx512bw" in cpu.mattr:
         return replace(_MADD, lanes=16, instruction="llvm.x86.avx512.pmaddw.d.512", spare=2)
     if {"+avx2", "+avx512f"}.intersection(cpu.mattr):
-        return replace(_MADD, lanes=8, instruction="llvm.x86.avx2.pmadd.wd", spare=2, pairs=True)
+        return replace(_MADD, lanes=8, instruction="llvm.x86.avx2.pmadd.wd", spare=2)
     return _MADD
 
 

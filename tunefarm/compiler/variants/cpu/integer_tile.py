@@ -78,9 +78,8 @@ def dot(atom: Atom, sums: Expr, left: Expr, right: Expr) -> Expr:
     """One step of the atom. Each side has `depth` adjacent factors for each of the sums."""
     result = vector_type(atom.accumulator, atom.lanes)
     if atom.instruction and atom.fused:
-        return tirx.call_llvm_pure_intrin(
-            result, atom.instruction, sums, *((right, left) if atom.by_element else (left, right))
-        )
+        factors = (right, left) if atom.by_element else (left, right)
+        return tirx.call_llvm_pure_intrin(result, atom.instruction, sums, *factors)
     if not atom.instruction:
         products = left.astype(result) * right.astype(result)
     elif atom.bytes == 1:
@@ -99,25 +98,15 @@ def each_share(nest: Nest, panels: int, shares: int, share: Expr) -> Iterator[Ex
 
 
 class IntegerTile:
-    """Each sum starts from the terms of its column and its row, where there are any."""
+    """`initial` has the value that each column's sums start from, if that is not zero."""
 
-    def __init__(
-        self,
-        nest: Nest,
-        atom: Atom,
-        rows: int,
-        columns: int,
-        column_terms: Run | None = None,
-        row_terms: Run | None = None,
-    ) -> None:
+    def __init__(self, nest: Nest, atom: Atom, rows: int, columns: int, initial: Run | None = None) -> None:
         self.nest, self.atom, self.rows, self.columns = nest, atom, rows, columns
         self._sums = nest.scratch("sums", rows * columns, dtype=atom.accumulator)
         zeros = tirx.Broadcast(tirx.const(0, atom.accumulator), atom.lanes)
         for row, column in self.vectors():
-            value = Wrapping(column_terms.vector(column, atom.lanes, atom.accumulator) if column_terms else zeros)
-            if row_terms:
-                value += Wrapping(tirx.Broadcast(row_terms.at(row), atom.lanes))
-            nest.put(self._sums, ramp(row * columns + column, atom.lanes), value.vector)
+            value = initial.vector(column, atom.lanes, atom.accumulator) if initial else zeros
+            nest.put(self._sums, ramp(row * columns + column, atom.lanes), value)
 
     def vectors(self) -> list[tuple[int, int]]:
         """Each register's row and first column."""
@@ -131,32 +120,16 @@ class IntegerTile:
         place = ramp(row * self.columns + column, self.atom.lanes)
         self.nest.put(self._sums, place, dot(self.atom, self._sums[place], left, right))
 
-    def add_product(self, left: Sequence[Run], right: Run, steps: int, unroll: int, pairs: int = 0) -> None:
-        """`left` has each row's factors. The right ones lie as [step][column][depth], and may be narrower.
-
-        The first steps are taken as so many `pairs`, for which the sums must have started from the terms.
-        """
-        if pairs:
-            with self.nest.loop(pairs) as step:
-                self._add_pair(left, right, step, step + pairs)
-        turns, rest = divmod(steps - 2 * pairs, unroll)
+    def add_product(self, left: Sequence[Run], right: Run, steps: int, unroll: int) -> None:
+        """`left` has each row's factors. The right ones lie as [step][column][depth], and may be narrower."""
+        turns, rest = divmod(steps, unroll)
         if turns:
             with self.nest.loop(turns) as turn:
-                self._add_steps(left, right, 2 * pairs + turn * unroll, unroll)
-        self._add_steps(left, right, steps - rest, rest)
-
-    def _weights(self, right: Run, step: Expr, column: int) -> Expr:
-        atom = self.atom
-        return right.vector((step * self.columns + column) * atom.depth, atom.lanes * atom.depth, atom.weights)
-
-    def _add_pair(self, left: Sequence[Run], right: Run, early: Expr, late: Expr) -> None:
-        for row, column in self.vectors():
-            one = self._repeated(left[row], early) + self._weights(right, late, column)
-            other = self._repeated(left[row], late) + self._weights(right, early, column)
-            self.add(row, column, one, other)
+                self._add_steps(left, right, turn * unroll, unroll)
+        self._add_steps(left, right, turns * unroll, rest)
 
     def _add_steps(self, left: Sequence[Run], right: Run, first: Expr, count: int) -> None:
-        atom = self.atom
+        atom, factors = self.atom, self.atom.lanes * self.atom.depth
         loaded = _REGISTER_BYTES // (atom.depth * atom.bytes) if atom.by_element else 1
         while count % loaded:
             loaded //= 2
@@ -164,9 +137,10 @@ class IntegerTile:
             element = step % loaded
             for row, column in self.vectors():
                 repeated = self._repeated(left[row], first + (step - element), loaded, element)
-                self.add(row, column, repeated, self._weights(right, first + step, column))
+                weights = right.vector(((first + step) * self.columns + column) * atom.depth, factors, atom.weights)
+                self.add(row, column, repeated, weights)
 
-    def _repeated(self, run: Run, step: Expr, loaded: int = 1, element: int = 0) -> Expr:
+    def _repeated(self, run: Run, step: Expr, loaded: int, element: int) -> Expr:
         """The factors of one of the `loaded` steps from `step` on, in every lane."""
         atom = self.atom
         word = f"int{8 * atom.bytes * atom.depth}"

@@ -28,9 +28,7 @@ _CHEAP_ROWS = 8
 _ROW_PENALTY = 0.05
 _MOST_ROWS = 12
 """Each row of a tile may need a general register for its address."""
-_PAIRED_CYCLES = 0.53
-"""For each of two steps that take one multiplication and three additions."""
-_WIDENING_CYCLES = 0.1
+_WIDENING_CYCLES = 0.15
 _FINISH_VECTORS = 4
 UNROLL = 4
 """The steps of a sum that are written out in one turn of its loop, where they divide it."""
@@ -75,15 +73,14 @@ class Machine:
         elapsed = cycles / (balance * cores) + parallel * launches * LAUNCH_CYCLES
         return Traits(elapsed, jobs=jobs, balance=balance, parallel=parallel)
 
-    def tiles(self, rows: int, columns: int, fold: int, paired: int = 0) -> Iterator[tuple[int, int]]:
+    def tiles(self, rows: int, columns: int, fold: int) -> Iterator[tuple[int, int]]:
         """The shapes that fit the registers and fill a fair part of them, for a product of this size."""
         lanes = self.atom.lanes
         narrow = max(lanes if self.atom.accumulator == "int32" else 4, 1 << (columns - 1).bit_length())
         widths = [narrow] if narrow < lanes else range(lanes, min(columns + lanes, 6 * lanes + 1), lanes)
         for width in widths:
             vectors = ceil_div(width, lanes)
-            free = self.unit.registers - (vectors + self.atom.spare) * (1 + paired)
-            fitting = free // (vectors + self.atom.by_element)
+            fitting = (self.unit.registers - vectors - self.atom.spare) // (vectors + self.atom.by_element)
             most = min(fitting, rows, _MOST_ROWS)
             most -= most % fold
             yield from ((height, width) for height in range(fold, most + 1, fold) if height * 3 >= most * 2 - 1)
@@ -105,27 +102,18 @@ class Machine:
             counts = {ceil_div(panels, ceil_div(panels, count)) for count in wanted}
             yield from ((block, shares, 1) for shares in sorted(counts - {1}))
 
-    def pairings(self, steps: int) -> tuple[int, ...]:
-        """The values of `paired`, for runs of so many whole steps."""
-        return (0, 1) if self.atom.pairs and steps > 1 else (0,)
-
-    def unrolls(self, steps: int, paired: int = 0) -> list[int]:
+    def unrolls(self, steps: int) -> list[int]:
         """For an integer sum of so many steps. Products that need registers would spill from a longer turn."""
-        return [1] if paired else sorted({min(steps, unroll) for unroll in (1, 2, UNROLL if self.atom.fused else 2)})
+        return sorted({1, math.gcd(steps, 2), min(steps, UNROLL) if self.atom.fused else 1})
 
-    def step_cycles(self, rows: int, columns: int, unroll: int, paired: int = 0, widens: bool = False) -> float:
+    def step_cycles(self, rows: int, columns: int, unroll: int, widens: bool = False) -> float:
         """The time of one step of an integer tile. If it `widens` its weights, that takes a vector pipe too."""
         atom, vectors = self.atom, columns // self.atom.lanes
         products = rows * vectors
         loads = vectors + rows / (unroll if atom.by_element else 1)
-        arithmetic = products * (_PAIRED_CYCLES if paired else atom.cycles) + widens * vectors * _WIDENING_CYCLES
-        cycles = max(arithmetic, loads / 2, atom.latency) + (loads + 3 / unroll / (1 + paired)) / _ISSUE_WIDTH / 8
+        arithmetic = products * atom.cycles + widens * vectors * _WIDENING_CYCLES
+        cycles = max(arithmetic, loads / 2, atom.latency) + (loads + 3 / unroll) / _ISSUE_WIDTH / 8
         return cycles * (1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS))
-
-    def row_term_cycles(self, runs: int, pairs: int) -> float:
-        """The time that a row's term takes, if each of its runs has so many pairs of steps."""
-        whole, rest = divmod(pairs, self.atom.lanes)
-        return runs * (whole + rest.bit_count()) + 4
 
     def product_cycles(self, rows: int, columns: int, depth: int, unroll: int) -> float:
         """The time that one register tile takes to add up sums of `depth` products."""
@@ -177,7 +165,7 @@ class OnCpu(Generic[Operator]):
     def finishing_cycles(self) -> float:
         """To take one integer sum through the steps, and to store it."""
         definition = self.definition
-        for_a_register = 4 + 9 * any(step.op in EXPONENTIAL for step in definition.steps)
+        for_a_register = 3 + 8 * any(step.op in EXPONENTIAL for step in definition.steps)
         return for_a_register / self.machine.unit.lanes + 0.3 * is_planar(definition, definition.outputs[0].name)
 
     def is_legal(self, knobs: Knobs) -> bool:

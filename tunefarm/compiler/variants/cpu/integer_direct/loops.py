@@ -1,6 +1,5 @@
 """Convolution of codes on a CPU. A job copies the input that its block reads, in the form that the atom takes."""
 
-from collections.abc import Iterator
 from functools import reduce
 
 from tvm import tirx
@@ -15,7 +14,6 @@ from tunefarm.compiler.variants.cpu.finish import write_sums
 from tunefarm.compiler.variants.cpu.integer_direct.panels import Panels
 from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
 from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run, as_factor, each_share
-from tunefarm.compiler.variants.cpu.pairing import row_term
 from tunefarm.compiler.variants.cpu.register_tile import panel_widths
 from tunefarm.compiler.variants.variant import Knobs
 
@@ -24,45 +22,18 @@ class IntegerLoops(TileLoops):
     def __init__(self, body: KernelBody, choices: IntegerDirect, knobs: Knobs) -> None:
         super().__init__(body, choices, knobs)
         self.choices, self.shares = choices, knobs.get("shares", 1)
-        self.pairs = choices.pairs(knobs)
-        self.weights = Panels(body, choices, self.columns, bool(knobs.get("widen")), self.pairs)
-        self._row_terms: Run | None = None
-        """By the number of a row in the whole image."""
+        self.weights = Panels(body, choices, self.columns, bool(knobs.get("widen")))
         self.jobs = self.conv.batch * self.blocks * self.shares
 
     def do_job(self, job: Expr, image: Image) -> None:
         batch, block, share = unravel(job, self.conv.batch, self.blocks, self.shares)
-        first, most = self._first_pixel(block * self.block), min(self.block * self.tile_pixels, self.pixels)
-        count = most if self.pixels % most == 0 else smaller(most, self.pixels - first)
-        image, top = (image, 0) if self.choices.reads_in_place else self._staged_block(batch, first, most, count)
-        self.prepare_pixels(image, top, batch, first, most, count)
+        image, top = (image, 0) if self.choices.reads_in_place else self._staged_block(batch, block)
         for panel in each_share(self.nest, self.conv.groups * self.panels, self.shares, share):
             self.prepare(panel, 1)
             self._block(image, top, batch, block, panel)
 
     def prepare(self, first_panel: Expr, count: int) -> None:
         self.weights.prepare(first_panel, count)
-
-    def prepare_pixels(self, image: Image, top: Expr, batch: Expr, first: Expr, most: int, count: Expr) -> None:
-        """Comes before the tiles of `count` pixels, in a loop that encloses them. Only pairs of steps need it."""
-        if not self.pairs:
-            return
-        nest, fold = self.nest, self.conv.fold
-        terms = nest.scratch("terms", most * fold, dtype=self.atom.accumulator, scope="global")
-        self._row_terms = Run(terms, nest.opaque(-first * fold))
-        with nest.loop((count + self.tile_pixels - 1) // self.tile_pixels) as tile:
-            pixel = smaller(tile * self.tile_pixels, count - self.tile_pixels)
-            start = self._starts(image, self._origin(image, top, batch, 0), first + pixel)
-            for row in range(self.rows):
-                runs = (Run(image.buffer, start(row) + tap) for _, tap in self._each_run(image))
-                nest.put(terms, pixel * fold + row, row_term(nest, self.atom, runs, self.pairs))
-
-    def _each_run(self, image: Image) -> Iterator[tuple[Expr, Expr]]:
-        """Opens loops over the runs of a sum. Gives a run's number, and its distance from the first in the image."""
-        window = self.window
-        across = window.kernel[1] // self.choices.run_taps
-        with self.nest.loop(window.kernel[0]) as ky, self.nest.loop(across) as kx:
-            yield ky * across + kx, (ky * window.dilation[0] * self.pitch + kx * window.dilation[1]) * image.pixel_step
 
     def _factor(self, buffer: Buffer, index: Expr) -> Expr:
         return as_factor(self.atom, buffer[index])
@@ -72,13 +43,15 @@ class IntegerLoops(TileLoops):
         size = pixels * self.conv.channels + self.atom.depth
         return self.nest.scratch("staged", size, dtype=self.atom.input, scope="global")
 
-    def _staged_block(self, batch: Expr, first: Expr, most: int, count: Expr) -> tuple[Image, Expr]:
-        """A copy of what so many pixels read, and the row of the padded image at which it starts."""
+    def _staged_block(self, batch: Expr, block: Expr) -> tuple[Image, Expr]:
+        """The copy, and the row of the padded image at which it starts."""
         nest, conv = self.nest, self.conv
+        count = min(self.block * self.tile_pixels, self.pixels)
+        first = self._first_pixel(block * self.block)
         if self.choices.pointwise:
-            return self._staged_run(batch, first, most, count), 0
-        top, last = self._top_row(first), first + count - 1
-        band = Image(self._room(band_rows(conv, most) * self.pitch), 0, conv.channels, 1)
+            return self._staged_run(batch, first, count, smaller(count, self.pixels - first)), 0
+        top, last = self._top_row(first), smaller(first + count, self.pixels) - 1
+        band = Image(self._room(band_rows(conv, count) * self.pitch), 0, conv.channels, 1)
         with nest.loop(self._top_row(last) - top + self.window.reach(0, self.shrink)) as row:
             self._copy_row(band, batch, row, top + row)
         return band, top
@@ -108,15 +81,15 @@ class IntegerLoops(TileLoops):
             write_sums(self.body, sums, (self.tile_pixels, width), corner)
 
     def _multiply(self, image: Image, origin: Expr, first: Expr, panel: Expr) -> IntegerTile:
-        choices, terms = self.choices, self._row_terms
-        assert terms or not self.pairs, "The pixels must be prepared first."
+        nest, window, choices = self.nest, self.window, self.choices
         start, weights = self._starts(image, origin, first), self.weights.weights(panel)
-        row_terms = terms and Run(terms.buffer, terms.start + first * self.conv.fold)
-        tile = IntegerTile(self.nest, self.atom, self.rows, self.columns, self.weights.column_terms(panel), row_terms)
-        for run, tap in self._each_run(image):
+        tile = IntegerTile(nest, self.atom, self.rows, self.columns, self.weights.initial_sums(panel))
+        across = window.kernel[1] // choices.run_taps
+        with nest.loop(window.kernel[0]) as ky, nest.loop(across) as kx:
+            tap = (ky * window.dilation[0] * self.pitch + kx * window.dilation[1]) * image.pixel_step
+            line = weights.start + (ky * across + kx) * (self.weights.size // choices.runs)
             rows = [Run(image.buffer, start(row) + tap) for row in range(self.rows)]
-            line = Run(weights.buffer, weights.start + run * (self.weights.size // choices.runs))
-            tile.add_product(rows, line, choices.run_steps, self.unroll, self.pairs)
+            tile.add_product(rows, Run(weights.buffer, line), choices.run_steps, self.unroll)
         return tile
 
 

@@ -1,7 +1,6 @@
 """The weights of a direct convolution of codes: how they are packed, and what a job makes of them before its tiles."""
 
 import math
-from collections.abc import Iterator
 from functools import reduce
 from operator import add
 
@@ -12,21 +11,19 @@ from tunefarm.compiler.loops.nest import Buffer, Expr
 from tunefarm.compiler.loops.vectors import picked, ramp
 from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
 from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run
-from tunefarm.compiler.variants.cpu.pairing import put_column_terms
 from tunefarm.target.limits import ceil_div
 
 
 class Panels:
     """A tile reads its panel as [run][step][column][depth]."""
 
-    def __init__(self, body: KernelBody, choices: IntegerDirect, columns: int, widen: bool, pairs: int) -> None:
+    def __init__(self, body: KernelBody, choices: IntegerDirect, columns: int, widen: bool) -> None:
         conv, atom = choices.operator, choices.machine.atom
         self.nest, self.choices, self.atom, self.columns, self.widen = body.nest, choices, atom, columns, widen
-        self.pairs = pairs
         self.size = choices.depth * columns
         self._first: Expr = 0
         self._copies: Buffer | None = None
-        self._terms: Buffer | None = None
+        self._initial: Buffer | None = None
         if choices.straddles:
             self._packed = body.pack_panels(conv, columns)
         else:
@@ -45,9 +42,9 @@ class Panels:
             return Run(self._packed, panel * self.size)
         return Run(self._copies, (panel - self._first) * self.size)
 
-    def column_terms(self, panel: Expr) -> Run | None:
-        """They take off what the atom's bias adds, or what pairs of steps do."""
-        return None if self._terms is None else Run(self._terms, (panel - self._first) * self.columns)
+    def initial_sums(self, panel: Expr) -> Run | None:
+        """They take off what the atom's bias adds."""
+        return None if self._initial is None else Run(self._initial, (panel - self._first) * self.columns)
 
     def prepare(self, first: Expr, count: int) -> None:
         """Makes so many panels ready, for as long as the loop that is open lasts."""
@@ -57,20 +54,10 @@ class Panels:
             self._copies = nest.scratch("panels", count * self.size, dtype=atom.weights, scope="global")
             with nest.loop(count) as step:
                 (self._interleave if self.choices.straddles else self._widen)(first + step)
-        if atom.bias or self.pairs:
-            self._terms = nest.scratch("terms", count * self.columns, dtype=atom.accumulator, scope="global")
+        if atom.bias:
+            self._initial = nest.scratch("initial", count * self.columns, dtype=atom.accumulator, scope="global")
             with nest.loop(count) as step:
-                (self._multiply_pairs if self.pairs else self._add_up)(first + step)
-
-    def _multiply_pairs(self, panel: Expr) -> None:
-        weights, terms = self.weights(panel), self.column_terms(panel)
-        assert terms is not None
-
-        def runs() -> Iterator[Run]:
-            with self.nest.loop(self.choices.runs) as run:
-                yield Run(weights.buffer, weights.start + run * (self.size // self.choices.runs))
-
-        put_column_terms(self.nest, self.atom, runs(), self.pairs, self.columns, terms)
+                self._add_up(first + step)
 
     def _widen(self, panel: Expr) -> None:
         packed, copy = Run(self._packed, panel * self.size), self.weights(panel)
@@ -97,8 +84,8 @@ class Panels:
 
     def _add_up(self, panel: Expr) -> None:
         """Steps take turns among several sums, since one alone would wait for the instruction's latency."""
-        nest, atom, weights, terms = self.nest, self.atom, self.weights(panel), self.column_terms(panel)
-        assert terms is not None
+        nest, atom, weights, initial = self.nest, self.atom, self.weights(panel), self.initial_sums(panel)
+        assert initial is not None
         steps, factors = self.choices.depth // atom.depth, atom.lanes * atom.depth
         ways = math.gcd(steps, atom.latency)
         width = ways * self.columns
@@ -109,4 +96,4 @@ class Panels:
                 tile.add(0, column, biases, weights.vector((turn * width + column) * atom.depth, factors, atom.weights))
         for column in range(0, self.columns, atom.lanes):
             parts = [tile.at(0, ramp(at, atom.lanes)) for at in range(column, width, self.columns)]
-            nest.put(terms.buffer, ramp(terms.start + column, atom.lanes), -reduce(add, parts))
+            nest.put(initial.buffer, ramp(initial.start + column, atom.lanes), -reduce(add, parts))

@@ -71,33 +71,17 @@ class IntegerDirect(Direct):
     def _widenings(self) -> tuple[int, ...]:
         return (0, 1) if self.machine.atom.bytes > INT8.bytes and not self.straddles else (0,)
 
-    @cached_property
-    def pairings(self) -> tuple[int, ...]:
-        return self.machine.pairings(self._whole_steps) if self.operator.groups == 1 else (0,)
-
-    @property
-    def _whole_steps(self) -> int:
-        """Of a run. A padded step may read any value, which a pair's 16 bits might not hold."""
-        return self.run_taps * self._channels // self.machine.atom.depth
-
-    def pairs(self, knobs: Knobs) -> int:
-        """Of steps, in each run."""
-        return knobs.get("paired", 0) * self._whole_steps // 2
-
     def is_legal(self, knobs: Knobs) -> bool:
         fits = knobs["rows"] % self.operator.fold == 0 and knobs["rows"] <= self._pixels
-        offered = knobs.get("widen", 0) in self._widenings and knobs.get("paired", 0) in self.pairings
-        return fits and offered and knobs["columns"] % self.machine.atom.lanes == 0
+        return fits and knobs["columns"] % self.machine.atom.lanes == 0 and knobs.get("widen", 0) in self._widenings
 
     def members(self) -> list[dict[str, int]]:
         conv, machine, found = self.operator, self.machine, []
-        for paired in self.pairings:
-            for rows, columns in machine.tiles(self._pixels, conv.filters // conv.groups, conv.fold, paired):
-                tile = {"rows": rows, "columns": columns, "paired": paired}
-                strips, _, panels = self.counts({**tile, "block": 1})
-                for block, shares, parallel in machine.divisions(conv.batch, strips, conv.groups * panels):
-                    fixed = {**tile, "block": block, "shares": shares, "parallel": parallel}
-                    found += combinations(fixed, widen=self._widenings, unroll=machine.unrolls(self.run_steps, paired))
+        for rows, columns in machine.tiles(self._pixels, conv.filters // conv.groups, conv.fold):
+            strips, _, panels = self.counts({"rows": rows, "columns": columns, "block": 1})
+            for block, shares, parallel in machine.divisions(conv.batch, strips, conv.groups * panels):
+                fixed = {"rows": rows, "columns": columns, "block": block, "shares": shares, "parallel": parallel}
+                found += combinations(fixed, widen=self._widenings, unroll=machine.unrolls(self.run_steps))
         return found
 
     def added_weights(self, knobs: Knobs) -> int:
@@ -111,20 +95,14 @@ class IntegerDirect(Direct):
     def tile_cycles(self, knobs: Knobs) -> float:
         machine, rows, columns = self.machine, knobs["rows"], knobs["columns"]
         widens = machine.atom.bytes > INT8.bytes and not self._copies_weights(knobs)
-        paired = knobs.get("paired", 0)
-        multiplying = self.runs * self.run_steps * machine.step_cycles(rows, columns, knobs["unroll"], paired, widens)
-        starting = paired * rows * columns / machine.atom.lanes / 3
-        return multiplying + starting + rows * columns * self.finishing_cycles / self.operator.fold + 2 * self.runs + 8
+        multiplying = self.runs * self.run_steps * machine.step_cycles(rows, columns, knobs["unroll"], widens)
+        return multiplying + rows * columns * self.finishing_cycles / self.operator.fold + 2 * self.runs + 8
 
-    def preparing_cycles(self, knobs: Knobs) -> float:
+    def _preparing_cycles(self, knobs: Knobs) -> float:
         """For one panel."""
         atom = self.machine.atom
-        passes = self._copies_weights(knobs) * (1 + 2 * self.straddles) + (bool(atom.bias) + knobs.get("paired", 0)) / 2
+        passes = self._copies_weights(knobs) * (1 + 2 * self.straddles) + bool(atom.bias)
         return passes * self.depth * knobs["columns"] / (atom.lanes * atom.depth)
-
-    def pixel_cycles(self, knobs: Knobs) -> float:
-        """To prepare one pixel."""
-        return knobs.get("paired", 0) * self.machine.row_term_cycles(self.runs, self.pairs(knobs))
 
     def _staged_values(self, block_rows: int) -> int:
         conv = self.operator
@@ -150,8 +128,7 @@ class IntegerDirect(Direct):
         if shares > 1:
             # Split by channel, the cores trade pixels with those that run the layers before and after.
             waiting += conv.batch * self._pixels * (conv.channels + conv.filters) / OUTER_BYTES_PER_CYCLE
-        multiplying = panels * (conv.batch * strips * self.tile_cycles(knobs) + blocks * self.preparing_cycles(knobs))
-        staging += shares * conv.batch * strips * rows * self.pixel_cycles(knobs)
+        multiplying = panels * (conv.batch * strips * self.tile_cycles(knobs) + blocks * self._preparing_cycles(knobs))
         cycles = multiplying + staging + waiting + jobs * JOB_CYCLES
         fullness = conv.batch * strips / (blocks * block) * panels / (shares * share)
         row_waste, column_waste = strips * rows / self._pixels, panels * columns / conv.filters

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import NamedTuple
 
 from tvm import tirx
 
@@ -15,19 +14,10 @@ from tunefarm.compiler.variants.cpu.finish import write_sums
 from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run, Wrapping, each_share
 from tunefarm.compiler.variants.cpu.integer_winograd.methods import TAPS
 from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd
-from tunefarm.compiler.variants.cpu.pairing import put_column_terms, row_term
 from tunefarm.compiler.variants.cpu.register_tile import panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
 
 _LINE_BYTES = 64
-
-
-class _Matrices(NamedTuple):
-    """Transformed inputs or weights, a matrix for each point."""
-
-    factors: Buffer
-    terms: Buffer | None = None
-    """Of each row or column, where steps are taken in pairs."""
 
 
 class _Loops:
@@ -40,7 +30,6 @@ class _Loops:
         self.rows, self.columns, self.depth = knobs["rows"], knobs["columns"], knobs["depth"]
         self.strips, self.blocks, self.panels = choices.counts(knobs)
         self.passes, self.block_tiles = conv.channels // self.depth, knobs["block"] * self.rows
-        self.pairs = choices.pairs(knobs)
         self.matrix_size = self.depth * self.columns
         # A spare line keeps the points out of one another's cache sets.
         self.matrix_step = self.matrix_size + _LINE_BYTES // atom.bytes
@@ -56,23 +45,24 @@ class _Loops:
         )
 
     def emit(self) -> None:
-        nest, shares, most = self.nest, self.knobs["shares"], self.block_tiles
+        nest, shares = self.nest, self.knobs["shares"]
         weights = self._all_weights() if self.knobs["staged"] else None
         with nest.loop(self.blocks * shares, sharing(self.knobs)) as job:
             block, share = unravel(job, self.blocks, shares)
-            first = block * most
-            count = smaller(most, self.tiles - first) if self.tiles % most else most
-            inputs = self._all_inputs(first, count)
-            own = self._room_for_weights(self.method.points) if weights is None else weights
-            products = self._room("products", most * self.product_step, self.atom.accumulator)
-            # With one pass, a tile is written as soon as it is transformed.
-            total_step = self.method.size**2 * self.columns
-            totals = self._room("totals", total_step * (most if self.passes > 1 else 1), self.atom.accumulator)
+            first = block * self.block_tiles
+            count = smaller(self.block_tiles, self.tiles - first) if self.tiles % self.block_tiles else self.block_tiles
+            inputs = self._room("inputs", self.passes * self.points * self.input_step, self.atom.input)
+            products = self._room("products", self.block_tiles * self.product_step, self.atom.accumulator)
+            kept = self.block_tiles if self.passes > 1 else 1
+            totals = self._room("totals", kept * self.method.size**2 * self.columns, self.atom.accumulator)
+            row = self._room("row", self.method.points * self.matrix_step, self.atom.weights)
+            with nest.loop(count) as slot:
+                self._transform_input(first + slot, Run(inputs, slot * self.depth))
             for panel in each_share(nest, self.panels, shares, share):
                 with nest.loop(self.passes) as turn:
-                    self._multiply(inputs, own, products, panel, turn, count)
+                    self._multiply(inputs, weights, row, products, panel * self.passes + turn, turn, count)
                     with nest.loop(count) as slot:
-                        sums = Run(totals, slot * total_step * (self.passes > 1))
+                        sums = Run(totals, slot * (kept > 1) * self.method.size**2 * self.columns)
                         self._transform_output(Run(products, slot * self.product_step), sums, turn > 0)
                         with nest.when(turn == self.passes - 1):
                             self._write(first + slot, panel, sums)
@@ -118,19 +108,6 @@ class _Loops:
             codes = tirx.if_then_else(exists, codes, outside)
         return Wrapping(self.nest.let(converted(codes, self.atom.input)))
 
-    def _all_inputs(self, first: Expr, count: Expr) -> _Matrices:
-        nest, matrices, most = self.nest, self.passes * self.points, self.block_tiles
-        inputs = self._room("inputs", matrices * self.input_step, self.atom.input)
-        with nest.loop(count) as slot:
-            self._transform_input(first + slot, Run(inputs, slot * self.depth))
-        if not self.pairs:
-            return _Matrices(inputs)
-        terms = self._room("terms", matrices * most, self.atom.accumulator)
-        with nest.loop(matrices) as matrix, nest.loop(count) as slot:
-            run = Run(inputs, matrix * self.input_step + slot * self.depth)
-            nest.put(terms, matrix * most + slot, row_term(nest, self.atom, [run], self.pairs))
-        return _Matrices(inputs, terms)
-
     def _transform_input(self, tile: Expr, inputs: Run) -> None:
         nest, method, span, corner = self.nest, self.method, self.method.span, self._corner(tile)
         for turn, channel, lanes in self._channel_vectors():
@@ -143,20 +120,15 @@ class _Loops:
                 start = inputs.start + (turn * self.points + i * method.points) * self.input_step + channel
                 self._store(Run(inputs.buffer, start), self.input_step, method.inputs(row), lanes)
 
-    def _room_for_weights(self, matrices: int) -> _Matrices:
-        terms = self._room("terms", matrices * self.columns, self.atom.accumulator) if self.pairs else None
-        return _Matrices(self._room("weights", matrices * self.matrix_step, self.atom.weights), terms)
-
-    def _all_weights(self) -> _Matrices:
-        """As [panel][pass][point]."""
+    def _all_weights(self) -> Buffer:
+        """As [panel][pass][point][matrix]."""
         parts, points = self.panels * self.passes, self.method.points
-        weights = self._room_for_weights(parts * self.points)
+        weights = self._room("weights", parts * self.points * self.matrix_step, self.atom.weights)
         with self.nest.loop(parts * points, sharing(self.knobs)) as job:
-            part, i = unravel(job, parts, points)
-            self._transform_weights(part, i, weights, job * points)
+            self._transform_weights(*unravel(job, parts, points), Run(weights, job * points * self.matrix_step))
         return weights
 
-    def _transform_weights(self, part: Expr, i: Expr, weights: _Matrices, first: Expr) -> None:
+    def _transform_weights(self, part: Expr, i: Expr, matrices: Run) -> None:
         """Of a pass of a panel, for one row of the points. So few stay in the first-level cache until they are used."""
         nest, method, atom = self.nest, self.method, self.atom
         step_size, lanes = self.columns * atom.depth, atom.lanes * atom.depth
@@ -165,37 +137,32 @@ class _Loops:
                 start = (part * self.matrix_size + step * step_size) * TAPS**2 + at * lanes
                 taps = self._loaded(Run(self.packed, start), step_size, TAPS**2, lanes, atom.weights)
                 row = [method.weights(taps[kx::TAPS])[own] for kx in range(TAPS)]
-                place = Run(weights.factors, first * self.matrix_step + step * step_size + at * lanes)
+                place = Run(matrices.buffer, matrices.start + step * step_size + at * lanes)
                 self._store(place, self.matrix_step, method.weights(row), lanes)
-        if self.pairs:
-            with nest.loop(method.points) as j:
-                run, terms = Run(weights.factors, (first + j) * self.matrix_step), (first + j) * self.columns
-                put_column_terms(nest, atom, [run], self.pairs, self.columns, Run(weights.terms, terms))
 
     def _multiply(
-        self, inputs: _Matrices, weights: _Matrices, products: Buffer, panel: Expr, turn: Expr, count: Expr
+        self, inputs: Buffer, weights: Buffer | None, row: Buffer, products: Buffer, part: Expr, turn: Expr, count: Expr
     ) -> None:
-        nest, points, lanes = self.nest, self.method.points, self.atom.lanes
-        part = panel * self.passes + turn
+        nest, points = self.nest, self.method.points
         with nest.loop(points) as i:
-            first = (part * points + i) * points if self.knobs["staged"] else 0
-            if not self.knobs["staged"]:
-                self._transform_weights(part, i, weights, first)
+            if weights is None:
+                matrices = Run(row, 0)
+                self._transform_weights(part, i, matrices)
+            else:
+                matrices = Run(weights, (part * points + i) * points * self.matrix_step)
             with nest.loop(points) as j, nest.loop((count + self.rows - 1) // self.rows) as strip:
                 point, top = i * points + j, strip * self.rows
-                tile = self._tile(inputs, turn * self.points + point, top, weights, first + j)
-                for row, column in tile.vectors():
-                    place = (top + row) * self.product_step + point * self.columns + column
-                    nest.put(products, ramp(place, lanes), tile.at(row, ramp(column, lanes)))
-
-    def _tile(self, inputs: _Matrices, left: Expr, top: Expr, weights: _Matrices, right: Expr) -> IntegerTile:
-        """The product of some rows of the matrix `left` and the matrix `right`."""
-        terms = [Run(weights.terms, right * self.columns), Run(inputs.terms, left * self.block_tiles + top)]
-        tile = IntegerTile(self.nest, self.atom, self.rows, self.columns, *(terms if self.pairs else ()))
-        rows = [Run(inputs.factors, left * self.input_step + (top + row) * self.depth) for row in range(self.rows)]
-        steps = self.depth // self.atom.depth
-        tile.add_product(rows, Run(weights.factors, right * self.matrix_step), steps, self.knobs["unroll"], self.pairs)
-        return tile
+                start = (turn * self.points + point) * self.input_step + top * self.depth
+                tile = IntegerTile(nest, self.atom, self.rows, self.columns)
+                tile.add_product(
+                    [Run(inputs, start + each * self.depth) for each in range(self.rows)],
+                    Run(matrices.buffer, matrices.start + j * self.matrix_step),
+                    self.depth // self.atom.depth,
+                    self.knobs["unroll"],
+                )
+                for each, column in tile.vectors():
+                    place = (top + each) * self.product_step + point * self.columns + column
+                    nest.put(products, ramp(place, self.atom.lanes), tile.at(each, ramp(column, self.atom.lanes)))
 
     def _transform_output(self, products: Run, sums: Run, adds: Expr) -> None:
         """Gives the true sums of one pass as [row][column][filter], or `adds` them to what is there."""

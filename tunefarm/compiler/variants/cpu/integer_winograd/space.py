@@ -1,9 +1,9 @@
 """The knobs of a Winograd convolution of codes on a CPU, and an estimate of what each choice costs."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 from tunefarm.compiler.graph.definition import Conv, Operator
 from tunefarm.compiler.graph.sizes import is_planar, winograd_grid
@@ -48,31 +48,20 @@ class IntegerWinograd(OnCpu[Conv]):
         whole = self.operator.channels % depth == 0 and depth % self.machine.atom.depth == 0
         return whole and depth <= self.method.most_channels
 
-    def pairs(self, knobs: Knobs) -> int:
-        """Of steps, in each pass."""
-        return knobs["paired"] * knobs["depth"] // self.machine.atom.depth // 2
-
-    def _pairings(self, depth: int) -> tuple[int, ...]:
-        return self.machine.pairings(depth // self.machine.atom.depth)
-
     def is_legal(self, knobs: Knobs) -> bool:
-        offered = self._divides(knobs["depth"]) and knobs["paired"] in self._pairings(knobs["depth"])
-        return offered and knobs["columns"] % self.machine.atom.lanes == 0
+        return self._divides(knobs["depth"]) and knobs["columns"] % self.machine.atom.lanes == 0
 
     def members(self) -> list[dict[str, int]]:
-        longest, *others = filter(self._divides, range(self.operator.channels, 0, -1))
+        conv, machine, found = self.operator, self.machine, []
+        longest, *others = filter(self._divides, range(conv.channels, 0, -1))
         depths = [longest, *(depth for depth in others[:2] if depth >= _SHORTEST_PASS)]
-        return [knobs for depth in depths for paired in self._pairings(depth) for knobs in self._members(depth, paired)]
-
-    def _members(self, depth: int, paired: int) -> Iterator[dict[str, int]]:
-        machine = self.machine
-        unrolls = machine.unrolls(depth // machine.atom.depth, paired)
-        for rows, columns in machine.tiles(self.tiles, self.operator.filters, 1, paired):
-            tile = {"rows": rows, "columns": columns, "depth": depth, "paired": paired}
-            strips, _, panels = self.counts({**tile, "block": 1})
-            for block, shares, parallel in machine.divisions(1, strips, panels):
-                fixed = {**tile, "block": block, "shares": shares, "parallel": parallel}
-                yield from combinations(fixed, unroll=unrolls, staged=(0, 1) if block < strips else (0,))
+        for rows, columns in machine.tiles(self.tiles, conv.filters, 1):
+            strips, _, panels = self.counts({"rows": rows, "columns": columns, "block": 1})
+            for (block, shares, parallel), depth in product(machine.divisions(1, strips, panels), depths):
+                fixed = {"rows": rows, "columns": columns, "block": block, "shares": shares, "parallel": parallel}
+                unrolls = machine.unrolls(depth // machine.atom.depth)
+                found += combinations(fixed, depth=[depth], unroll=unrolls, staged=(0, 1) if block < strips else (0,))
+        return found
 
     def _input_cycles(self) -> float:
         """For one tile. A core stores a vector a cycle, which sets the pace of both of a transform's passes."""
@@ -90,21 +79,20 @@ class IntegerWinograd(OnCpu[Conv]):
     def estimate(self, knobs: Knobs) -> Traits:
         conv, machine, atom, points = self.operator, self.machine, self.machine.atom, self.method.points**2
         rows, columns, block, shares = knobs["rows"], knobs["columns"], knobs["block"], knobs["shares"]
-        depth, staged, paired = knobs["depth"], knobs["staged"], knobs["paired"]
+        depth, staged = knobs["depth"], knobs["staged"]
         strips, blocks, panels = self.counts(knobs)
         jobs, share, passes = blocks * shares, ceil_div(panels, shares), conv.channels // depth
-        tile_cycles = depth // atom.depth * machine.step_cycles(rows, columns, knobs["unroll"], paired)
-        tile_cycles += rows * columns / atom.lanes * (1 / 2 + paired / 3) + 4
-        row_terms = paired * passes * points * machine.row_term_cycles(1, self.pairs(knobs))
+        tile_cycles = depth // atom.depth * machine.step_cycles(rows, columns, knobs["unroll"])
+        tile_cycles += rows * columns / atom.lanes / 2 + 4
         weight_bytes = points * conv.channels * panels * columns * atom.bytes
         packed_bytes = conv.depth * panels * columns
         row_bytes = self.method.points * depth * columns * atom.bytes
         input_bytes = block * rows * points * conv.channels * atom.bytes
         product_bytes = block * rows * points * columns * _SUM_BYTES
         transforming = (
-            shares * self.tiles * (self._input_cycles() + row_terms)
+            shares * self.tiles * self._input_cycles()
             + panels * self.tiles * self._output_cycles(columns, passes)
-            + (1 if staged else blocks) * weight_bytes / (4 * atom.lanes) * (1.5 + paired / 2)
+            + (1 if staged else blocks) * weight_bytes / (4 * atom.lanes) * 1.5
         )
         held_bytes = input_bytes + product_bytes + (weight_bytes if staged else packed_bytes) / shares
         waiting = (
