@@ -67,18 +67,20 @@ static void emulate_vnni(int number, siginfo_t *info, void *context) {
     mcontext_t *saved = &((ucontext_t *)context)->uc_mcontext;
     uint8_t *state = (uint8_t *)saved->fpregs;
     const uint8_t *code = (const uint8_t *)saved->gregs[REG_RIP], *next = code + 4;
-    int is_256_66_0f38 = code[0] == 0xC4 && (code[1] & 0x1F) == 2 && (code[2] & 0x87) == 5;
-    if (!is_256_66_0f38 || (code[3] != VPDPBUSD && code[3] != VPDPWSSD)) abort();
+    int is_vex_66_0f38 = code[0] == 0xC4 && (code[1] & 0x1F) == 2 && (code[2] & 0x83) == 1;
+    if (!is_vex_66_0f38 || (code[3] != VPDPBUSD && code[3] != VPDPWSSD)) abort();
     int target = (~code[1] >> 4 & 8) | (code[4] >> 3 & 7), high_base = ~code[1] >> 2 & 8;
-    ymm result = saved_register(state, target), left = saved_register(state, ~code[2] >> 3 & 15), right;
+    ymm result = saved_register(state, target), left = saved_register(state, ~code[2] >> 3 & 15), right = {0};
+    size_t bytes = code[2] & 4 ? 2 * HALF : HALF;
     if (code[4] >> 6 == 3)
         right = saved_register(state, high_base | (*next++ & 7));
     else
-        memcpy(&right, address(saved->gregs, &next, ~code[1] >> 3 & 8, high_base), sizeof right);
+        memcpy(&right, address(saved->gregs, &next, ~code[1] >> 3 & 8, high_base), bytes);
     if (code[3] == VPDPBUSD)
         for (int i = 0; i < 32; i++) result.sums[i / 4] += (uint32_t)(left.unsigned_bytes[i] * right.bytes[i]);
     else
         for (int i = 0; i < 16; i++) result.sums[i / 2] += (uint32_t)(left.words[i] * right.words[i]);
+    memset(result.bytes + bytes, 0, sizeof result - bytes);
     save_register(state, target, result);
     saved->gregs[REG_RIP] = (greg_t)next;
 }

@@ -1,7 +1,6 @@
 """A CPU's register tile multiplies matrices as its atom describes."""
 
 import numpy as np
-import pytest
 import tvm
 
 from tunefarm.compiler.loops.kernel import Kernel
@@ -12,8 +11,8 @@ from tunefarm.compiler.variants.cpu.register_tile import RegisterTile
 ROWS, COLUMNS, DEPTH = 3, 6, 24
 
 
-@pytest.mark.parametrize("atom", [Atom(4, 1, "float32", "float32"), Atom(4, 4, "int16", "int32")])
-def test_a_tile_takes_its_steps_and_types_from_its_atom(atom):
+def test_a_tile_whose_last_vector_is_narrower_gives_the_product():
+    atom = Atom(4, 1, "float32", "float32")
     nest = Nest()
     left = declare("left", [ROWS, DEPTH], atom.input)
     right = declare("right", [DEPTH, COLUMNS], atom.input)
@@ -24,7 +23,7 @@ def test_a_tile_takes_its_steps_and_types_from_its_atom(atom):
         nest.store(result, cell, tile.at(*cell))
     module = tvm.tirx.build(Kernel(nest.function([left, right, result]), {}, nest.apply).scheduled().mod, "llvm")
 
-    # Their products overflow 16 bits, and their sums are exact in float32.
+    # Their sums are exact in float32.
     random = np.random.default_rng(0)
     factors = [random.integers(-500, 500, shape) for shape in ((ROWS, DEPTH), (DEPTH, COLUMNS))]
     sums = tvm.runtime.tensor(np.ones((ROWS, COLUMNS), atom.accumulator))

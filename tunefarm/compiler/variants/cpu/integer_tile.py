@@ -19,6 +19,7 @@ from tunefarm.compiler.loops.vectors import (
     vector_type,
 )
 from tunefarm.compiler.variants.cpu.atoms import Atom
+from tunefarm.compiler.variants.cpu.register_tile import shifted
 from tunefarm.target.limits import ceil_div
 
 _REGISTER_BYTES = 16
@@ -32,10 +33,7 @@ class Run(NamedTuple):
     start: Expr
 
     def at(self, offset: Expr) -> Expr:
-        """`offset` may be a ramp. The index then stays one, or TVM would misjudge which values are used."""
-        if isinstance(offset, tirx.Ramp):
-            return self.buffer[tirx.Ramp(self.start + offset.base, offset.stride, offset.lanes)]
-        return self.buffer[self.start + offset]
+        return self.buffer[shifted(self.start, offset)]
 
     def vector(self, offset: Expr, count: int, dtype: str) -> Expr:
         return converted(self.buffer[ramp(self.start + offset, count)], dtype)

@@ -113,6 +113,8 @@ class Machine:
         loads = vectors + rows / (unroll if atom.by_element else 1)
         arithmetic = products * atom.cycles + widens * vectors * _WIDENING_CYCLES
         cycles = max(arithmetic, loads / 2, atom.latency) + (loads + 3 / unroll) / _ISSUE_WIDTH / 8
+        if unroll > 1 and not atom.fused and products + vectors + atom.spare >= self.unit.registers - 1:
+            cycles += 1 / unroll  # LLVM adds two steps' products first, and spills a sum to do so.
         return cycles * (1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS))
 
     def product_cycles(self, rows: int, columns: int, depth: int, unroll: int) -> float:
@@ -122,7 +124,7 @@ class Machine:
         cycles = max(products / 2, loads / 2, FMA_LATENCY) + (loads + 3 / unroll) / _ISSUE_WIDTH / 4
         # The more rows a tile reads, the likelier the compiler is to run out of registers for their addresses.
         cycles *= 1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS)
-        return ceil_div(depth, self.atom.depth) * cycles
+        return depth * cycles
 
     def tile_traits(self, rows: int, columns: int) -> dict[str, float]:
         vectors = ceil_div(columns, self.atom.lanes)

@@ -1,8 +1,6 @@
-"""A tile of a matrix product, held in a CPU's vector registers."""
+"""A tile of a product of float matrices, held in a CPU's vector registers."""
 
 from collections.abc import Callable, Iterator
-from functools import reduce
-from operator import add
 
 from tvm import tirx
 
@@ -17,6 +15,13 @@ Element = Callable[[Expr, Expr], Expr]
 def sharing(knobs: Knobs) -> str:
     """How a loop over jobs runs."""
     return "parallel" if knobs["parallel"] else "serial"
+
+
+def shifted(start: Expr, offset: Expr) -> Expr:
+    """Their sum. A ramp stays one, since TVM would misjudge which of a buffer's values any other vector reaches."""
+    if isinstance(offset, tirx.Ramp):
+        return tirx.Ramp(start + offset.base, offset.stride, offset.lanes)
+    return start + offset
 
 
 def each_cell(nest: Nest, rows: int, columns: int, lanes: int, how: str, down: bool) -> Iterator[tuple[Expr, Expr]]:
@@ -41,21 +46,18 @@ class RegisterTile:
         return each_cell(self.nest, self.rows, self.columns, self.atom.lanes, "unroll", down=False)
 
     def at(self, row: Expr, column: Expr) -> Expr:
-        return self._sums[row * self.columns + column]
+        return self._sums[shifted(row * self.columns, column)]
 
     def add_product(self, left: Element, right: Element, depth: int, unroll: int = 1) -> None:
-        """Adds the product of two matrices, the left of `depth` columns, in turns of `unroll` steps of the atom."""
-        nest, atom = self.nest, self.atom
-        turns, rest = divmod(depth, unroll * atom.depth)
+        """Adds the product of two matrices, the left of `depth` columns, in turns of `unroll` steps."""
+        nest = self.nest
+        turns, rest = divmod(depth, unroll)
         assert not rest, "A product's depth must be a whole number of turns."
         with nest.loop(turns) as turn, nest.unrolled(unroll) as step:
-            terms = [(turn * unroll + step) * atom.depth + term for term in range(atom.depth)]
+            term = turn * unroll + step
             for row, column in self.cells():
-                products = (
-                    left(row, term).astype(atom.accumulator) * right(term, column).astype(atom.accumulator)
-                    for term in terms
-                )
-                nest.store(self._sums, row * self.columns + column, self.at(row, column) + reduce(add, products))
+                product = left(row, term) * right(term, column)
+                nest.store(self._sums, row * self.columns + column, self.at(row, column) + product)
 
 
 def panel_widths(nest: Nest, panel: Expr, width: int, total: int) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 from tvm import tirx
 
@@ -11,8 +11,11 @@ from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, load, spread
 from tunefarm.compiler.variants.cpu.direct.space import Direct
+from tunefarm.compiler.variants.cpu.finish import write_sums
+from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.core.precision import INT8
 
 
 class TileLoops(ABC):
@@ -54,6 +57,11 @@ class TileLoops(ABC):
 
     def _first_pixel(self, tile: Expr) -> Expr:
         return moved_back(tile, self.tile_pixels, self.pixels)
+
+    def _greatest(self, tile: RegisterTile | IntegerTile, pixel: Expr, column: Expr) -> Expr:
+        """Of the sums that make one stored value."""
+        fold = self.conv.fold
+        return reduce(tirx.max, [tile.at(pixel * fold + corner, column) for corner in range(fold)])
 
     def _top_row(self, pixel: Expr) -> Expr:
         """The first of the padded image that a stored pixel reads."""
@@ -176,14 +184,16 @@ class DirectLoops(TileLoops):
         how, planar = self.body.finishing, self.body.output.channel_step > 1
         tile = self._multiply(image, self._origin(image, top, batch, group), first, panel)
         for width in panel_widths(nest, part, self.columns, self.filters):
+            corner = batch, first, group * self.filters + part * self.columns
+            if self.body.definition.outputs[0].format == INT8:
+                write_sums(self.body, partial(self._greatest, tile), (self.tile_pixels, width), corner)
+                continue
             if self.finish_vectors > 1:
-                corner = batch, first, group * self.filters + part * self.columns
                 self.body.write_tile(tile.at, (self.rows, width), corner, self.finish_vectors)
                 continue
             for pixel, column in each_cell(nest, self.tile_pixels, width, self.atom.lanes, how, planar):
-                sums = [tile.at(pixel * conv.fold + corner, column) for corner in range(conv.fold)]
                 channel = group * self.filters + part * self.columns + column
-                self.body.write(reduce(tirx.max, sums), batch, first + pixel, channel)
+                self.body.write(self._greatest(tile, pixel, column), batch, first + pixel, channel)
 
     def _multiply(self, image: Image, origin: Expr, first: Expr, panel: Expr) -> RegisterTile:
         nest, conv, window = self.nest, self.conv, self.window

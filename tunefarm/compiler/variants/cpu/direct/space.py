@@ -8,6 +8,7 @@ from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES, band_rows, is_planar
 from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, UNROLL, OnCpu, TileCounts
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
+from tunefarm.core.precision import INT8
 from tunefarm.target.limits import ceil_div
 
 
@@ -30,12 +31,14 @@ class Direct(OnCpu[Conv]):
 
     def is_legal(self, knobs: Knobs) -> bool:
         conv, rows = self.operator, knobs["rows"]
-        whole_turns = conv.channels // conv.groups % (knobs["unroll"] * self.machine.atom.depth) == 0
+        whole_turns = conv.channels // conv.groups % knobs["unroll"] == 0
         return rows % conv.fold == 0 and rows <= self._pixels and whole_turns
 
     def members(self) -> list[dict[str, int]]:
         conv, machine, found = self.operator, self.machine, []
         channels = conv.channels // conv.groups
+        # Codes are always finished several registers at a time.
+        finishings = (1,) if self.definition.outputs[0].format == INT8 else self.finishings
         unrolls = [channels] if channels <= UNROLL else sorted({1, math.gcd(channels, UNROLL)})
         for rows, columns in machine.tiles(self._pixels, conv.filters // conv.groups, conv.fold):
             strips = ceil_div(self._pixels, rows)
@@ -45,7 +48,7 @@ class Direct(OnCpu[Conv]):
                 jobs = conv.batch * counts.blocks * (conv.groups * counts.panels if staged else 1)
                 if staged or jobs > 1:
                     found += combinations(
-                        fixed, unroll=unrolls, parallel=machine.sharings(jobs), finish_vectors=self.finishings
+                        fixed, unroll=unrolls, parallel=machine.sharings(jobs), finish_vectors=finishings
                     )
         return found
 

@@ -1,8 +1,6 @@
 """Convolution of codes on a CPU. A job copies the input that its block reads, in the form that the atom takes."""
 
-from functools import reduce
-
-from tvm import tirx
+from functools import partial
 
 from tunefarm.compiler.graph.sizes import band_rows
 from tunefarm.compiler.loops.kernel import Kernel
@@ -69,16 +67,11 @@ class IntegerLoops(TileLoops):
         return Image(room, 0, channels, 1, nest.opaque(-first * channels))
 
     def tile(self, image: Image, top: Expr, batch: Expr, first: Expr, panel: Expr) -> None:
-        fold = self.conv.fold
         group, part = unravel(panel, self.conv.groups, self.panels)
         tile = self._multiply(image, self._origin(image, top, batch, group), first, panel)
-
-        def sums(pixel: Expr, column: Expr) -> Expr:
-            return reduce(tirx.max, [tile.at(pixel * fold + corner, column) for corner in range(fold)])
-
         for width in panel_widths(self.nest, part, self.columns, self.filters):
             corner = batch, first, group * self.filters + part * self.columns
-            write_sums(self.body, sums, (self.tile_pixels, width), corner)
+            write_sums(self.body, partial(self._greatest, tile), (self.tile_pixels, width), corner)
 
     def _multiply(self, image: Image, origin: Expr, first: Expr, panel: Expr) -> IntegerTile:
         nest, window, choices = self.nest, self.window, self.choices
