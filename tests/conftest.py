@@ -1,11 +1,13 @@
 """Fixtures that every part of the suite shares."""
 
+import gc
 import os
 import runpy
 import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: min(places.get(folder, len(places)) for folder in item.path.parents))
 
 
+def pytest_collection_finish():
+    """Otherwise every full collection of garbage goes through all that the tests have imported."""
+    gc.freeze()
+
+
 def require(found, what):
     """Skips without a tool that `.ci/run` installs; in CI that is a failure."""
     if not found:
@@ -41,6 +48,25 @@ def _own_settings(tmp_path_factory):
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         for name in ("TUNEFARM_RESULTS", "TUNEFARM_CONFIG", "TUNEFARM_TOKEN", "TVM_TRACKER_HOST", "TVM_TRACKER_PORT"):
             patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_builders():
+    from tests.rig.forked_builders import ForkServer
+
+    with closing(ForkServer()) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunefarm.farm.builders.local.Child", server.builder)
+        yield
+
+
+@pytest.fixture(scope="module")
+def quick_polls():
+    """For jobs in this process, each of which would otherwise wait out a poll as it starts and as it ends."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunefarm.farm.tuning.pipeline._TICK_S", 0.02)
+        patch.setattr("tunefarm.farm.fleet.lease._STOP_CHECK_S", 0.02)
+        patch.setattr("tunefarm.boards.tvm_rpc.tracker._STOP_CHECK_S", 0.02)
         yield
 
 

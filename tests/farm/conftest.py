@@ -66,7 +66,7 @@ class Lab:
 
 
 @pytest.fixture(scope="module")
-def tracker_address(tmp_path_factory):
+def tracker_address(tmp_path_factory, quick_polls):
     with Rig(tmp_path_factory.mktemp("rig")) as rig:
         yield rig.tracker().address
 

@@ -5,7 +5,7 @@ A job's full samples are most of a small job's time.
 
 from tunefarm.cli.main import main
 from tunefarm.core.pairs import FEWEST_SAMPLES
-from tunefarm.farm.tuning import timing
+from tunefarm.farm.tuning import loop, timing
 
 FEW = {"MOST_SAMPLES": FEWEST_SAMPLES, "MOST_ROUNDS": 1, "_SHORTEST_SAMPLE_MS": 10, "_LONGEST_SAMPLE_MS": 10}
 
@@ -18,4 +18,6 @@ def take_few(set_attribute):
 
 if __name__ == "__main__":
     take_few(setattr)
+    # A second builder takes longer to start than it saves on a few trials.
+    loop.default_builders = lambda: 1
     main()

@@ -27,10 +27,13 @@ def free_port():
 def eventually(condition, what, timeout_s=60):
     """The first true value of `condition()`. `what` may be a function, for details that are known only afterwards."""
     deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
+    while True:
+        before_s = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"waited {timeout_s} s for {what() if callable(what) else what}"
-        time.sleep(0.05)
-    return value
+        # A costly look is taken less often, or it would take the core from what it waits for.
+        time.sleep(min(0.25, max(0.02, 10 * (time.thread_time() - before_s))))
 
 
 def alive(processes):

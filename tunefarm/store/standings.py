@@ -7,6 +7,7 @@ ranks after all that are not. `retimings` has the trials that have been timed ag
 
 import time
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, case, exists, func, insert, select, update
@@ -26,9 +27,15 @@ def standing_of(row: Row[*tuple[Any, ...]], latency_ms: float) -> Standing:
 
 def is_current(job: Job) -> ColumnElement[bool]:
     """Whether a trial is of the job's device, and of the revision that the job knows its variant by."""
-    raised = {name: revision for name, revision in job.revisions.items() if revision > 1}
-    revision = case(raised, value=trials.c.variant, else_=1) if raised else 1
-    return (trials.c.device == (job.device.key if job.device else "")) & (trials.c.revision == revision)
+    raised = tuple((name, revision) for name, revision in job.revisions.items() if revision > 1)
+    return _is_of(job.device.key if job.device else "", raised)
+
+
+@lru_cache
+def _is_of(device_key: str, raised: tuple[tuple[str, int], ...]) -> ColumnElement[bool]:
+    """Kept, since building the clause takes longer than most of the queries that hold it."""
+    revision = case(dict(raised), value=trials.c.variant, else_=1) if raised else 1
+    return (trials.c.device == device_key) & (trials.c.revision == revision)
 
 
 def rivals(job: Job, workload: str) -> list[ColumnElement[bool]]:

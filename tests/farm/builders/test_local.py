@@ -9,13 +9,16 @@ import pytest
 
 from tests.rig.processes import alive
 from tunefarm.core.errors import HostFault
+from tunefarm.core.processes import Child
 from tunefarm.farm.builders import local
 from tunefarm.farm.builders.cores import HostCores
 from tunefarm.farm.builders.local import BuilderCrashed, BuilderStarved, BuildTimeout, LocalBuilders
 
 
 @pytest.fixture
-def builders():
+def builders(monkeypatch):
+    """Started as a user's are, and not forked as in the other tests."""
+    monkeypatch.setattr(local, "Child", Child)
     with LocalBuilders(1, timeout_s=2, prepare=int) as builders:
         yield builders
 

@@ -10,7 +10,7 @@ from tunefarm.store.database import Database
 
 
 @pytest.fixture
-def real_lab(tmp_path, monkeypatch, few_turns):
+def real_lab(tmp_path, monkeypatch, few_turns, quick_polls):
     """`real_lab(env)` starts it, with those variables for the agent."""
     monkeypatch.setattr(export, "LocalBuilders", BuildersHere)
     with ExitStack() as held:

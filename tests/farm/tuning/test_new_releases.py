@@ -1,11 +1,16 @@
 """A night's trials outlive changes to the compiler. The board and the compiler are real."""
 
+import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 from sqlalchemy import delete
 
 from tests.device.runtime.bundles import run_py
+from tests.farm.real import RealLab
+from tests.rig.farm import Rig
+from tests.rig.few_turns import take_few
 from tunefarm.compiler.graph import partition
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.fusion import Fuser
@@ -18,7 +23,8 @@ from tunefarm.core.tuning import Schedule
 from tunefarm.farm.builders import calls
 from tunefarm.farm.tuning.restore import restore
 from tunefarm.store import schema
-from tunefarm.store.jobs import job_tasks
+from tunefarm.store.database import Database
+from tunefarm.store.jobs import job_tasks, list_jobs
 from tunefarm.store.results import task_results
 
 EVERY_KIND = ["search", "default", "recheck"]
@@ -40,12 +46,27 @@ class OppositeEstimate(Direct):
         return traits._replace(cycles=1e12 / traits.cycles)
 
 
+@pytest.fixture(scope="module")
+def night(tmp_path_factory, quick_polls):
+    """A results folder with one finished job."""
+    folder = tmp_path_factory.mktemp("night")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        Database(folder / "results", "create") as database,
+        Rig(folder / "rig") as rig,
+        closing(RealLab(database, rig)) as lab,
+    ):
+        take_few(patch.setattr)
+        assert lab.run(lab.submit(model(), trials=8)) == "done"
+    return database.folder
+
+
 @pytest.fixture
-def tuned(real_lab):
-    lab = real_lab()
-    job = lab.submit(model(), trials=8)
-    assert lab.run(job) == "done"
-    return lab, lab.job(job)
+def tuned(night, tmp_path, request):
+    shutil.copytree(night, tmp_path, dirs_exist_ok=True)
+    lab = request.getfixturevalue("real_lab")()
+    (job,) = list_jobs(lab.database)
+    return lab, job
 
 
 @pytest.fixture
@@ -111,7 +132,7 @@ def test_after_a_new_revision_the_old_job_exports_its_code_and_a_new_one_starts_
     assert exported(lab, second)[1][0]["trial_id"] in [one["id"] for one in fresh]
     assert (exported(lab, job), lab.status(job)) == (before, status)
 
-    assert lab.resume(job, trials=9) == "done"
+    assert lab.resume(job, trials=9, tracker=str(lab.tracker.address)) == "done"
     assert lab.status(job).trials_done == 9
     assert exported(lab, job)[1][0]["trial_id"] >= fresh[0]["id"]
 

@@ -13,6 +13,7 @@ from tunefarm.farm.fleet.members import Members
 
 _MARGIN_S = 15.0
 _MAKE_WAY_S = 0.5
+_STOP_CHECK_S = 0.2
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Lease:
             self._queue.admitted.add(self._runner)
             while keep() and not self._queue.stop.is_set() and self._runner.lease_left_s() > _MARGIN_S:
                 try:
-                    work = self._queue.waiting.get(timeout=0.2)
+                    work = self._queue.waiting.get(timeout=_STOP_CHECK_S)
                 except queue.Empty:
                     continue
                 if not self._fits(work):
