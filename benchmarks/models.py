@@ -1,7 +1,5 @@
 """A model on this machine, whose bundles a benchmark writes with kernels of its own choice, and times in pairs."""
 
-import itertools
-import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,15 +15,14 @@ from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
 from tunefarm.core.device import Device
 from tunefarm.core.model import ModelSpec
-from tunefarm.core.pairs import Gain, gain_of, sample_until
+from tunefarm.core.pairs import Gain, gain_of
 from tunefarm.core.program import ChosenKernel
 from tunefarm.core.runner import Runner
 from tunefarm.core.tuning import Build, Schedule, Task
 from tunefarm.farm.builders import calls
 from tunefarm.farm.builders.cores import default_builders
 from tunefarm.farm.builders.local import LocalBuilders
-from tunefarm.farm.tuning import timing
-from tunefarm.farm.tuning.pairing import Enough, Sample, turns_of
+from tunefarm.farm.tuning.pairing import Enough, Pair, Sample, enough_samples
 from tunefarm.farm.tuning.whole_model import gains
 from tunefarm.models import load_model
 
@@ -64,14 +61,8 @@ class BenchModel:
 def sampled(runner: Runner, bundles: Sequence[Path], enough: Enough) -> list[Sample]:
     """As a job samples its whole models, but of any two bundles of one model. Their outputs are not checked."""
     inputs = read_inputs(read_graph(bundles[0]), None)
-    span_ms = timing.sample_span_ms(min(runner.run_bundle(bundles[0], inputs, 3).samples_ms))
-    numbers, started = itertools.count(), time.monotonic()
-
-    def take() -> list[Sample]:
-        turns = turns_of(runner, bundles, inputs, span_ms, swapped=next(numbers) % 2 == 1)
-        return [Sample(runner.board.identity, [one.times_ms for one in turns])]
-
-    return sample_until(lambda taken: bool(taken) and enough(taken, time.monotonic() - started), take)
+    pair = Pair(bundles, inputs, model_ms=min(runner.run_bundle(bundles[0], inputs, 3).samples_ms))
+    return enough_samples(enough, partial(pair.sample, runner))
 
 
 def gain_text(runner: Runner, incumbent: Path, challenger: Path, samples: int) -> tuple[Gain, str]:

@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ import numpy as np
 from tunefarm.compiler.graph.plan import Plan, read_plan
 from tunefarm.core.arrays import Array, make, mean_error, relative_error
 from tunefarm.core.errors import BoardLost, BoardRefused, HostFault, TunefarmError, Untrusted
-from tunefarm.core.pairs import sample_until
 from tunefarm.core.program import ChosenKernel, SelfTest
 from tunefarm.core.records import Job
 from tunefarm.core.runner import Board, Runner, Turns
@@ -77,10 +76,19 @@ class Sample(NamedTuple):
     board: str
     times_ms: list[Array]
     """For each model, a row for each turn, with the model's time or with each call's."""
+    took_s: float
 
 
 Enough = Callable[[list[Sample], float], bool]
 """Is given the samples so far, and the seconds that they took."""
+
+
+def enough_samples(enough: Enough, take: Callable[[int], Sample]) -> list[Sample]:
+    """`take` is given each sample's number. The first one's time does not count, since it also sends the bundles."""
+    samples = [take(0)]
+    while not enough(samples, sum(one.took_s for one in samples[1:])):
+        samples.append(take(len(samples)))
+    return samples
 
 
 @dataclass(frozen=True)
@@ -88,22 +96,20 @@ class Pair:
     """The bundles of one model or two, and how to sample them."""
 
     folders: Sequence[Path]
-    tests: Sequence[SelfTest]
-    """They differ only where the models keep other layers in float32."""
+    inputs: Mapping[str, Array]
     model_ms: float
     each_call: bool = False
-
-    @cached_property
-    def _inputs(self) -> dict[str, Array]:
-        return {name: make(operand) for name, operand in self.tests[0].inputs.items()}
+    tests: Sequence[SelfTest] = ()
+    """For each bundle, or none. They differ only where the models keep other layers in float32."""
 
     def sample(self, runner: Runner, number: int) -> Sample:
+        started = time.monotonic()
         span_ms = timing.sample_span_ms(self.model_ms)
-        turns = turns_of(runner, self.folders, self._inputs, span_ms, swapped=number % 2 == 1, each_call=self.each_call)
-        for test, one in zip(self.tests, turns, strict=True):
+        turns = turns_of(runner, self.folders, self.inputs, span_ms, swapped=number % 2 == 1, each_call=self.each_call)
+        for test, one in zip(self.tests, turns, strict=False):
             if test.inputs == self.tests[0].inputs and (fault := wrong_output(test, one.outputs)):
                 raise WrongOutput(f"{fault} on {runner.board.name}")
-        return Sample(runner.board.identity, [one.times_ms for one in turns])
+        return Sample(runner.board.identity, [one.times_ms for one in turns], time.monotonic() - started)
 
 
 class WholeModels:
@@ -126,10 +132,10 @@ class WholeModels:
         if self._pipeline.has_only_untrusted_boards():
             self._seed()
         try:
-            return self._sample(self.pair(models, plans, each_call), enough)
+            return enough_samples(enough, partial(self._take, self.pair(models, plans, each_call)))
         except Untrusted:
             self._seed()
-            return self._sample(self.pair(models, plans, each_call), enough)
+            return enough_samples(enough, partial(self._take, self.pair(models, plans, each_call)))
 
     def pair(self, models: Sequence[Kernels], plans: Sequence[Plan] = (), each_call: bool = False) -> Pair:
         """`plans` are in place of the job's stored one. Only the bundles of the latest pair stay on the disk."""
@@ -152,7 +158,9 @@ class WholeModels:
                 raise HostFault(str(error)) from error
             raise
         model_ms = sum(task.calls * (kernel.latency_ms or 0) for task, kernel in models[0].items())
-        return Pair(folders, [self._tests[folder] for folder in folders], model_ms, each_call)
+        tests = [self._tests[folder] for folder in folders]
+        inputs = {name: make(operand) for name, operand in tests[0].inputs.items()}
+        return Pair(folders, inputs, model_ms, each_call, tests)
 
     def _name(self, kernels: Kernels, plan: Plan) -> str:
         return f"{hash((self._seeded, plan.kept, *sorted(kernel.code.hash for kernel in kernels.values()))):x}"
@@ -161,31 +169,22 @@ class WholeModels:
         self._seeded = True
         note_once(self._database, self._job.id, _SEEDED)
 
-    def _sample(self, pair: Pair, enough: Enough) -> list[Sample]:
+    def _take(self, pair: Pair, number: int) -> Sample:
         """A sample that a lost link cuts short is taken again, and spends nothing."""
-        took_s: list[float] = []
+        taken: list[Sample] = []
 
-        def take() -> list[Sample]:
-            taken: list[Sample] = []
-            run = partial(_take_sample, pair, taken, took_s)
-            self._pipeline.measure(BoardWork(run, _give_up, timing.sample_limit_s(pair.model_ms), _TRIES))
-            self._pipeline.drain()
-            return taken
+        def run(board: AdmittedBoard) -> Followup:
+            try:
+                with board.quiet():
+                    return partial(taken.append, pair.sample(board.runner, number))
+            except (BoardLost, BoardRefused):
+                raise
+            except TunefarmError as error:
+                return raising(error)
 
-        # The first also sends the bundles.
-        return sample_until(lambda samples: bool(samples) and enough(samples, sum(took_s[1:])), take)
-
-
-def _take_sample(pair: Pair, taken: list[Sample], took_s: list[float], board: AdmittedBoard) -> Followup:
-    try:
-        with board.quiet():
-            started = time.monotonic()
-            taken.append(pair.sample(board.runner, len(took_s)))
-    except (BoardLost, BoardRefused):
-        raise
-    except TunefarmError as error:
-        return raising(error)
-    return partial(took_s.append, time.monotonic() - started)
+        self._pipeline.measure(BoardWork(run, _give_up, timing.sample_limit_s(pair.model_ms), _TRIES))
+        self._pipeline.drain()
+        return taken[0]
 
 
 def _give_up(board: Board, cause: str) -> Followup:
