@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.cli.harness import here, run
 from tests.conftest import ROOT
 from tests.released.save import params
+
+__all__ = ["here", "run"]
 
 RELEASE = "5f69e56"
 SAVED = Path(__file__).with_name(RELEASE)
@@ -33,6 +36,11 @@ def assert_same_params(saved, job, bundle):
     for name, values in then.items():
         last_bits = 2 * np.finfo(values.dtype).eps * np.abs(values).max()
         np.testing.assert_allclose(now[name], values, rtol=0, atol=last_bits, strict=True)
+
+
+@pytest.fixture
+def printed(run):
+    return lambda *words: run(*words).out
 
 
 @pytest.fixture

@@ -69,13 +69,13 @@ def _run(*words):
     return subprocess.check_output([*TUNEFARM, *map(str, words)], text=True)
 
 
-def reported(job, results, bundle):
-    """What the release in use says of a job, and what it exports."""
+def reported(job, results, bundle, printed=_run):
+    """What the release in use says of a job, and what it exports. `printed` gives a command's output."""
     where = ("--results", results)
-    kernels = json.loads(_run("export", job, "-o", bundle, "--json", *where))["kernels"]
+    kernels = json.loads(printed("export", job, "-o", bundle, "--json", *where))["kernels"]
     return {
-        "status": json.loads(_run("status", job, "--json", *where)),
-        "trials_sha256": hashlib.sha256(_run("trials", job, "--all", *where).encode()).hexdigest(),
+        "status": json.loads(printed("status", job, "--json", *where)),
+        "trials_sha256": hashlib.sha256(printed("trials", job, "--all", *where).encode()).hexdigest(),
         "kernels": kernels,
     }
 
@@ -130,7 +130,7 @@ def main(folder):
         jobs = [job["name"] for job in json.loads(_run("status", "--json"))]
         found = {
             "reported": {job: reported(job, "results", job) for job in jobs},
-            "surface": surface(Path("results"), Path("bundle")),
+            "surface": surface(_run, Path("results"), Path("bundle")),
         }
         exported = {name: values for job in jobs for name, values in params(job, job).items()}
         np.savez_compressed(folder / "params.npz", **exported)

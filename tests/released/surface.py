@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import typer
@@ -36,7 +34,7 @@ def _fields(value, path):
             yield from () if name in _OPEN_ENDED else _fields(item, f"{path}.{name}")
 
 
-def _printed(results, bundle):
+def _json_fields(printed, results, bundle):
     commands = {
         "status": ["status", "cpu", "--json", "--results", results],
         "trials": ["trials", "nano", "--all", "--results", results],
@@ -46,8 +44,7 @@ def _printed(results, bundle):
         "models": ["models", "--json"],
     }
     for name, words in commands.items():
-        output = subprocess.check_output([sys.executable, "-P", "-m", "tunefarm", *words], stderr=subprocess.DEVNULL)
-        yield from _fields(json.loads(output), name)
+        yield from _fields(json.loads(printed(*words)), name)
     yield from _fields(json.loads((bundle / "graph.json").read_text()), "graph.json")
     job = tunefarm.Results(results).job("cpu")
     for name in ("tasks", "trials", "events"):
@@ -71,11 +68,11 @@ def _c_api(bundle):
     return [" ".join(each.split()) for each in (*declarations, *re.findall(r"TUNEFARM_\w+ = \d+", header))]
 
 
-def surface(results: Path, bundle: Path):
-    """`results` is the saved folder, and `bundle` a place to export to."""
+def surface(printed, results: Path, bundle: Path):
+    """`printed` gives a command's output. `results` is the saved folder, and `bundle` a place to export to."""
     return {
         "flags": sorted(_flags(typer.main.get_command(main._application()), "tunefarm")),
-        "json": sorted(set(_printed(results, bundle))),
+        "json": sorted(set(_json_fields(printed, results, bundle))),
         "http": sorted(_http(results)),
         "c": sorted(_c_api(bundle)),
         "python": sorted(tunefarm.__all__),

@@ -44,9 +44,9 @@ def assert_right(bundle, model):
 
 
 @pytest.mark.parametrize("job", ["half", "half-nano", "merged"])
-def test_each_job_reports_the_same_and_exports_the_same_winners(saved_0_2, tmp_path, job):
+def test_each_job_reports_the_same_and_exports_the_same_winners(saved_0_2, tmp_path, printed, job):
     then = REPORTED_0_2[job]
-    assert within(reported(job, saved_0_2, tmp_path / "bundle"), then) == then
+    assert within(reported(job, saved_0_2, tmp_path / "bundle", printed), then) == then
     assert_same_params(SAVED_0_2, job, tmp_path / "bundle")
     if job in SHARED and RUNS_HERE:
         assert_right(tmp_path / "bundle", tmp_path / f"{job}.onnx")

@@ -53,8 +53,8 @@ def test_the_migration_changes_no_stored_value(saved):
 
 
 @pytest.mark.parametrize("job", REPORTED)
-def test_each_job_reports_the_same_trials_and_figures_and_exports_the_same_winners(saved, tmp_path, job):
-    now, then = reported(job, saved, tmp_path / "bundle"), copy.deepcopy(REPORTED[job])
+def test_each_job_reports_the_same_trials_and_figures_and_exports_the_same_winners(saved, tmp_path, printed, job):
+    now, then = reported(job, saved, tmp_path / "bundle", printed), copy.deepcopy(REPORTED[job])
     assert now["status"]["speedup"] is None, "that release measured none"
     # That release gave two tasks of the job `cpu` a gain, from a luckier timing of their very default by another job.
     for task, kernel in zip(then["status"]["tasks"], then["kernels"], strict=True):
@@ -97,9 +97,8 @@ def test_retrained_weights_export_with_the_code_that_was_measured(saved, tmp_pat
     assert {one["trial_id"] for one in kernels} == {one["trial_id"] for one in REPORTED["cpu"]["kernels"]}
 
 
-def test_all_that_the_releases_offered_is_still_there(saved_0_2, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["tunefarm"])
-    now = surface(saved_0_2, tmp_path / "bundle")
+def test_all_that_the_releases_offered_is_still_there(saved_0_2, tmp_path, printed):
+    now = surface(printed, saved_0_2, tmp_path / "bundle")
     for release in (SAVED, SAVED_0_2):
         then = json.loads((release / "surface.json").read_text())
         assert {kind: set(names) - set(now[kind]) for kind, names in then.items()} == {kind: set() for kind in then}
