@@ -64,7 +64,8 @@ def test_every_option_reaches_the_job(run):
     with Database(Path("results")) as database:
         job = find_job(database, "n")
     switches = {"history": False, "until_converged": True, "trust_stock_servers": True}
-    assert job.settings.model_dump() == {**given, **switches, "server_address": None, "precision": "float32"}
+    unset = {"server_address": None, "precision": "float32", "max_loss": None}
+    assert job.settings.model_dump() == {**given, **switches, **unset}
     assert job.model.input_shapes == {"": (1, 3, 32, 8)}
     run("pause", "n")
     run("resume", "n", "--no-trust-stock-servers", "--early-stopping", "none", "--detach")

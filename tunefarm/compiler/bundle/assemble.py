@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tunefarm.compiler.graph.definition import Argument, definition_of
+from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.onnx_form import kernel_shape
 from tunefarm.compiler.graph.plan import Plan, PlannedCall
@@ -61,7 +62,10 @@ def _labels(network: Network, call: PlannedCall) -> list[str]:
         if name not in call.inputs and (index := network.producer.get(name)) is not None and index not in found:
             found.add(index)
             wanted += network.nodes[index].inputs
-    labels = (network.labels.get(network.nodes[index].outputs[0]) for index in sorted(found))
+    nodes = [network.nodes[index] for index in sorted(found)]
+    # The user's file has no names for the conversions of codes.
+    named = [node for node in nodes if node.op not in (QUANTISE, DEQUANTISE)] or nodes
+    labels = (network.labels.get(node.outputs[0]) for node in named)
     return [label.removeprefix("that makes ") for label in labels if label]
 
 

@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.int8.calibration import Calibration
+from tunefarm.compiler.int8.guard import Guarded, guarded
 from tunefarm.compiler.int8.qdq import is_quantised, lower_qdq
-from tunefarm.compiler.int8.recipe import calibrate
 from tunefarm.compiler.int8.rewrite import quantised
 from tunefarm.compiler.rounding.policies import POLICIES
 from tunefarm.core.device import Device
@@ -19,6 +18,7 @@ from tunefarm.core.records import Job
 from tunefarm.core.settings import JobSettings
 from tunefarm.core.steps import Steps
 from tunefarm.farm.builders.calls import Recalibration
+from tunefarm.farm.builders.int8_measures import measure_for
 from tunefarm.farm.builders.int8_models import is_calibrated, keep_calibration
 from tunefarm.farm.builders.samples import kept_samples, survey_inputs
 from tunefarm.farm.fleet.int8_boards import lacks_int8
@@ -42,8 +42,8 @@ class PrecisionChooser:
     model: Model
     settings: JobSettings
     samples: str | None
-    shared: Collection[str]
-    """What the job behind a shared history kept in float32."""
+    shared: Collection[str] | None
+    """What the job behind a shared history kept in float32, if there is one."""
     folder: Path
     steps: Steps
 
@@ -52,7 +52,7 @@ class PrecisionChooser:
         if is_quantised(self.model):
             return self._of_quantised_file(device)
         choice = self._calibrated() if self.settings.precision == "int8" else self._surveyed()
-        if choice.kept.intersection(self.shared):
+        if choice.kept.intersection(self.shared or ()):
             return replace(
                 choice, notes=("What the history's own job kept in float32 is kept here too.", *choice.notes)
             )
@@ -68,7 +68,7 @@ class PrecisionChooser:
         network = Network(model.onnx)
         notes = self._read_samples(network)
         found = POLICIES[precision].survey(
-            model, network, partial(survey_inputs, model, network, self.folder), self.shared
+            model, network, partial(survey_inputs, model, network, self.folder), self.shared or ()
         )
         return PrecisionChoice(
             precision, model, found.kept, (*notes, *found.kept_notes, *filter(None, [found.verdict]))
@@ -119,18 +119,12 @@ def _with_notes(choice: PrecisionChoice, *notes: str) -> PrecisionChoice:
     return replace(choice, notes=(*notes, *choice.notes))
 
 
-@dataclass(frozen=True)
-class Guarded:
-    calibration: Calibration
-    kept: frozenset[str]
-    notes: tuple[str, ...] = ("What int8 loses was not measured. Check the bundle with `tunefarm accuracy`.",)
-
-
-def _guarded(model: Model, folder: Path, settings: JobSettings, kept: Collection[str], steps: Steps) -> Guarded:
+def _guarded(model: Model, folder: Path, settings: JobSettings, kept: Collection[str] | None, steps: Steps) -> Guarded:
+    """`kept` is the choice that kernels have been tuned for, if any have."""
     with kept_samples(folder, model, Network(model.onnx)) as samples:
         if not samples:
             raise InputError(f"The job's samples are gone from {folder}. Submit the model again, with --samples.")
-        return Guarded(calibrate(model, samples, steps), frozenset(kept))
+        return guarded(model, samples, measure_for(model), settings.max_loss, kept or (), steps, tuned=kept is not None)
 
 
 def recalibrated(job: Job, model: Model, kept: Collection[str], steps: Steps) -> Recalibration | None:

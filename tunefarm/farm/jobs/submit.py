@@ -156,7 +156,7 @@ def create_job(
         check_head(model, spec)
     name = checked_name(database, name, model.name)
     with new_job_folder(database, name, spec.source) as folder:
-        choice = PrecisionChooser(model, settings, samples, shared.kept if shared else (), folder, steps).choose(
+        choice = PrecisionChooser(model, settings, samples, shared.kept if shared else None, folder, steps).choose(
             expected
         )
         if choice.precision != settings.precision:
