@@ -15,6 +15,7 @@ from tunefarm.compiler.variants.cuda.product.atoms import FLOATS, HALF2, M8N8K4,
 from tunefarm.compiler.variants.cuda.product.block import Block
 from tunefarm.compiler.variants.cuda.product.loaders import GatheredColumns, GatheredRows
 from tunefarm.compiler.variants.cuda.product.tiling import ProductTiling, Shape
+from tunefarm.compiler.variants.registry import peak_multiple
 from tunefarm.core.tuning import Schedule
 
 TASK = layer_task("batched product", "float16")
@@ -69,3 +70,10 @@ def twice_in_a_block(device, atom):
 def test_two_products_share_a_block_and_any_atom_takes_an_unpacked_matrix(interpreted, monkeypatch, device, atom):  # noqa: F811
     monkeypatch.setattr(build, "kernel_for", lambda *_: twice_in_a_block(device, atom))
     interpreted.verify(TASK, Schedule("twice", {}), device)
+
+
+def test_a_profile_counts_each_product_of_codes_at_its_own_peak():
+    """NVIDIA gives an Orin Nano 33 dense TOPS to its 2.1 TFLOPS, and half of its cores have `dp4a`."""
+    assert peak_multiple("gpu_mma_m16n8k32", ORIN, of_codes=True) == 16
+    assert [peak_multiple("gpu_depthwise", each, of_codes=True) for each in (NANO, XAVIER, ORIN)] == [1, 4, 2]
+    assert peak_multiple("gpu_depthwise", ORIN, of_codes=False) == peak_multiple("gpu_staged", ORIN, of_codes=True) == 1

@@ -129,6 +129,11 @@ def _execution(program: Program) -> dict[str, Any]:
 
 def _provenance(program: Program, kernels: Mapping[str, ChosenKernel], device: Device) -> list[dict[str, Any]]:
     calls = Counter(call.kernel for call in program.calls)
+    of_codes = {
+        call.kernel
+        for call in program.calls
+        if any(view.dtype == "int8" and view.tensor in program.params for view in call.inputs)
+    }
     return [
         {
             "name": name,
@@ -137,7 +142,7 @@ def _provenance(program: Program, kernels: Mapping[str, ChosenKernel], device: D
             "trial_id": kernel.trial_id,
             "calls": calls[name],
             "flops": kernel.code.flops or 0,
-            "peak_multiple": peak_multiple(kernel.variant, device),
+            "peak_multiple": peak_multiple(kernel.variant, device, name in of_codes),
             "default_ms": kernel.default_ms,
             "latency_ms": kernel.latency_ms,
         }

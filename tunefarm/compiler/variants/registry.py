@@ -39,6 +39,7 @@ from tunefarm.compiler.variants.cpu.together.space import Sharing
 from tunefarm.compiler.variants.cpu.winograd.space import Winograd
 from tunefarm.compiler.variants.cuda.batched.space import GpuBatched
 from tunefarm.compiler.variants.cuda.chain.space import GpuChained
+from tunefarm.compiler.variants.cuda.codes import dot_cost
 from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
 from tunefarm.compiler.variants.cuda.norm.space import GpuNorm
@@ -232,12 +233,14 @@ def traits_of(task: Task, schedule: Schedule, device: Device) -> Traits | None:
     return choices.estimate(knobs) if variant.in_range(knobs) and choices.is_legal(knobs) else None
 
 
-def peak_multiple(variant: str, device: Device) -> float:
-    """How many times the device's float32 peak a variant's instruction reaches."""
+def peak_multiple(variant: str, device: Device, of_codes: bool) -> float:
+    """How many times the device's float32 peak a variant's instruction reaches, on floats or on int8 codes."""
     if not device.gpu and variant in VARIANTS and VARIANTS[variant].offered is _codes:
         step = (wide_atom if "winograd" in variant else product_atom)(device.cpu)
         return step.lanes * step.depth / float_atom(device.cpu).lanes
-    atom = _ATOMS.get(variant, FLOATS)
+    atom = _ATOMS.get(variant, DP4A if of_codes and device.gpu else FLOATS)
+    if atom == DP4A and device.gpu:
+        return max(1, atom.depth / dot_cost(device.gpu))
     if atom.per_cycle and device.gpu:
         return atom.per_cycle / multiprocessor(device.gpu.arch).cores
     return atom.inputs.lanes / FLOAT32.lanes
