@@ -104,7 +104,7 @@ class Fuser:
         network, operator = self.network, self.operators[first]
         head = network.nodes[first]
         if isinstance(operator, Norm):
-            return Group((first,), operator)
+            return self._norm(first, operator)
         shape, matrix = network.shape(head.outputs[0]), isinstance(operator, Conv) and operator.matrix
         members = self._grow(first, lambda index: self._is_step(network.nodes[index], shape, matrix))
         members[1:] = sorted({*members[1:], *self._dequantised_operands(members, shape, matrix)})
@@ -119,6 +119,17 @@ class Fuser:
             if pool is not None and halves(self.operators[pool]) and all(map(keeps_order, steps)):
                 operator, members = replace(operator, pooled=True), [*members, pool]
         return Group(tuple(members), operator, head.outputs[0], steps)
+
+    def _norm(self, first: int, norm: Norm) -> Group:
+        """A norm of a matrix's rows writes codes itself, if those are all that is read of it."""
+        (result,) = self.network.nodes[first].outputs
+        shape = self.network.shape(result)
+        after = self._only_consumer(first)
+        if after is not None and norm.mode == "standardise" and (norm.size, norm.repeat) == (shape[-1], 1):
+            step = self.network.nodes[after]
+            if step.op == QUANTISE and self._is_step(step, shape, True):
+                return Group((first, after), norm, result, (step,))
+        return Group((first,), norm)
 
     def _dequantised_operands(self, members: list[int], shape: tuple[int, ...], matrix: bool) -> list[int]:
         """The nodes that turn codes into what a step reads beside the result, such as a residual."""

@@ -71,6 +71,10 @@ def _dense(g: Int8Graph) -> str:
     return g.op("Relu", g.scaled(DEQUANTISE, g.op(INTEGER_MATMUL, g.plain_codes(3, 37), np.zeros((37, 10))), 10))
 
 
+def _norm(g: Int8Graph) -> str:
+    return g.scaled(QUANTISE, g.op("LayerNormalization", g.input(2, 7, 43), g.weight(43), g.weight(43)), 43)
+
+
 def _sum(g: Int8Graph) -> str:
     left, right = g.codes(1, 20, 5, 7), g.codes(1, 20, 5, 7)
     return g.stored(g.op("Add", g.values(left, 20), g.values(right, 20)), 20)
@@ -126,6 +130,7 @@ INT8_LAYERS: dict[str, Callable[[Int8Graph], str | tuple[str, ...]]] = {
     "inverted residual": _inverted_residual,
     "separable": _separable,
     "side by side": _side_by_side,
+    "norm": _norm,
 }
 
 

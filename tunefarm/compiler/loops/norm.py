@@ -98,7 +98,9 @@ def normalise(body: KernelBody, norm: Norm, team: Team, outer: Expr, inner: Expr
             channel = outer * (norm.size // norm.repeat) % channels + (position if norm.repeat == 1 else part)
             position = part * norm.repeat + position
             value = deviation(position) * factor * load(body.buffers[norm.weights], channel)
-            team.write(output, start + position, value + load(body.buffers[norm.bias], channel) if norm.bias else value)
+            if norm.bias:
+                value += load(body.buffers[norm.bias], channel)
+            team.write(output, start + position, body.finish(value, 0, outer, position))
 
 
 def softmax(
