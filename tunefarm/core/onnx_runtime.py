@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 
 import onnx
@@ -40,8 +40,8 @@ def in_float16(model: onnx.ModelProto) -> onnx.ModelProto:
     return converted
 
 
-def in_int8(model: onnx.ModelProto, inputs: Mapping[str, Array], for_tensorrt: bool) -> onnx.ModelProto:
-    """By its own quantiser, with a scale for each channel of a weight, calibrated on these inputs."""
+def in_int8(model: onnx.ModelProto, samples: Iterable[Mapping[str, Array]], for_tensorrt: bool) -> onnx.ModelProto:
+    """By its own quantiser, with a scale for each channel of a weight, calibrated on these samples."""
     from onnxruntime import quantization
 
     recipe: dict[str, object] = {"activation_type": quantization.QuantType.QUInt8}
@@ -54,7 +54,7 @@ def in_int8(model: onnx.ModelProto, inputs: Mapping[str, Array], for_tensorrt: b
             "op_types_to_quantize": products,
             "extra_options": {**extra, "OpTypesToExcludeOutputQuantization": products},
         }
-    feeds = iter([dict(inputs)])
+    feeds = map(dict, samples)
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     with tempfile.TemporaryDirectory(prefix="tunefarm-") as scratch:
         folded, quantised = f"{scratch}/folded.onnx", f"{scratch}/quantised.onnx"

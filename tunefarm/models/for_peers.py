@@ -62,7 +62,7 @@ def as_int8(serialised: bytes, for_tensorrt: bool = False) -> bytes:
     try:
         if next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")) < _PER_CHANNEL_OPSET:
             model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
-        data: bytes = in_int8(model, inputs, for_tensorrt).SerializeToString()
+        data: bytes = in_int8(model, [inputs], for_tensorrt).SerializeToString()
     except Exception as error:
         # Neither the converter's errors nor the quantiser's have a narrower base.
         raise TunefarmError(f"ONNX Runtime's quantiser cannot make this model int8 ({error!r}).") from error
