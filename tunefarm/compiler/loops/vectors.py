@@ -47,6 +47,12 @@ def picked(vectors: Sequence[Expr], places: Iterable[int]) -> Expr:
     return tirx.Shuffle(list(vectors) * ceil_div(len(places), sum(map(lanes_of, vectors))), places)
 
 
+def filled(vector: Expr, lanes: int) -> Expr:
+    """Repeated until it has so many lanes."""
+    count = lanes_of(vector)
+    return picked([vector], [lane % count for lane in range(lanes)])
+
+
 def joined(vectors: Sequence[Expr]) -> Expr:
     return picked(vectors, range(sum(map(lanes_of, vectors))))
 

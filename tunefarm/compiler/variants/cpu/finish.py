@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import cycle, islice
 
 from tvm import tirx
 
@@ -11,15 +12,16 @@ from tunefarm.compiler.loops.nest import Expr, Nest, number
 from tunefarm.compiler.loops.vectors import (
     converted,
     element_of,
+    filled,
     held,
     in_powers_of_two,
     joined,
+    lanes_of,
     picked,
     ramp,
     reinterpreted,
 )
-from tunefarm.compiler.variants.cpu.folded_steps import FoldedSteps, Linear, repeated
-from tunefarm.compiler.variants.cpu.packing import PACKED_REGISTERS
+from tunefarm.compiler.variants.cpu.folded_steps import FoldedSteps, Linear
 from tunefarm.target.limits import vector_unit
 
 
@@ -38,6 +40,22 @@ class Patch:
         """The pixel and the channel of each lane."""
         cells = [(pixel, channel) for pixel in range(self.pixels) for channel in range(self.channels)]
         return sorted(cells, key=lambda cell: cell[::-1]) if self.planar else cells
+
+    @property
+    def lanes(self) -> int:
+        """Of the vectors that are computed: a power of two. LLVM drops the registers that are never stored.
+
+        It would take any other vector apart into single values to keep it across a loop, as it does the constants.
+        """
+        return 1 << (len(self.cells) - 1).bit_length()
+
+    def floats(self, values: Expr) -> Expr:
+        return converted(filled(values, self.lanes), "float32")
+
+    def spread(self, constant: Expr) -> Expr:
+        """From a number, or a vector with a lane for each channel."""
+        count = lanes_of(constant)
+        return picked([constant], [channel % count for _, channel in islice(cycle(self.cells), self.lanes)])
 
     def _runs(self, image: Image) -> tuple[list[Expr], list[int]]:
         """The indices of each run of its values that lie together in the image, and each lane's place among them."""
@@ -60,25 +78,34 @@ class Patch:
 
 
 def patch_values(body: KernelBody) -> int:
-    """How many results should be finished together."""
-    return vector_unit(body.device.cpu).lanes * PACKED_REGISTERS
+    """The most results that are finished together. An activation's long chains of instructions then overlap."""
+    unit = vector_unit(body.device.cpu)
+    return unit.lanes * unit.registers * 3 // 4
 
 
 def write_sums(body: KernelBody, sums: Callable[[Expr, Expr], Expr], shape: tuple[int, int], corner: Place) -> None:
     """Finishes and stores a tile of so many pixels and channels. `sums` takes a pixel of it and a vector of columns."""
     pixels, channels = shape
     most = patch_values(body)
-    for column, width in _pieces(body.nest, channels, most):
-        for pixel, height in _pieces(body.nest, pixels, most // width):
+    for column, width in _pieces(body.nest, channels, most, vector_unit(body.device.cpu).lanes):
+        for pixel, height in _pieces(body.nest, pixels, most // width, 1):
             patch = Patch((corner[0], corner[1] + pixel, corner[2] + column), height, width)
             write_patch(body, patch, joined([sums(pixel + row, ramp(column, width)) for row in range(height)]))
 
 
-def _pieces(nest: Nest, count: int, most: int) -> Iterator[tuple[Expr, int]]:
-    """Opens loops over `range(count)`. Gives the first place and the size of a piece."""
-    for first, size, times in in_powers_of_two(count, most):
-        with nest.unrolled(times) as piece:
-            yield first + piece * size, size
+def _pieces(nest: Nest, count: int, most: int, grain: int) -> Iterator[tuple[Expr, int]]:
+    """Opens loops over `range(count)`. Gives the first place and the size of a piece.
+
+    That is at most `most`, and a multiple of `grain` or a power of two.
+    """
+    whole, rest = divmod(count, most)
+    if whole:
+        with nest.unrolled(whole) as piece:
+            yield piece * most, most
+    if rest >= grain:
+        yield whole * most, rest - rest % grain
+    for first, size, _ in in_powers_of_two(rest % grain, grain):
+        yield count - rest % grain + first, size
 
 
 def write_patch(body: KernelBody, patch: Patch, results: Expr) -> None:
@@ -90,8 +117,8 @@ def write_patch(body: KernelBody, patch: Patch, results: Expr) -> None:
     if not (definition.steps or body.bias) and element_of(results) == stored:
         patch.store(body.nest, body.output, results)
         return
-    steps = FoldedSteps(body, partial(repeated, channels=[channel for _, channel in patch.cells]))
-    value = Linear.of(converted(results, "float32"))
+    steps = FoldedSteps(body, patch.spread)
+    value = Linear.of(patch.floats(results))
     if bias := body.bias:
         value = value.added(_operand(bias, patch))
     value = steps.run({**_operands(body, patch), definition.result: value})
@@ -116,5 +143,6 @@ def _operands(body: KernelBody, patch: Patch) -> dict[str, Linear]:
 
 def _operand(image: Image, patch: Patch) -> Linear:
     if image.pixel_step:
-        return Linear.of(converted(patch.load(image), "float32"))
-    return Linear(offset=converted(Patch(patch.corner, 1, patch.channels).load(image), "float32"))
+        return Linear.of(patch.floats(patch.load(image)))
+    pixel = Patch(patch.corner, 1, patch.channels)
+    return Linear(offset=pixel.floats(pixel.load(image)))

@@ -16,13 +16,14 @@ from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
 from tunefarm.compiler.loops import rough
 from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.compiler.loops.nest import ZERO, Expr, number
-from tunefarm.compiler.loops.vectors import converted, held, in_scratch, intrinsic, lanes_of, picked, ramp
+from tunefarm.compiler.loops.vectors import converted, held, in_scratch, intrinsic, lanes_of, ramp
 from tunefarm.compiler.variants.cpu import packing
 from tunefarm.core.precision import INT8
 
 _LOWEST, _HIGHEST = -128, 127
 _ROUNDER = 1.5 * 2**23
 """Added to a float, it leaves the nearest whole number."""
+_ROUNDING_FEATURES = frozenset({"+sse4.2", "+avx", "+avx2", "+avx512f"})
 _ROUGH = {"Sigmoid": rough.SIGMOID, "Silu": rough.SILU, "Mish": rough.MISH, "Gelu": rough.GELU}
 
 Spread = Callable[[Expr], Expr]
@@ -131,9 +132,16 @@ class FoldedSteps:
             return x.within(ZERO, None) if step.op == "Relu" else x.within(*(*constants, None, None)[:2])
         return replace(x.times(constants[0]).plus(constants[1]), is_code=step.op == QUANTISE)
 
-    def _roughly(self, function: rough.Rough, x: Linear) -> Linear:
+    def _roughly(self, function: rough.Activation, x: Linear) -> Linear:
         argument = self.floats(self._plain(x).times(number(function.before)))
-        return Linear.of(self._hold(function.compute(argument, self._hold))).times(number(function.after))
+        result = function.compute(rough.Rough(self._body.nest, self._nearest), argument)
+        return Linear.of(self._hold(result)).times(number(function.after))
+
+    def _nearest(self, x: Expr) -> Expr:
+        """The whole numbers nearest to small floats."""
+        if self._on_arm64 or _ROUNDING_FEATURES.intersection(self._body.device.cpu.mattr):
+            return intrinsic("roundeven", "float32", x)
+        return self._hold(self._hold(x + number(_ROUNDER)) - number(_ROUNDER))
 
     def _unfolded(self, step: Node, operands: list[Linear]) -> Linear:
         nest = self._body.nest
@@ -151,8 +159,7 @@ class FoldedSteps:
 
     def floats(self, value: Linear) -> Expr:
         if value.is_code:
-            bounded = self.floats(value.within(number(_LOWEST), number(_HIGHEST)))
-            return self._hold(self._hold(bounded + number(_ROUNDER)) - number(_ROUNDER))
+            return self._nearest(self.floats(value.within(number(_LOWEST), number(_HIGHEST))))
         total = None if value.offset is None else self._spread(value.offset)
         for vector, scale in value.terms:
             if scale is None or total is None:
@@ -177,15 +184,11 @@ class FoldedSteps:
         if self._on_arm64:
             bounded = value.within(lowest, None if lowest is None else number(_HIGHEST))
             return packing.on_arm64(nest, self.floats(bounded), element)
-        # All that is too large would be converted to the lowest integer. More pipes compare integers than floats.
+        # All that is too large would be converted to the lowest integer. The lower bound can wait until it is packed.
         value = value.within(lowest, number(_HIGHEST))
-        whole = intrinsic("lrint", "int32", self.floats(replace(value, low=None)))
-        if value.low is not None:
-            low = tirx.min(value.low, value.high)
-            whole = tirx.max(whole, self._spread(intrinsic("lrint", "int32", low)))
-        return packing.on_x86(nest, cpu, whole, element)
 
+        def packed(floats: Expr) -> Expr:
+            return packing.on_x86(nest, cpu, intrinsic("lrint", "int32", floats), element)
 
-def repeated(constant: Expr, channels: Sequence[int]) -> Expr:
-    """A `Spread` to results of these channels."""
-    return picked([constant], channels if lanes_of(constant) > 1 else [0] * len(channels))
+        codes = packed(self.floats(replace(value, low=None)))
+        return codes if value.low is None else tirx.max(codes, packed(self._spread(tirx.min(value.low, value.high))))

@@ -1,9 +1,19 @@
-"""Narrowing a CPU's vectors to int8 or int16, with saturation."""
+"""Narrowing a CPU's vectors to int8 or int16, with saturation. Their lanes must be a power of two."""
 
 from tvm import tirx
 
 from tunefarm.compiler.loops.nest import Expr, Nest
-from tunefarm.compiler.loops.vectors import converted, cut, held, intrinsic, joined, lanes_of, picked, reinterpreted
+from tunefarm.compiler.loops.vectors import (
+    converted,
+    cut,
+    filled,
+    held,
+    intrinsic,
+    joined,
+    lanes_of,
+    picked,
+    reinterpreted,
+)
 from tunefarm.core.device import Cpu
 from tunefarm.target.limits import vector_unit
 
@@ -15,11 +25,12 @@ _NEON_LANES = 4
 
 
 def on_x86(nest: Nest, cpu: Cpu, whole: Expr, element: str) -> Expr:
+    """From int32."""
     lanes = vector_unit(cpu).lanes
-    parts = cut(held(nest, whole), lanes * PACKED_REGISTERS)
-    by_hand = element == "int8" and lanes == _AVX2_LANES and "+avx2" in cpu.mattr
     full = lanes * PACKED_REGISTERS
-    return joined([_avx2(each) if by_hand and lanes_of(each) == full else _saturated(each, element) for each in parts])
+    by_hand = element == "int8" and lanes == _AVX2_LANES and "+avx2" in cpu.mattr
+    parts = cut(held(nest, whole), full)
+    return joined([_avx2(part) if by_hand and lanes_of(part) == full else _saturated(part, element) for part in parts])
 
 
 def _saturated(whole: Expr, element: str) -> Expr:
@@ -37,10 +48,9 @@ def _avx2(whole: Expr) -> Expr:
 
 
 def on_arm64(nest: Nest, floats: Expr, element: str) -> Expr:
-    """Rounds them first. These instructions take whole registers, so the last lane is repeated to fill them."""
+    """Rounds them first. These instructions take whole registers, so a short vector is filled up."""
     count = lanes_of(floats)
-    filled = [min(lane, count - 1) for lane in range(count + -count % (2 * _NEON_LANES))]
-    registers = cut(held(nest, picked([floats], filled)), _NEON_LANES)
+    registers = cut(held(nest, filled(floats, max(count, 2 * _NEON_LANES))), _NEON_LANES)
     whole = [intrinsic("aarch64.neon.fcvtns", "int32", each) for each in registers]
     narrow = [intrinsic("aarch64.neon.sqxtn", "int16", each) for each in whole]
     if element == "int8":

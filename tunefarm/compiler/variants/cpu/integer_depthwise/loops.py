@@ -7,7 +7,7 @@ from tvm import tirx
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, either, smaller
-from tunefarm.compiler.loops.vectors import converted, picked, ramp, reinterpreted
+from tunefarm.compiler.loops.vectors import converted, filled, picked, ramp, reinterpreted
 from tunefarm.compiler.variants.cpu.finish import Patch, write_sums
 from tunefarm.compiler.variants.cpu.integer_depthwise.space import IntegerDepthwise
 from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run
@@ -58,9 +58,8 @@ class DepthwiseRows:
         return ramp((cell * self.columns + column) * self.atom.depth, self.atom.lanes * self.atom.depth)
 
     def _codes(self, image: Image, batch: Expr, pixel: Expr, column: Expr) -> Expr:
-        """Of a group of channels. If there are too few to fill it, the last is repeated."""
-        codes = Patch((batch, pixel, self._first + column), 1, self._filled).load(image)
-        return picked([codes], [min(lane, self._filled - 1) for lane in range(self.lanes)])
+        """Of a group of channels. If there are too few to fill it, they are repeated."""
+        return filled(Patch((batch, pixel, self._first + column), 1, self._filled).load(image), self.lanes)
 
     def _put_cell(self, buffer: Buffer, cell: Expr, column: Expr, codes: Sequence[Expr]) -> None:
         """From a vector of channels for each of its columns."""

@@ -12,8 +12,9 @@ from tunefarm.target.limits import ceil_div
 
 _LINE_BYTES = 64
 _MOST_PANELS = 32
-_FINISH_CYCLES = 3
-"""For a register of sums."""
+_LONGEST_RUN = 8
+_CONSTANT_CYCLES = 5
+"""To fold the steps' constants for a register of channels."""
 
 
 class IntegerDepthwise(OnCpu[Conv]):
@@ -67,8 +68,9 @@ class IntegerDepthwise(OnCpu[Conv]):
         atom, width, found = self.machine.atom, self.operator.window.output[1], []
         widest = power_of_two_within(self.channels)
         for lanes in sorted({min(widest, atom.lanes * vectors) for vectors in (1, 2, 4)}):
-            most = self.machine.unit.registers // 2 // (lanes // atom.lanes)
-            runs = {min(run, width) for run in (1, 2, 4, 8) if run % self.period == 0 and most <= 2 * run <= 2 * most}
+            most = min(_LONGEST_RUN, self.machine.unit.registers * 3 // 4 // (lanes // atom.lanes))
+            runs = {min(run, width) for run in range(self.period, most + 1, self.period) if 2 * run > most}
+            runs |= {width} if width <= most + 1 else set()
             found += combinations({"lanes": lanes}, run=sorted(runs or {min(self.period, width)}), by_channel=(0, 1))
         return found
 
@@ -95,15 +97,19 @@ class IntegerDepthwise(OnCpu[Conv]):
     def row_cycles(self, knobs: Knobs, columns: int) -> float:
         """For the outputs of one row in so many channels, with the copies of the rows that are new to it."""
         window, atom = self.operator.window, self.machine.atom
-        run, vectors = knobs["run"], knobs["lanes"] // atom.lanes
+        run, vectors, width = knobs["run"], knobs["lanes"] // atom.lanes, window.output[1]
         reads = [read for output in range(run) for read in self.reads(output)]
-        loads = vectors * sum(len(set(each)) for each in zip(*reads, strict=True))
-        multiplying = window.kernel[0] * (max(vectors * len(reads) * atom.cycles, loads / 2) + loads / 8)
-        # A pixel's codes that fill less than half a register take a shuffle and a store of their own.
-        finishing = run * (vectors * _FINISH_CYCLES + 1) + 4 * vectors
-        copying = min(window.stride[0], window.kernel[0]) * self.cells * (vectors + 1)
-        each = window.output[1] / run * (multiplying + finishing) + copying + 20
-        return ceil_div(columns, knobs["lanes"]) * each + 30
+        runs, weights = ceil_div(width, run), len({shift for _, shift in reads})
+        loads = width / run * len({cell for cell, _ in reads}) + runs * weights
+        multiplying = window.kernel[0] * (max(width / run * len(reads) * atom.cycles, loads / 2) + loads / 8)
+        copying = min(window.stride[0], window.kernel[0]) * self.cells
+        # Inside a loop over the runs, the steps' constants are worked out once, but they and the weights are spilt.
+        constants = _CONSTANT_CYCLES * runs
+        if knobs["by_channel"]:
+            constants = _CONSTANT_CYCLES + window.kernel[0] * weights + 4 * run
+        register = multiplying + copying + constants + width * self.finishing_cycles * atom.lanes
+        # Each pixel of a group takes a store, however few its codes are.
+        return ceil_div(columns, knobs["lanes"]) * (vectors * register + width + 10) + 30
 
     def footprint(self, columns: int) -> int:
         """The bytes of the copied rows and of the weights."""

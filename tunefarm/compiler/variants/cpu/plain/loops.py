@@ -85,7 +85,7 @@ def copy_row_of_codes(body: KernelBody, join: Join, batch: Expr, y: Expr) -> Non
 
 def _patch_shape(body: KernelBody, piece: Piece, planar: bool) -> tuple[int, int]:
     """Its pixels and channels. A picture's few channels go together, so that one shuffle of bytes interleaves them."""
-    most, width = patch_values(body), body.definition.outputs[0].shape[3]
+    most, width = power_of_two_within(patch_values(body)), body.definition.outputs[0].shape[3]
     pixels = power_of_two_within(width) if piece.scale[1] == 1 else 1
     if planar and piece.channels <= PACKED_REGISTERS:
         return min(pixels, most), piece.channels
