@@ -1,8 +1,8 @@
 """From a quantised task's sums to what it stores, on a CPU, several registers at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
 
 from tvm import tirx
@@ -12,10 +12,8 @@ from tunefarm.compiler.loops.nest import Expr, Nest, number
 from tunefarm.compiler.loops.vectors import (
     converted,
     element_of,
-    filled,
     held,
     in_powers_of_two,
-    joined,
     lanes_of,
     picked,
     ramp,
@@ -49,32 +47,44 @@ class Patch:
         """
         return 1 << (len(self.cells) - 1).bit_length()
 
-    def floats(self, values: Expr) -> Expr:
-        return converted(filled(values, self.lanes), "float32")
+    def _picked(self, pieces: Sequence[Expr], places: Iterable[int]) -> Expr:
+        """Takes a place for each cell. The pieces are equally long, and are repeated until they are a power of two."""
+        count = 1 << (len(pieces) - 1).bit_length()
+        return picked(list(islice(cycle(pieces), count)), islice(cycle(places), self.lanes))
 
     def spread(self, constant: Expr) -> Expr:
         """From a number, or a vector with a lane for each channel."""
         count = lanes_of(constant)
-        return picked([constant], [channel % count for _, channel in islice(cycle(self.cells), self.lanes)])
+        return self._picked([constant], [channel % count for _, channel in self.cells])
 
-    def _runs(self, image: Image) -> tuple[list[Expr], list[int]]:
-        """The indices of each run of its values that lie together in the image, and each lane's place among them."""
+    def gather(self, values: Callable[[int, int, int], Expr]) -> Expr:
+        """`values` takes a pixel, a first channel and a count."""
+        step = self.channels & -self.channels
+        pieces = [values(pixel, at, step) for pixel in range(self.pixels) for at in range(0, self.channels, step)]
+        return self._picked(pieces, [pixel * self.channels + channel for pixel, channel in self.cells])
+
+    def _runs(self, image: Image) -> tuple[list[Expr], int, list[int]]:
+        """The starts and the length of the runs in which the image holds it, and each cell's place in them."""
         offsets = [pixel * image.pixel_step + channel * image.channel_step for pixel, channel in self.cells]
         places = {offset: place for place, offset in enumerate(sorted(set(offsets)))}
-        starts = [offset for offset in places if offset - 1 not in places]
-        first, length = image.index(*self.corner), len(places) // len(starts)
-        return [ramp(first + start, length) for start in starts], [places[offset] for offset in offsets]
+        first = image.index(*self.corner)
+        starts = [first + offset for offset in places if offset - 1 not in places]
+        return starts, len(places) // len(starts), [places[offset] for offset in offsets]
 
     def load(self, image: Image) -> Expr:
-        runs, places = self._runs(image)
-        return picked([image.buffer[run] for run in runs], places)
+        starts, length, places = self._runs(image)
+        step = length & -length
+        pieces = [image.buffer[ramp(start + at, step)] for start in starts for at in range(0, length, step)]
+        return self._picked(pieces, places)
 
     def store(self, nest: Nest, image: Image, vector: Expr) -> None:
-        runs, places = self._runs(image)
+        starts, length, places = self._runs(image)
         lanes = sorted(range(len(places)), key=places.__getitem__)
-        vector, length = held(nest, vector), len(lanes) // len(runs)
-        for at, run in enumerate(runs):
-            nest.put(image.buffer, run, picked([vector], lanes[at * length : (at + 1) * length]))
+        vector = held(nest, vector)
+        for run, start in enumerate(starts):
+            for at, size, _ in in_powers_of_two(length, length):
+                first = run * length + at
+                nest.put(image.buffer, ramp(start + at, size), picked([vector], lanes[first : first + size]))
 
 
 def patch_values(body: KernelBody) -> int:
@@ -87,10 +97,14 @@ def write_sums(body: KernelBody, sums: Callable[[Expr, Expr], Expr], shape: tupl
     """Finishes and stores a tile of so many pixels and channels. `sums` takes a pixel of it and a vector of columns."""
     pixels, channels = shape
     most = patch_values(body)
+
+    def piece(pixel: Expr, column: Expr, row: int, at: int, count: int) -> Expr:
+        return sums(pixel + row, ramp(column + at, count))
+
     for column, width in _pieces(body.nest, channels, most, vector_unit(body.device.cpu).lanes):
         for pixel, height in _pieces(body.nest, pixels, most // width, 1):
             patch = Patch((corner[0], corner[1] + pixel, corner[2] + column), height, width)
-            write_patch(body, patch, joined([sums(pixel + row, ramp(column, width)) for row in range(height)]))
+            write_patch(body, patch, patch.gather(partial(piece, pixel, column)))
 
 
 def _pieces(nest: Nest, count: int, most: int, grain: int) -> Iterator[tuple[Expr, int]]:
@@ -109,7 +123,7 @@ def _pieces(nest: Nest, count: int, most: int, grain: int) -> Iterator[tuple[Exp
 
 
 def write_patch(body: KernelBody, patch: Patch, results: Expr) -> None:
-    """Takes the operator's results, in any type, through the steps.
+    """Takes the operator's results, in any type and with the patch's `lanes`, through the steps.
 
     The output may hold codes in a form that a product reads: as int16, or as uint8 with 128 added.
     """
@@ -118,7 +132,7 @@ def write_patch(body: KernelBody, patch: Patch, results: Expr) -> None:
         patch.store(body.nest, body.output, results)
         return
     steps = FoldedSteps(body, patch.spread)
-    value = Linear.of(patch.floats(results))
+    value = Linear.of(converted(results, "float32"))
     if bias := body.bias:
         value = value.added(_operand(bias, patch))
     value = steps.run({**_operands(body, patch), definition.result: value})
@@ -143,6 +157,5 @@ def _operands(body: KernelBody, patch: Patch) -> dict[str, Linear]:
 
 def _operand(image: Image, patch: Patch) -> Linear:
     if image.pixel_step:
-        return Linear.of(patch.floats(patch.load(image)))
-    pixel = Patch(patch.corner, 1, patch.channels)
-    return Linear(offset=pixel.floats(pixel.load(image)))
+        return Linear.of(converted(patch.load(image), "float32"))
+    return Linear(offset=converted(Patch(patch.corner, 1, patch.channels).load(image), "float32"))
