@@ -83,6 +83,12 @@ def test_a_mean_is_right_in_bands_that_do_not_divide_its_image(runtime, monkeypa
     assert all(board.error_of(runtime, built, check) < max(CLOSE, check.tolerance / 5) for check in checks_of(task))
 
 
+@pytest.mark.parametrize(("source", "variant"), [(Graph.image, "mean"), (Graph.input, "pool")])
+def test_a_mean_is_taken_in_bands_only_where_its_channels_are_adjacent(monkeypatch, source, variant):
+    monkeypatch.setitem(LAYERS, "squeeze", lambda g: g.op("GlobalAveragePool", source(g, 1, 64, 32, 32)))
+    assert space_for(layer_task("squeeze"), CPUS["neon"]).default().variant == variant
+
+
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("seed", range(8))
 def test_tiles_for_any_vector_unit_are_right_on_random_layers(runtime, monkeypatch, cpu, seed):

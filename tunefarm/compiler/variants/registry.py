@@ -20,7 +20,8 @@ from tunefarm.compiler.graph.definition import (
     Together,
     definition_of,
 )
-from tunefarm.compiler.graph.sizes import reads_codes
+from tunefarm.compiler.graph.merges import source_of
+from tunefarm.compiler.graph.sizes import is_planar, reads_codes
 from tunefarm.compiler.variants.cpu.atoms import float_atom, product_atom, wide_atom
 from tunefarm.compiler.variants.cpu.batched.space import Batched
 from tunefarm.compiler.variants.cpu.chain.space import Chained
@@ -97,6 +98,10 @@ def _of_floats(definition: Definition, _: Device) -> bool:
     return not reads_codes(definition)
 
 
+def _of_adjacent_floats(definition: Definition, _: Device) -> bool:
+    return not reads_codes(definition) and not is_planar(definition, source_of(definition))
+
+
 def _of_codes(definition: Definition, _: Device) -> bool:
     return reads_codes(definition)
 
@@ -118,6 +123,7 @@ _SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 8), **_SH
 _INTEGER_DIRECT = {**_SHARES, "widen": _SWITCH}
 _WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
 _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
+_BANDS = {"bands": _SIZE, "lanes": Knob(1, 256)}
 _BY_ROWS = {"by_rows": Knob(0, 1, neutral=0)}
 _GENERIC = {**_SHARED, "sum_outside": Knob(0, 1, neutral=0), "by_piece": Knob(0, 1, neutral=0)}
 _THREADS = {"threads": Knob(most=MAX_THREADS)}
@@ -171,7 +177,7 @@ _ALL = (
     ),
     Variant("pool", 2, _is(Pool), {**_SLIDING, **_BY_ROWS}, Sliding, "cpu.sliding.loops:kernel", _of_floats),
     Variant("integer_pool", 1, _is(Pool), _VECTORS, IntegerPool, "cpu.integer_pool.loops:kernel", _of_codes),
-    Variant("mean", 1, is_whole_mean, {"bands": _SIZE, "lanes": Knob(1, 256)}, Mean, "cpu.mean.loops:kernel"),
+    Variant("mean", 1, is_whole_mean, _BANDS, Mean, "cpu.mean.loops:kernel", _of_adjacent_floats),
     Variant("copy", 2, _is(Join), _SHARED, Copy, "cpu.plain.loops:copy_kernel"),
     Variant("norm", 1, _is(Norm), _VECTORS, Normalising, "cpu.norm.loops:kernel"),
     Variant("batched", 1, _is(BatchedProduct, Attention), {**_TILE, **_SHARED}, Batched, "cpu.batched.loops:kernel"),
