@@ -16,6 +16,7 @@ from tunefarm.compiler.graph.network import PRODUCTS, Network
 from tunefarm.compiler.graph.plan import Plan
 from tunefarm.compiler.graph.storage import codes_of
 from tunefarm.compiler.rounding.emulation import Emulation
+from tunefarm.compiler.rounding.int8_selftest import int8_inputs
 from tunefarm.core.arrays import Array, make
 from tunefarm.core.model import Model
 from tunefarm.core.precision import FLOAT16
@@ -121,6 +122,7 @@ def _level(network: Network, weights: dict[str, Array], size: float) -> float:
             peaks.append(float(np.abs(result).max(initial=0, where=np.isfinite(result))))
         return result
 
-    inputs = {name: make(operand) for name, operand in model_inputs(network).items()}
+    operands = int8_inputs(network) if codes_of(network) else model_inputs(network)
+    inputs = {name: make(operand) for name, operand in operands.items()}
     outputs = Emulation(network).run(inputs, observe=scales.note, disturb=level)
     return max(peaks) if all(np.isfinite(values).all() for values in outputs.values()) else math.inf

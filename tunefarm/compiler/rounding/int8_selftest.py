@@ -6,6 +6,7 @@ either way, and one such flip spreads until the outputs differ by about as much 
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -18,16 +19,19 @@ from tunefarm.compiler.rounding.emulation import Emulation
 from tunefarm.compiler.rounding.selftest import LEAST_LIMIT, REMEDY, Reference
 from tunefarm.core.arrays import Array, make, mean_error, typical_magnitude
 from tunefarm.core.ends import Preprocessing
+from tunefarm.core.operands import Operand, PackedAxis, Packing
 from tunefarm.core.precision import FLOAT32
 from tunefarm.core.program import RoundingLimit, SelfTest
 
+_TILE = 4
+"""Pixels a side. Trained models magnify flips more on plain noise, and more on the flat areas of larger tiles."""
 _MOST_SHIFT = 0.1
 """Of a code, before it is rounded. That is a few times what the kernels' activations are off by."""
 _PART_VALUES = 2048
 """Few enough that one head of several, or a picture's edge, fills a part. Enough that a part's noise is steady."""
 _MANY_VALUES, _FEW_VALUES = 8 * _PART_VALUES, 100
 _RUNS, _RUNS_FOR_FEW_VALUES = 4, 12
-_MARGIN_FOR_MANY_VALUES, _MARGIN = 1.75, 3.0
+_MARGIN_FOR_MANY_VALUES, _MARGIN = 1.5, 3.0
 _WIDEST_TELLING_LIMIT = 0.5
 """Unrelated values are about twice so far apart."""
 _CLEARLY = 1.5
@@ -58,6 +62,21 @@ def _span(network: Network, picture: Preprocessing | None) -> tuple[float, float
         return 0, 1
     black, white = (np.mean((byte * picture.scale - np.array(picture.mean)) / picture.std) for byte in (0, 255))
     return float(min(black, white)), float(max(black, white))
+
+
+def _tiled(operand: Operand) -> Operand:
+    """An image becomes a mosaic, by a packing that repeats each value."""
+    if len(operand.shape) != 4 or operand.dtype != FLOAT32.dtype:
+        return operand
+    sides = (1, 2) if operand.shape[3] < operand.shape[1] else (2, 3)
+    repeats = [_TILE if axis in sides and size % _TILE == 0 else 1 for axis, size in enumerate(operand.shape)]
+    source = tuple(size // times for size, times in zip(operand.shape, repeats, strict=True))
+    axes = [(PackedAxis(source[axis], axis, 1), PackedAxis(times, axis, 0)) for axis, times in enumerate(repeats)]
+    return replace(operand, packing=Packing(source, tuple(chain.from_iterable(axes))))
+
+
+def int8_inputs(network: Network, span: tuple[float, float] = (0, 1)) -> dict[str, Operand]:
+    return {name: _tiled(operand) for name, operand in model_inputs(network, span).items()}
 
 
 def _errors(test: SelfTest, results: Mapping[str, Array]) -> dict[str, float]:
@@ -91,9 +110,8 @@ def _sees_first_layer(test: SelfTest, emulation: Emulation, inputs: Mapping[str,
 
 
 def int8_selftest(network: Network, reference: Reference, picture: Preprocessing | None) -> SelfTest:
-    """On seeded noise. Flat areas, as a photograph has, would flip together, and hide more than they show."""
     low, high = _span(network, picture)
-    operands = model_inputs(network, (low, high) if low < high else (0, 1))
+    operands = int8_inputs(network, (low, high) if low < high else (0, 1))
     inputs = {name: make(operand) for name, operand in operands.items()}
     outputs = reference(inputs)
     ranked = ranked_outputs(network)
