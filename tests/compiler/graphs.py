@@ -70,3 +70,27 @@ def random_chain(rng):
     x = g.conv(x, channels, channels, kernel, channels, **window)
     x = g.conv(x, channels, pick([3, 8, 20]), (1, 1)) if projects else x
     return g.model(pick([g.last, str])(x))
+
+
+def random_codes(g, rng):
+    """For an `Int8Graph`: a pool, or a depthwise layer with or without its 1×1 neighbours."""
+    pick = rng.choice
+    kind = pick(["MaxPool", "AveragePool", "alone", "alone", "expands", "projects", "both"])
+    kernel, stride, dilation = ([pick(values), pick(values)] for values in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2]))
+    dilation = [1, 1] if kind == "AveragePool" else dilation
+    sizes = [(size - 1) * step + rng.randint(2, 12) for size, step in zip(kernel, dilation, strict=True)]
+    window = {"pads": [rng.randrange(size) for size in kernel * 2], "strides": stride}
+    is_chain = kind in ("expands", "projects", "both")
+    channels = pick([4, 12, 32, 48] if is_chain else [2, 7, 16, 40, 77])
+    expands = kind in ("expands", "both")
+    codes = g.codes if is_chain else pick([g.codes, g.codes, g.plain_codes])
+    x = codes(pick([1, 2]), 8 if expands else channels, *sizes)
+    if kind == "MaxPool":
+        return g.last(g.op(kind, x, kernel_shape=kernel, dilations=dilation, **window))
+    if kind == "AveragePool":
+        return g.stored(g.values(g.op(kind, x, kernel_shape=kernel, **window), channels), channels)
+    x = g.quantised(g.op("Relu", g.layer(x, 8, channels, (1, 1))), channels) if expands else x
+    x = g.layer(x, channels, channels, kernel, channels, dilations=dilation, **window)
+    x = g.quantised(pick([g.swish, str])(x), channels)
+    x = g.layer(x, channels, pick([3, 8, 20]), (1, 1)) if kind in ("projects", "both") else x
+    return pick([g.last, str])(x)

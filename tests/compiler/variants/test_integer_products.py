@@ -1,52 +1,43 @@
-"""Every CPU's integer instructions give exact sums, in every variant that multiplies codes.
-
-A CPU that this machine is not has a stand-in: qemu for ARM, a trap handler for AVX-VNNI, and for AVX-512 the same
-loops with each instruction spelt out. Where the machine has the instructions, it runs them.
-"""
+"""Every CPU's integer instructions give exact sums, in every variant that multiplies codes."""
 
 import dataclasses
-import json
 import platform
 import random
 import re
 import shutil
 import subprocess
-from functools import reduce
-from operator import add
-from pathlib import Path
 
 import numpy as np
 import pytest
-from tvm import tirx
 
 from tests.compiler.devices import INT8_CPUS
 from tests.compiler.variants.draws import one_of_each_variant
+from tests.compiler.variants.stand_ins import constant, on_every_cpu, task_of
 from tests.conftest import require
 from tunefarm.compiler import build
 from tunefarm.compiler.graph.check_inputs import task_inputs
 from tunefarm.compiler.graph.definition import definition_of
-from tunefarm.compiler.graph.int8_examples import INT8_LAYERS, int8_layer_task
-from tunefarm.compiler.loops.vectors import converted, lanes_of, picked
+from tunefarm.compiler.graph.int8_examples import int8_layer_task
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.cpu.integer_winograd.methods import FOUR, STRIDED, TAPS, TWO
-from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
 from tunefarm.core.operands import TensorType
-from tunefarm.core.runner import Check, Expected, Timing
+from tunefarm.core.runner import Check, Expected
 from tunefarm.core.tuning import Schedule
-from tunefarm.target.runtime import RUNTIME, runtime_library, sources
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the stand-ins are for an x86 machine")
 
-FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-NATIVE_WITH = {"avx512": "avx512bw", "avx512 vnni": "avx512_vnni"}
 SUMS = {
     "few channels": lambda g: g.layer(g.codes(1, 3, 9, 14), 3, 20, (5, 7), strides=[2, 2]),
     "grouped": lambda g: g.layer(g.codes(1, 21, 6, 7), 21, 15, group=3, dilations=[1, 2]),
     "pointwise": lambda g: g.layer(g.codes(2, 44, 3, 5), 44, 21, (1, 1)),
     "pooled": lambda g: g.halve(g.layer(g.codes(2, 22, 6, 10), 22, 19)),
     "strided": lambda g: g.layer(g.codes(1, 16, 9, 8), 16, 9, strides=[2, 2]),
+}
+DEPTHWISE_SUMS = {
+    "plain": lambda g: g.layer(g.codes(2, 37, 5, 11), 37, 37, group=37),
+    "few channels": lambda g: g.layer(g.codes(1, 3, 9, 14), 3, 3, (2, 5), 3, strides=[2, 3], dilations=[1, 2]),
 }
 OTHER_SUMS = {
     "planar": lambda g: g.layer(g.plain_codes(1, 10, 7, 5), 10, 9),
@@ -56,12 +47,6 @@ OTHER_SUMS = {
     "one pixel": lambda g: g.layer(g.codes(1, 37, 1, 1), 37, 50),
     "skipping": lambda g: g.layer(g.codes(1, 19, 7, 8), 19, 17, (1, 1), strides=[2, 3]),
 }
-
-
-def task_of(nodes):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(INT8_LAYERS, "case", lambda g: g.last(nodes(g)))
-        return int8_layer_task("case")
 
 
 def true_sums(definition, values):
@@ -86,13 +71,6 @@ def true_sums(definition, values):
     return sums.reshape(conv.batch, conv.stored[0], shrink, conv.stored[1], shrink, -1).max(axis=(2, 4))
 
 
-def constant(operand, value):
-    if operand.dtype == "int8":
-        return dataclasses.replace(operand, offset=value, spread=0)
-    # The offset swamps the seeded part.
-    return dataclasses.replace(operand, offset=2.0**30, scale=value / 2.0**30)
-
-
 def exact_check(task, every_code=None):
     """Its scale is one and its offset zero, so the kernel stores the sums themselves."""
     definition = definition_of(task)
@@ -106,62 +84,6 @@ def exact_check(task, every_code=None):
     return Check(inputs, (TensorType((sums.size,)),), (Expected(sums.tobytes()),), 0, "int8")
 
 
-def spelt_out(call):
-    """A stand-in for AVX-512's products."""
-
-    def intrinsic(dtype, name, *operands):
-        if not name.startswith("llvm.x86.avx512"):
-            return call(dtype, name, *operands)
-        *sums, left, right = operands
-        products = converted(left, "int32") * converted(right, "int32")
-        depth = lanes_of(left) // 16
-        return reduce(add, [*sums, *(picked([products], range(at, 16 * depth, depth)) for at in range(depth))])
-
-    return intrinsic
-
-
-class Board:
-    """One kind of CPU, or its stand-in."""
-
-    def __init__(self, name, folder, launcher):
-        self.device, self.folder, self.launcher = INT8_CPUS[name], folder, launcher
-        self.is_spelt_out = name in NATIVE_WITH and NATIVE_WITH[name] not in FLAGS
-        (folder / RUNTIME).write_bytes(runtime_library(self.device.cpu))
-        source, headers = Path(__file__).parents[1] / "check_kernel.c", Path(sources()[0]).parent
-        compiler = "aarch64-linux-gnu-gcc" if launcher else "gcc"
-        command = [compiler, source, f"-I{headers}", RUNTIME, "-Wl,-rpath,$ORIGIN", "-o", "check_kernel"]
-        subprocess.run(command, cwd=folder, check=True)
-
-    def build(self, task, schedule):
-        if not self.is_spelt_out:
-            return build.build_candidate(task, schedule, self.device)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(tirx, "call_llvm_pure_intrin", spelt_out(tirx.call_llvm_pure_intrin))
-            patch.setattr(build, "kernel_for", lambda *_: kernel_for(task, schedule, self.device))
-            return build.build_candidate(task, schedule, INT8_CPUS["avx2"])
-
-    def error(self, task, schedule, check):
-        built = self.build(task, schedule)
-        request = check.request(built, Timing(), 0)
-        (self.folder / "kernel.so").write_bytes(built.library)
-        (self.folder / "expected").write_bytes(check.expected[0].data)
-        recipes = [json.dumps(dataclasses.asdict(each)) for each in (*request.inputs, *request.outputs)]
-        command = [*self.launcher, "./check_kernel", "kernel.so", built.code.name, "expected", *recipes]
-        return float(subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.PIPE).stdout)
-
-
-@pytest.fixture(scope="module")
-def board(request, tmp_path_factory):
-    is_arm = INT8_CPUS[request.param].cpu.triple.startswith("aarch64")
-    if not is_arm and "avx2" not in FLAGS:
-        pytest.skip("needs AVX2")
-    launcher = request.getfixturevalue("qemu_aarch64") if is_arm else []
-    return Board(request.param, tmp_path_factory.mktemp("board"), launcher)
-
-
-on_every_cpu = pytest.mark.parametrize("board", INT8_CPUS, indirect=True)
-
-
 @on_every_cpu
 @pytest.mark.parametrize("name", SUMS)
 def test_sums_are_exact(board, name):
@@ -170,6 +92,14 @@ def test_sums_are_exact(board, name):
     if name == "strided":
         schedules = [one for one in schedules if one.variant != "integer_direct"]
     assert {board.error(task, one, exact_check(task)) for one in schedules} == {0}, schedules
+
+
+@on_every_cpu
+@pytest.mark.parametrize(("name", "every_code"), [("plain", None), ("few channels", None), ("plain", -128)])
+def test_depthwise_sums_are_exact(board, name, every_code):
+    task = task_of(DEPTHWISE_SUMS[name])
+    schedule = space_for(task, board.device).sample(random.Random(name))
+    assert board.error(task, schedule, exact_check(task, every_code)) == 0, schedule
 
 
 @on_every_cpu

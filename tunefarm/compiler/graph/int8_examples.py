@@ -16,8 +16,8 @@ from tunefarm.core.tuning import Task
 class Int8Graph(Graph):
     """Only its shapes count, since a check makes all the values of a task's arguments."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, opset: int = 18) -> None:
+        super().__init__(opset=opset)
         self.code_inputs: list[str] = []
 
     def scaled(self, op: str, x: str, *shape: int) -> str:

@@ -1,6 +1,6 @@
 """Activations of a CPU's vectors whose results become codes.
 
-Each is within 0.0001 of the true value, relatively, which is a fortieth of a code however narrow a channel's range is.
+Each is within 0.0001 of the true value, relatively, which is a fortieth of a code in any range that includes zero.
 A GELU is within 0.00004 of it besides. Each takes its argument times one constant, and gives its result over another,
 so that both can be folded into the neighbouring steps.
 """

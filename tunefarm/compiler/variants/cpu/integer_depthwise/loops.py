@@ -113,7 +113,7 @@ class DepthwiseRows:
         row, start = padded_row - window.pad[0], padded_row % self._slots * cells
         with nest.when(both(row >= 0, row < window.image[0])):
             self._copy_cells(fetch(row), batch, row, start)
-        with nest.otherwise(), nest.loop(cells) as cell:
+        with nest.when(either(row < 0, row >= window.image[0])), nest.loop(cells) as cell:
             for column in self._each_group():
                 self._put_cell(self._ring, start + cell, column, [self._padding(column)] * self.atom.depth)
 
