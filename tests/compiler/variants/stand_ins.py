@@ -17,7 +17,7 @@ from tvm import tirx
 from tests.compiler.devices import INT8_CPUS
 from tunefarm.compiler import build
 from tunefarm.compiler.graph.int8_examples import INT8_LAYERS, int8_layer_task
-from tunefarm.compiler.loops.vectors import converted, lanes_of, picked
+from tunefarm.compiler.loops.vectors import converted, cut, joined, lanes_of, picked
 from tunefarm.compiler.variants.registry import kernel_for
 from tunefarm.core.runner import Timing
 from tunefarm.target.runtime import RUNTIME, runtime_library, sources
@@ -41,12 +41,17 @@ def constant(operand, value):
 
 
 def spelt_out(call):
-    """A stand-in for AVX-512's products."""
+    """A stand-in for AVX-512's products, and for its packs, which are AVX2's on each half."""
 
     def intrinsic(dtype, name, *operands):
         if not name.startswith("llvm.x86.avx512"):
             return call(dtype, name, *operands)
         *sums, left, right = operands
+        if ".pack" in name:
+            half = name.replace("avx512", "avx2").removesuffix(".512")
+            element, lanes = dtype.split("x")
+            pairs = zip(*(cut(each, lanes_of(each) // 2) for each in operands), strict=True)
+            return joined([call(f"{element}x{int(lanes) // 2}", half, *pair) for pair in pairs])
         products = converted(left, "int32") * converted(right, "int32")
         depth = lanes_of(left) // 16
         return reduce(add, [*sums, *(picked([products], range(at, 16 * depth, depth)) for at in range(depth))])

@@ -20,7 +20,8 @@ from tunefarm.target.limits import vector_unit
 PACKED_REGISTERS = 4
 """So many registers of sums fill one of codes."""
 _LIMITS = {"int8": 1 << 7, "int16": 1 << 15}
-_AVX2_LANES = 8
+_PACKS = {8: ("+avx2", "x86.avx2.packss{}"), 16: ("+avx512bw", "x86.avx512.packss{}.512")}
+"""By a register's lanes, the feature that has the instructions, and their name."""
 _NEON_LANES = 4
 
 
@@ -28,9 +29,9 @@ def on_x86(nest: Nest, cpu: Cpu, whole: Expr, element: str) -> Expr:
     """From int32."""
     lanes = vector_unit(cpu).lanes
     full = lanes * PACKED_REGISTERS
-    by_hand = element == "int8" and lanes == _AVX2_LANES and "+avx2" in cpu.mattr
+    in_order = element != "int8" or lanes not in _PACKS or _PACKS[lanes][0] not in cpu.mattr
     parts = cut(held(nest, whole), full)
-    return joined([_avx2(part) if by_hand and lanes_of(part) == full else _saturated(part, element) for part in parts])
+    return joined([_saturated(part, element) if in_order or lanes_of(part) < full else _bytes(part) for part in parts])
 
 
 def _saturated(whole: Expr, element: str) -> Expr:
@@ -39,12 +40,14 @@ def _saturated(whole: Expr, element: str) -> Expr:
     return converted(tirx.min(tirx.max(whole, -limit), limit - 1), element)
 
 
-def _avx2(whole: Expr) -> Expr:
-    """Each half of a register is packed by itself. LLVM would restore the order after every step, but once will do."""
-    registers = cut(whole, _AVX2_LANES)
-    shorts = [intrinsic("x86.avx2.packssdw", "int16", *registers[at : at + 2], lanes=16) for at in (0, 2)]
-    quads = reinterpreted(intrinsic("x86.avx2.packsswb", "int8", *shorts, lanes=32), "int32", _AVX2_LANES)
-    return reinterpreted(picked([quads], (0, 4, 1, 5, 2, 6, 3, 7)), "int8", 32)
+def _bytes(whole: Expr) -> Expr:
+    """Each 16 bytes of a register are packed apart. LLVM would restore the order after every step, but once will do."""
+    lanes = lanes_of(whole) // PACKED_REGISTERS
+    name, registers = _PACKS[lanes][1], cut(whole, lanes)
+    shorts = [intrinsic(name.format("dw"), "int16", *registers[at : at + 2], lanes=2 * lanes) for at in (0, 2)]
+    quads = reinterpreted(intrinsic(name.format("wb"), "int8", *shorts, lanes=4 * lanes), "int32", lanes)
+    order = [quad for register in range(PACKED_REGISTERS) for quad in range(register, lanes, PACKED_REGISTERS)]
+    return reinterpreted(picked([quads], order), "int8", 4 * lanes)
 
 
 def on_arm64(nest: Nest, floats: Expr, element: str) -> Expr:

@@ -13,6 +13,8 @@ from tunefarm.target.limits import ceil_div
 _LINE_BYTES = 64
 _MOST_PANELS = 32
 _LONGEST_RUN = 8
+_SHUFFLED_BYTES = 16
+"""Fewer of a pixel's codes take as many instructions to interleave."""
 _CONSTANT_CYCLES = 5
 """To fold the steps' constants for a register of channels."""
 
@@ -71,7 +73,7 @@ class IntegerDepthwise(OnCpu[Conv]):
             most = min(_LONGEST_RUN, self.machine.unit.registers * 3 // 4 // (lanes // atom.lanes))
             runs = {min(run, width) for run in range(self.period, most + 1, self.period) if 2 * run > most}
             runs |= {width} if width <= most + 1 else set()
-            found += combinations({"lanes": lanes}, run=sorted(runs or {min(self.period, width)}), by_channel=(0, 1))
+            found += combinations({"lanes": lanes}, run=sorted(runs), by_channel=(0, 1))
         return found
 
     def members(self) -> list[dict[str, int]]:
@@ -102,7 +104,8 @@ class IntegerDepthwise(OnCpu[Conv]):
         runs, weights = ceil_div(width, run), len({shift for _, shift in reads})
         loads = width / run * len({cell for cell, _ in reads}) + runs * weights
         multiplying = window.kernel[0] * (max(width / run * len(reads) * atom.cycles, loads / 2) + loads / 8)
-        copying = min(window.stride[0], window.kernel[0]) * self.cells
+        shuffles = atom.depth / 2 * max(1, _SHUFFLED_BYTES / knobs["lanes"])
+        copying = min(window.stride[0], window.kernel[0]) * self.cells * shuffles
         # Inside a loop over the runs, the steps' constants are worked out once, but they and the weights are spilt.
         constants = _CONSTANT_CYCLES * runs
         if knobs["by_channel"]:

@@ -31,7 +31,8 @@ class Copy(OnCpu[Join]):
         return combinations({}, parallel=self.machine.sharings(self._jobs))
 
     def estimate(self, knobs: Knobs) -> Traits:
-        return _estimate(self, self._jobs, knobs)
+        has_steps = self.on_codes and bool(self.definition.steps)
+        return _estimate(self, self._jobs, knobs, has_steps * self.definition.outputs[0].size * self.finishing_cycles)
 
 
 class Generic(OnCpu[None]):
