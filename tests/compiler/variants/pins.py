@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tvm_ffi
 
-from tests.compiler.devices import CPUS
+from tests.compiler.devices import CPUS, INT8_CPUS
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.graph.examples import LAYERS, layer_task
 from tunefarm.compiler.graph.int8_examples import int8_layer_task
@@ -35,6 +35,9 @@ CASES += [("narrow" + CODES, device) for device in ("nano", "plain xavier", "xav
 CASES += [("tall depthwise" + CODES, device) for device in ("nano", "orin")]
 CASES += [(name + CODES, "orin") for name in ("first layer", "residual", "wide depthwise", "inverted residual", "sum")]
 CASES += [(name + CODES, "xavier") for name in ("float layer", "maxpool", "wide route", "gated", "side by side")]
+DEVICES |= {name: INT8_CPUS[name] for name in ("avx512 vnni", "sdot")}
+CASES += [(name + CODES, device) for name in ("depthwise", "sum") for device in ("avx2", "avx512 vnni", "neon", "sdot")]
+CASES += [(name + CODES, "avx2") for name in ("wide depthwise", "maxpool", "global pool", "route", "quantise")]
 
 
 def task_of(name):

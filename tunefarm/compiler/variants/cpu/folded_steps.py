@@ -57,7 +57,8 @@ class Linear:
     def times(self, factor: Expr) -> "Linear":
         """If there are bounds, the factor must be positive."""
         terms = tuple((vector, _either(mul, scale, factor)) for vector, scale in self.terms)
-        return Linear(terms, *(None if each is None else each * factor for each in (self.offset, self.low, self.high)))
+        offset, low, high = (None if each is None else each * factor for each in (self.offset, self.low, self.high))
+        return Linear(terms, offset, low, high)
 
     def plus(self, amount: Expr) -> "Linear":
         low, high = (None if bound is None else bound + amount for bound in (self.low, self.high))
