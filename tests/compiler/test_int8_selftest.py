@@ -25,13 +25,13 @@ from tunefarm.models.pictures import PictureFolder
 from tunefarm.models.scenes import as_input, scenes
 
 
-def deep_model(seed=0, depth=12):
+def deep_model(seed=0, depth=12, kept=()):
     g = Graph(seed)
     x = g.conv(g.input(1, 3, 16, 16), 3, 16)
     for _ in range(depth):
         wide = g.conv(x, 16, 16)
         x = g.op("Add", x, g.conv(g.op("Mul", wide, g.op("Sigmoid", wide)), 16, 16, (1, 1)))
-    return quantised_blindly(g.model(g.conv(g.op("Relu", x), 16, 8)))
+    return quantised_blindly(g.model(g.conv(g.op("Relu", x), 16, 8)), kept)
 
 
 def fault_with(model, test, changes):
@@ -77,6 +77,13 @@ def test_a_seeded_model_has_nothing_of_the_weights_or_the_calibration_and_still_
     stand_in = seeded(deep_model())
     assert stand_in == seeded(deep_model(seed=1))
     assert_conclusive(stand_in, padded_layer=1)
+
+
+def test_seeded_models_that_keep_other_layers_have_the_same_inputs():
+    """A stock server is sent nothing but a bundle's own, so two that take turns there must agree."""
+    models = [seeded(deep_model(depth=1, kept=kept)) for kept in ((), ["conv0.0"])]
+    first, second = (selftest_of(model, Network(model.onnx), "int8").inputs for model in models)
+    assert first == second and models[0] != models[1]
 
 
 def test_a_model_that_hides_its_first_layer_is_called_inconclusive():

@@ -52,7 +52,10 @@ def test_a_layer_that_wins_with_its_conversion_counted_is_kept_until_the_job_mov
     names = run(lab, job, first_ms=1.5, last_ms=1.5)
     assert names[0] == "conv 3×3 3→16 @24×24 float32" and not any("float32" in name for name in names[1:])
     assert len(names) == len(before) - 1 and lab.status(job).model_ms == pytest.approx(4.5)
-    said = "Of 2 layers that might be faster in float32, 1 is, by 0.5 ms in all. Kept in float32: conv0."
+    said = (
+        "Of 2 layers that might be faster in float32, 1 is, by 0.5 ms in all. Kept in float32: conv0. "
+        "That leaves 92% of the arithmetic in int8."
+    )
     assert verdicts(lab, job) == [said]
 
     planned = PlannedModel(job_model(lab.database, lab.job(job)), job_tasks(lab.database, job.id))

@@ -25,6 +25,7 @@ from tunefarm.core.program import RoundingLimit, SelfTest
 
 _TILE = 4
 """Pixels a side. Trained models magnify flips more on plain noise, and more on the flat areas of larger tiles."""
+_OTHER_SPAN = 4
 _MOST_SHIFT = 0.1
 """Of a code, before it is rounded. That is a few times what the kernels' activations are off by."""
 _PART_VALUES = 2048
@@ -52,16 +53,27 @@ class _Flips:
         return np.asarray(values + shift.astype(values.dtype))
 
 
-def _span(network: Network, picture: Preprocessing | None) -> tuple[float, float]:
-    """Of the values that the model was quantised for. Others would saturate its codes, or use a few of them."""
-    for node in network.nodes:
-        if node.op == QUANTISE and node.inputs[0] in network.inputs:
-            factor, zero = (network.constants[name].astype(np.float64) for name in node.inputs[1:])
-            return float(((-128 - zero) / factor).max()), float(((127 - zero) / factor).min())
+def _stated_span(picture: Preprocessing | None) -> tuple[float, float]:
     if not picture:
         return 0, 1
     black, white = (np.mean((byte * picture.scale - np.array(picture.mean)) / picture.std) for byte in (0, 255))
     return float(min(black, white)), float(max(black, white))
+
+
+def _span(network: Network, picture: Preprocessing | None) -> tuple[float, float]:
+    """The preprocessing's, so that a model has the same inputs whichever of its layers are kept.
+
+    A file may have been quantised for quite other values, though. Then those would saturate its codes, or use few.
+    """
+    stated_low, stated_high = _stated_span(picture)
+    for node in network.nodes:
+        if node.op == QUANTISE and node.inputs[0] in network.inputs:
+            factor, zero = (network.constants[name].astype(np.float64) for name in node.inputs[1:])
+            low = float(((-128 - zero) / factor).max())
+            high = float(((127 - zero) / factor).min())
+            if low < high and not 1 / _OTHER_SPAN < (high - low) / (stated_high - stated_low) < _OTHER_SPAN:
+                return low, high
+    return stated_low, stated_high
 
 
 def _tiled(operand: Operand) -> Operand:
@@ -110,8 +122,7 @@ def _sees_first_layer(test: SelfTest, emulation: Emulation, inputs: Mapping[str,
 
 
 def int8_selftest(network: Network, reference: Reference, picture: Preprocessing | None) -> SelfTest:
-    low, high = _span(network, picture)
-    operands = int8_inputs(network, (low, high) if low < high else (0, 1))
+    operands = int8_inputs(network, _span(network, picture))
     inputs = {name: make(operand) for name, operand in operands.items()}
     outputs = reference(inputs)
     ranked = ranked_outputs(network)

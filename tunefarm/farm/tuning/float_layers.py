@@ -1,6 +1,6 @@
 """Letting the board decide which layers of an int8 job are faster in float32: both ways are timed in the model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +8,7 @@ from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.describe import named_tasks
 from tunefarm.compiler.graph.plan import Plan, read_plan
 from tunefarm.core.errors import HostFault, TunefarmError
+from tunefarm.core.precision import INT8
 from tunefarm.core.records import Job
 from tunefarm.core.tuning import Task
 from tunefarm.farm.builders import calls
@@ -75,13 +76,13 @@ class FloatLayers:
             return
         won = [(group, result) for group, result in zip(offer.groups, results, strict=True) if result.wins]
         faster = {layer: name for group, _ in won for layer, name in group.layers.items()}
-        tried = sum(len(group.layers) for group in offer.groups)
-        summary = _summary(tried, faster, sum(result.saved_ms for _, result in won))
         if faster:
             self._store({*plan.kept, *faster}, tuple(faster), self._device.key)
         else:
             jobs.set_plan(self._database, self._job.id, replace(plan, timed_on=self._device.key).to_json())
-        self._note(summary)
+        tried = sum(len(group.layers) for group in offer.groups)
+        saved_ms = sum(result.saved_ms for _, result in won)
+        self._note(_summary(tried, list(faster.values()), saved_ms, self._tasks))
 
     def _timed(self, offer: calls.FloatOffer, models: WholeModels, maker: KernelMaker) -> list[Result]:
         sides = self._tasks, offer.tasks
@@ -111,13 +112,20 @@ class FloatLayers:
         events.log_event(self._database, self._job.id, "note", message)
 
 
-def _summary(tried: int, faster: Mapping[str, str], saved_ms: float) -> str:
+def _share_in_int8(tasks: Sequence[Task]) -> float:
+    """Of the arithmetic of the layers with weights."""
+    layers = [task for task in tasks if definition_of(task).convolutions]
+    integer = sum(task.calls * task.flops for task in layers if definition_of(task).weight_format == INT8)
+    return integer / sum(task.calls * task.flops for task in layers)
+
+
+def _summary(tried: int, names: Sequence[str], saved_ms: float, tasks: Sequence[Task]) -> str:
     opening = f"Of {tried} layer{'s' * (tried != 1)} that might be faster in float32"
-    if not faster:
+    if not names:
         return f"{opening}, none clearly was."
-    names = list(faster.values())
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     outcome = "1 is" if len(names) == 1 else f"{len(names)} are"
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return (
-        f"{opening}, {outcome}, by {saved_ms:.3g} ms in all. Kept in float32: {', '.join(names[:_MOST_NAMED])}{more}."
+        f"{opening}, {outcome}, by {saved_ms:.3g} ms in all. Kept in float32: {', '.join(names[:_MOST_NAMED])}{more}. "
+        f"That leaves {_share_in_int8(tasks):.0%} of the arithmetic in int8."
     )
