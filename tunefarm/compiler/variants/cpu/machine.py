@@ -167,7 +167,7 @@ class OnCpu(Generic[Operator]):
     def finishing_cycles(self) -> float:
         """To take one integer sum through the steps, and to store it."""
         definition = self.definition
-        for_a_register = 3 + 8 * any(step.op in EXPONENTIAL for step in definition.steps)
+        for_a_register = 2.5 + 6.5 * any(step.op in EXPONENTIAL for step in definition.steps)
         return for_a_register / self.machine.unit.lanes + 0.3 * is_planar(definition, definition.outputs[0].name)
 
     def is_legal(self, knobs: Knobs) -> bool:

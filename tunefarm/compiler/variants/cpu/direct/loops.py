@@ -48,13 +48,6 @@ class TileLoops(ABC):
     def _factor(self, buffer: Buffer, index: Expr) -> Expr:
         """A stored value in the form that the atom takes."""
 
-    def prepare(self, first_panel: Expr, count: int) -> None:  # noqa: B027
-        """Comes before the tiles of these panels, in a loop that encloses them."""
-
-    def staged_pixels(self, batch: Expr, first: Expr, count: int) -> Image:
-        """The input of a 1×1 convolution, of which a tile may read so many pixels."""
-        return self.source
-
     def _first_pixel(self, tile: Expr) -> Expr:
         return moved_back(tile, self.tile_pixels, self.pixels)
 

@@ -27,13 +27,13 @@ class _Chain:
         self.middle = body.parts[1 if choices.operator.expand else 0]
         self.expand = self._product(body.parts[0], "expand_")
         self.project = self._product(body.parts[-1], "")
-        self.depthwise = choices.depthwise and DepthwiseRows(
-            self.middle, choices.depthwise, knobs, choices.columns(knobs)
+        self.depthwise = (
+            DepthwiseRows(self.middle, choices.depthwise, knobs, choices.columns(knobs)) if choices.depthwise else None
         )
 
     def _product(self, body: KernelBody, prefix: str) -> IntegerLoops | None:
         direct = self.choices.products.get(prefix)
-        return direct and IntegerLoops(body, direct, tile_knobs(self.knobs, prefix))
+        return IntegerLoops(body, direct, tile_knobs(self.knobs, prefix)) if direct else None
 
     def emit(self) -> None:
         strips = ceil_div(self.height, self.rows)

@@ -31,6 +31,7 @@ class IntegerLoops(TileLoops):
             self._block(image, top, batch, block, panel)
 
     def prepare(self, first_panel: Expr, count: int) -> None:
+        """Comes before the tiles of these panels, in a loop that encloses them."""
         self.weights.prepare(first_panel, count)
 
     def _factor(self, buffer: Buffer, index: Expr) -> Expr:
@@ -55,6 +56,7 @@ class IntegerLoops(TileLoops):
         return band, top
 
     def staged_pixels(self, batch: Expr, first: Expr, count: int) -> Image:
+        """So many of a 1×1 convolution's input, in the form that the atom takes."""
         return self.source if self.choices.reads_in_place else self._staged_run(batch, first, count, count)
 
     def _staged_run(self, batch: Expr, first: Expr, most: int, count: Expr) -> Image:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -16,12 +17,24 @@ from tunefarm.compiler.variants.cpu.integer_winograd.methods import TAPS
 from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd
 from tunefarm.compiler.variants.cpu.register_tile import panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
+from tunefarm.target.limits import ceil_div
 
 _LINE_BYTES = 64
 
 
+class _Room(NamedTuple):
+    """A job's transformed values."""
+
+    inputs: Buffer
+    """As [pass][point][tile][channel]."""
+    weights: Buffer
+    """All of them if they are staged, and otherwise those of one row of the points."""
+    products: Buffer
+    """Of one pass of one panel, as [tile][point][filter]."""
+
+
 class _Loops:
-    """The channels are summed in passes of `depth`. A block's transformed input is [pass][point][tile][channel]."""
+    """The channels are summed in passes of `depth`. A part is one pass of one panel."""
 
     def __init__(self, body: KernelBody, choices: IntegerWinograd, knobs: Knobs) -> None:
         conv, atom = choices.operator, choices.machine.atom
@@ -30,6 +43,7 @@ class _Loops:
         self.rows, self.columns, self.depth = knobs["rows"], knobs["columns"], knobs["depth"]
         self.strips, self.blocks, self.panels = choices.counts(knobs)
         self.passes, self.block_tiles = conv.channels // self.depth, knobs["block"] * self.rows
+        self.staged = knobs["staged"]
         self.matrix_size = self.depth * self.columns
         # A spare line keeps the points out of one another's cache sets.
         self.matrix_step = self.matrix_size + _LINE_BYTES // atom.bytes
@@ -45,37 +59,41 @@ class _Loops:
         )
 
     def emit(self) -> None:
-        nest, shares = self.nest, self.knobs["shares"]
-        weights = self._all_weights() if self.knobs["staged"] else None
+        nest, shares, most = self.nest, self.knobs["shares"], self.block_tiles
+        staged = self._all_weights() if self.staged else None
         with nest.loop(self.blocks * shares, sharing(self.knobs)) as job:
             block, share = unravel(job, self.blocks, shares)
-            first = block * self.block_tiles
-            count = smaller(self.block_tiles, self.tiles - first) if self.tiles % self.block_tiles else self.block_tiles
+            first = block * most
+            count = smaller(most, self.tiles - first) if self.tiles % most else most
             inputs = self._room("inputs", self.passes * self.points * self.input_step, self.atom.input)
-            products = self._room("products", self.block_tiles * self.product_step, self.atom.accumulator)
-            kept = self.block_tiles if self.passes > 1 else 1
-            totals = self._room("totals", kept * self.method.size**2 * self.columns, self.atom.accumulator)
-            row = self._room("row", self.method.points * self.matrix_step, self.atom.weights)
+            weights = self._room_for_weights(self.method.points) if staged is None else staged
+            room = _Room(inputs, weights, self._room("products", most * self.product_step, self.atom.accumulator))
+            # With one pass, each tile is written as soon as it is transformed, and the next takes its place.
+            total_step = self.method.size**2 * self.columns
+            totals = self._room("totals", total_step * (most if self.passes > 1 else 1), self.atom.accumulator)
             with nest.loop(count) as slot:
                 self._transform_input(first + slot, Run(inputs, slot * self.depth))
             for panel in each_share(nest, self.panels, shares, share):
                 with nest.loop(self.passes) as turn:
-                    self._multiply(inputs, weights, row, products, panel * self.passes + turn, turn, count)
+                    self._multiply(room, panel, turn, count)
                     with nest.loop(count) as slot:
-                        sums = Run(totals, slot * (kept > 1) * self.method.size**2 * self.columns)
-                        self._transform_output(Run(products, slot * self.product_step), sums, turn > 0)
+                        sums = Run(totals, slot * total_step * (self.passes > 1))
+                        self._transform_output(Run(room.products, slot * self.product_step), sums, turn > 0)
                         with nest.when(turn == self.passes - 1):
                             self._write(first + slot, panel, sums)
+
+    def _room_for_weights(self, matrices: int) -> Buffer:
+        return self._room("weights", matrices * self.matrix_step, self.atom.weights)
 
     def _room(self, name: str, size: int, dtype: str) -> Buffer:
         return self.nest.scratch(name, size, dtype=dtype, scope="global")
 
     def _corner(self, tile: Expr) -> tuple[Expr, Expr, Expr]:
-        """A tile's image, and the row and column of its first output."""
+        """A tile's image, and the row and column of its first output. The last tiles overlap their neighbours."""
         size, (height, width) = self.method.size, self.conv.window.output
         batch, down, across = unravel(tile, *winograd_grid(self.conv, size))
-        corner = batch, moved_back(down, size, height), moved_back(across, size, width)
-        return self.nest.opaque(corner[0]), self.nest.opaque(corner[1]), self.nest.opaque(corner[2])
+        top, left = moved_back(down, size, height), moved_back(across, size, width)
+        return self.nest.opaque(batch), self.nest.opaque(top), self.nest.opaque(left)
 
     def _loaded(self, run: Run, step: int, count: int, lanes: int, dtype: str) -> list[Wrapping]:
         return [Wrapping(self.nest.let(run.vector(at * step, lanes, dtype))) for at in range(count)]
@@ -123,13 +141,14 @@ class _Loops:
     def _all_weights(self) -> Buffer:
         """As [panel][pass][point][matrix]."""
         parts, points = self.panels * self.passes, self.method.points
-        weights = self._room("weights", parts * self.points * self.matrix_step, self.atom.weights)
+        weights = self._room_for_weights(parts * self.points)
         with self.nest.loop(parts * points, sharing(self.knobs)) as job:
-            self._transform_weights(*unravel(job, parts, points), Run(weights, job * points * self.matrix_step))
+            part, i = unravel(job, parts, points)
+            self._transform_weights(part, i, Run(weights, job * points * self.matrix_step))
         return weights
 
     def _transform_weights(self, part: Expr, i: Expr, matrices: Run) -> None:
-        """Of a pass of a panel, for one row of the points. So few stay in the first-level cache until they are used."""
+        """Of a part, for one row of the points. So few stay in the first-level cache until they are used."""
         nest, method, atom = self.nest, self.method, self.atom
         step_size, lanes = self.columns * atom.depth, atom.lanes * atom.depth
         for own in range(method.points):
@@ -140,29 +159,32 @@ class _Loops:
                 place = Run(matrices.buffer, matrices.start + step * step_size + at * lanes)
                 self._store(place, self.matrix_step, method.weights(row), lanes)
 
-    def _multiply(
-        self, inputs: Buffer, weights: Buffer | None, row: Buffer, products: Buffer, part: Expr, turn: Expr, count: Expr
-    ) -> None:
-        nest, points = self.nest, self.method.points
+    def _fetch_weights(self, part: Expr, share: Expr) -> None:
+        """Each tile of a pass asks for a share of the next one's, so that memory is busy while the core multiplies."""
+        size = self.matrix_size * TAPS**2
+        lines = ceil_div(size, _LINE_BYTES * self.points * self.knobs["block"])
+        with self.nest.loop(lines) as line:
+            wanted = part * size + (share * lines + line) * _LINE_BYTES
+            self.nest.prefetch(self.packed, smaller(wanted, self.panels * self.passes * size - 1))
+
+    def _multiply(self, room: _Room, panel: Expr, turn: Expr, count: Expr) -> None:
+        nest, points, lanes, part = self.nest, self.method.points, self.atom.lanes, panel * self.passes + turn
         with nest.loop(points) as i:
-            if weights is None:
-                matrices = Run(row, 0)
+            matrices = Run(room.weights, (part * points + i) * points * self.matrix_step if self.staged else 0)
+            if not self.staged:
                 self._transform_weights(part, i, matrices)
-            else:
-                matrices = Run(weights, (part * points + i) * points * self.matrix_step)
             with nest.loop(points) as j, nest.loop((count + self.rows - 1) // self.rows) as strip:
                 point, top = i * points + j, strip * self.rows
+                if not self.staged:
+                    self._fetch_weights(part + 1, point * self.knobs["block"] + strip)
                 start = (turn * self.points + point) * self.input_step + top * self.depth
+                left = [Run(room.inputs, start + row * self.depth) for row in range(self.rows)]
+                right = Run(matrices.buffer, matrices.start + j * self.matrix_step)
                 tile = IntegerTile(nest, self.atom, self.rows, self.columns)
-                tile.add_product(
-                    [Run(inputs, start + each * self.depth) for each in range(self.rows)],
-                    Run(matrices.buffer, matrices.start + j * self.matrix_step),
-                    self.depth // self.atom.depth,
-                    self.knobs["unroll"],
-                )
-                for each, column in tile.vectors():
-                    place = (top + each) * self.product_step + point * self.columns + column
-                    nest.put(products, ramp(place, self.atom.lanes), tile.at(each, ramp(column, self.atom.lanes)))
+                tile.add_product(left, right, self.depth // self.atom.depth, self.knobs["unroll"])
+                for row, column in tile.vectors():
+                    place = (top + row) * self.product_step + point * self.columns + column
+                    nest.put(room.products, ramp(place, lanes), tile.at(row, ramp(column, lanes)))
 
     def _transform_output(self, products: Run, sums: Run, adds: Expr) -> None:
         """Gives the true sums of one pass as [row][column][filter], or `adds` them to what is there."""
