@@ -79,6 +79,11 @@ def test_too_few_samples_are_refused():
         guard(model, samples_for(model, 3) * 4)
 
 
+def test_a_few_useful_samples_among_many_still_have_their_judges():
+    model = made(with_a_delicate_layer)
+    assert "on 5 samples and judged on 3 others" in guard(model, samples_for(model, 8) * 60, max_loss=1).notes[-1]
+
+
 def test_blank_pictures_are_called_that_even_with_padding_and_noise():
     model = replace(made(lambda g: g.conv(g.input(1, 3, 24, 24), 3, 4)), ends=Ends(Preprocessing("input0")))
     blank = [{"input0": sample["input0"] / 100 + at / 12} for at, sample in enumerate(samples_for(model))]

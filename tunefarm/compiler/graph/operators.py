@@ -199,8 +199,9 @@ def slices_of(node: Node, network: Network) -> list[slice] | None:
     """What a Slice takes along each axis; None if that is computed."""
     if not _rest_is_constant(node, network):
         return None
-    settings = (*node.inputs, "", "")[1:5]
-    starts, ends, axes, steps = (network.constants[name].tolist() if name else [] for name in settings)
+    names = (*node.inputs, "", "")[1:5]
+    settings: list[list[int]] = [network.constants[name].tolist() if name else [] for name in names]
+    starts, ends, axes, steps = settings
     found = [slice(None)] * len(network.shape(node.inputs[0]))
     for at, axis in enumerate(axes or range(len(starts))):
         found[axis] = slice(starts[at], ends[at], steps[at] if steps else 1)

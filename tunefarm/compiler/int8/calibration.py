@@ -52,7 +52,8 @@ class Calibration:
     def to_bytes(self) -> bytes:
         """A safetensors file."""
         tensors = {"format": np.array([FORMAT_VERSION], np.int32), "fingerprint": self.fingerprint}
-        for name, record in (*self.grids.items(), *self.weights.items()):
+        records: list[tuple[str, Grid | IntegerWeights]] = [*self.grids.items(), *self.weights.items()]
+        for name, record in records:
             tensors |= {f"{field}/{name}": np.ascontiguousarray(values) for field, values in record._asdict().items()}
         return safetensors.numpy.save(tensors)
 

@@ -1,6 +1,7 @@
 """Which samples calibrate, which judge, and which are of no use."""
 
 import hashlib
+import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tunefarm.core.errors import HostFault, InputError
 
 FEWEST_SAMPLES = 8
 _ONE_JUDGE_IN = 3
-_MOST_JUDGES = 48
+_JUDGES_OF_MANY = 48
 _FAINT_BYTES = 8
 """A covered lens gives noise of up to about this size."""
 _EDGES_OF_PADDING = 4
@@ -56,7 +57,7 @@ class Sorter:
         self._total = len(samples)
         self._picture = picture
         self._judges = judges
-        self._apart = max(_ONE_JUDGE_IN, self._total // _MOST_JUDGES)
+        self._apart = max(_ONE_JUDGE_IN, math.ceil(self._total / _JUDGES_OF_MANY))
         self._digests: set[bytes] = set()
         self._blank = 0
         self._repeated = 0
@@ -78,7 +79,10 @@ class Sorter:
             self._repeated += 1
         else:
             self._digests.add(digest)
-            if len(self._digests) % self._apart != 2:
+            useful = len(self._digests)
+            # The samples still to come may all be of no use.
+            apart = _ONE_JUDGE_IN if useful <= FEWEST_SAMPLES else self._apart
+            if useful % apart != 2:
                 return True
             self._judges.append(sample)
         return False
