@@ -286,7 +286,7 @@ code_of = _Function(
 
 def pack_one_by_one(*values: Expr) -> Expr:
     """A word of four floats' codes."""
-    return word_of(*map(code_of, values))
+    return word_of(*(code_of(value) for value in values))
 
 
 pack_at_once = _Function(

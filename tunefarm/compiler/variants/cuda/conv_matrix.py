@@ -21,9 +21,9 @@ Sums = Callable[[int, Expr], Expr]
 
 
 class Results(NamedTuple):
-    """A thread's sums for `lanes` adjacent filters, from `column` on, of `count` stored pixels."""
+    """A thread's sums for `lanes` adjacent filters, from `column` on, of so many stored pixels."""
 
-    count: int
+    pixels: int
     row: Callable[[Expr], Expr]
     """Which of the image's stored pixels each is."""
     all_exist: bool
@@ -101,15 +101,14 @@ class ConvMatrix:
             return results.all_exist or results.row(result) < rows
 
         def value(result: Expr, lane: Expr) -> Expr:
-            return reduce(
-                tirx.max, [results.sums(result * fold + corner, run * lanes + lane) for corner in range(fold)]
-            )
+            corners = [results.sums(result * fold + corner, run * lanes + lane) for corner in range(fold)]
+            return reduce(tirx.max, corners)
 
         with nest.unrolled(results.lanes // lanes) as run:
             column = results.column + run * lanes
             existing = self.filters - column if self.filters % lanes else None
             with nest.when(column < self.filters):
-                tile = Tile(results.count, pixel, group * self.filters + column, lanes, kept, existing)
+                tile = Tile(results.pixels, pixel, group * self.filters + column, lanes, kept, existing)
                 Finisher(self.body).write(tile, value)
 
     def put(self, group: Expr, row: Expr, column: Expr, sums: Sums) -> None:

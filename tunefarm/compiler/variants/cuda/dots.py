@@ -17,7 +17,8 @@ from tunefarm.target.limits import ceil_div
 def dot_of(body: KernelBody) -> Callable[[Expr, Expr, Expr], Expr]:
     """Takes two words of codes and a sum."""
     assert body.device.gpu is not None
-    return ptx.dp4a if Instruction.DP4A in instructions_of(body.device.gpu) else ptx.plain_dot
+    dot = ptx.dp4a if Instruction.DP4A in instructions_of(body.device.gpu) else ptx.plain_dot
+    return lambda left, right, total: dot(left, right, total)
 
 
 def zeroed_sums(nest: Nest, count: int) -> Buffer:
