@@ -178,7 +178,8 @@ def test_its_code_is_ptx_that_jetpack_4_reads(kit):
     for case in kit.manifest["variants"]:
         (module,) = read_library(kit.files[next(iter(case["libraries"].values()))], "lib.so").cuda
         image = read_image(module.code)
-        assert image.arch in {"sm_53": ("sm_52", "sm_53"), "sm_72": ("sm_70",), "sm_87": ("sm_80",)}[case["generation"]]
+        xavier = "sm_72" if case["variant"] == "gpu_wmma_s8" else "sm_70"
+        assert image.arch in {"sm_53": ("sm_52", "sm_53"), "sm_72": (xavier,), "sm_87": ("sm_80",)}[case["generation"]]
         assert image.format == "ptx" and image.version <= ((7, 4) if case["generation"] == "sm_87" else (6, 5))
 
 
