@@ -29,9 +29,11 @@ def on_x86(nest: Nest, cpu: Cpu, whole: Expr, element: str) -> Expr:
     """From int32."""
     lanes = vector_unit(cpu).lanes
     full = lanes * PACKED_REGISTERS
-    in_order = element != "int8" or lanes not in _PACKS or _PACKS[lanes][0] not in cpu.mattr
+    has_packs = element == "int8" and lanes in _PACKS and _PACKS[lanes][0] in cpu.mattr
     parts = cut(held(nest, whole), full)
-    return joined([_saturated(part, element) if in_order or lanes_of(part) < full else _bytes(part) for part in parts])
+    return joined(
+        [_bytes(part) if has_packs and lanes_of(part) == full else _saturated(part, element) for part in parts]
+    )
 
 
 def _saturated(whole: Expr, element: str) -> Expr:

@@ -126,9 +126,8 @@ class DepthwiseRows:
             return self._codes(image, batch, row * width + x, column)
 
         def copy(cell: Expr, column: Expr) -> None:
-            self._put_cell(
-                self._ring, start + cell, column, [codes(cell * depth - left + at, column) for at in range(depth)]
-            )
+            first = cell * depth - left
+            self._put_cell(self._ring, start + cell, column, [codes(first + at, column) for at in range(depth)])
 
         inside = range(ceil_div(left, depth), min(cells, (left + width) // depth))
         if inside:

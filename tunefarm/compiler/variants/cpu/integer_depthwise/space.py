@@ -73,7 +73,9 @@ class IntegerDepthwise(OnCpu[Conv]):
             most = min(_LONGEST_RUN, self.machine.unit.registers * 3 // 4 // (lanes // atom.lanes))
             runs = {min(run, width) for run in range(self.period, most + 1, self.period) if 2 * run > most}
             runs |= {width} if width <= most + 1 else set()
-            found += combinations({"lanes": lanes}, run=sorted(runs), by_channel=(0, 1))
+            for run in sorted(runs):
+                orders = (0, 1) if run < width and lanes < self.channels else (0,)
+                found += combinations({"lanes": lanes, "run": run}, by_channel=orders)
         return found
 
     def members(self) -> list[dict[str, int]]:
