@@ -136,8 +136,9 @@ _CHAIN = {**_TILE, "expand_rows": _SIZE, "run": _SIZE}
 _STRIPS = {"lanes": _SIZE, "by_channel": _SWITCH, "strips": _SIZE, "by_panel": _SWITCH}
 _PANELS = {"run": _SIZE, "columns": _SIZE, **_STRIPS}
 _VECTORS = {"lanes": Knob(1, 256), **_SHARED}
-_INTEGER_CHAIN = {**_CHAIN, "expand_columns": _SIZE, **_STRIPS}
-_CPU_CHAIN = {**_INTEGER_CHAIN, **_FINISH}
+_EXPANDING = {**_CHAIN, "expand_columns": _SIZE, **_STRIPS}
+_CPU_CHAIN = {**_EXPANDING, **_FINISH}
+_INTEGER_CHAIN = {**_EXPANDING, "widen": _SWITCH}
 _GPU_CHAIN = {**_CHAIN, "height": _SIZE, "width": _SIZE, "step": _SIZE, **_THREADS}
 _METHODS = {
     GpuConv: (_conv, {**_PRODUCT, "split": Knob(1, 16)}, "cuda.conv.loops:kernel"),

@@ -30,6 +30,8 @@ class Atom:
     """Until the same sum can take its next step."""
     by_element: bool = False
     """The left factors may lie in any lane of a register, so that one load serves several steps."""
+    reads_memory: bool = False
+    """It is as fast with its weights in the first-level cache, so a tile of one row needs no registers for them."""
 
     @property
     def bias(self) -> int:
@@ -77,7 +79,7 @@ def wide_atom(cpu: Cpu) -> Atom:
     if "+avx512bw" in cpu.mattr:
         return replace(_MADD, lanes=16, instruction="llvm.x86.avx512.pmaddw.d.512", spare=2)
     if {"+avx2", "+avx512f"}.intersection(cpu.mattr):
-        return replace(_MADD, lanes=8, instruction="llvm.x86.avx2.pmadd.wd", spare=2)
+        return replace(_MADD, lanes=8, instruction="llvm.x86.avx2.pmadd.wd", spare=2, reads_memory=True)
     return _MADD
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tunefarm.compiler.loops.nest import Buffer, Expr, Nest
+from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, smaller
 from tunefarm.compiler.loops.vectors import (
     converted,
     element_of,
@@ -86,6 +86,11 @@ def dot(atom: Atom, sums: Expr, left: Expr, right: Expr) -> Expr:
     else:
         products = tirx.call_llvm_pure_intrin(result, atom.instruction, left, right)
     return (Wrapping(sums) + Wrapping(products)).vector
+
+
+def part_size(total: int, most: int, part: Expr) -> Expr:
+    """Of one of the parts into which a total is cut. Only the last is smaller than `most`."""
+    return smaller(most, total - part * most) if total % most else most
 
 
 def each_share(nest: Nest, panels: int, shares: int, share: Expr) -> Iterator[Expr]:

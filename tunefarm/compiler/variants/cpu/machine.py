@@ -26,9 +26,15 @@ _MEMORY_BYTES_PER_CYCLE = 6
 _OUTER_CACHE_IN_L2S = 16
 _CHEAP_ROWS = 8
 _ROW_PENALTY = 0.05
+_MOST_VECTORS = 6
+"""Across a tile whose weights are in registers."""
 _MOST_ROWS = 12
 """Each row of a tile may need a general register for its address."""
-_WIDENING_CYCLES = 0.15
+_WIDENING_CYCLES = 0.2
+_STREAMED_REGISTERS = 0.7
+"""So many a cycle come from the second-level cache."""
+_PANEL_SHARE = 0.6
+"""Of the first-level cache, through which the input and the output pass too."""
 _FINISH_VECTORS = 4
 UNROLL = 4
 """The steps of a sum that are written out in one turn of its loop, where they divide it."""
@@ -77,13 +83,16 @@ class Machine:
         """The shapes that fit the registers and fill a fair part of them, for a product of this size."""
         lanes = self.atom.lanes
         narrow = max(lanes if self.atom.accumulator == "int32" else 4, 1 << (columns - 1).bit_length())
-        widths = [narrow] if narrow < lanes else range(lanes, min(columns + lanes, 6 * lanes + 1), lanes)
+        widths = [narrow] if narrow < lanes else range(lanes, min(columns + lanes, _MOST_VECTORS * lanes + 1), lanes)
         for width in widths:
             vectors = ceil_div(width, lanes)
             fitting = (self.unit.registers - vectors - self.atom.spare) // (vectors + self.atom.by_element)
             most = min(fitting, rows, _MOST_ROWS)
             most -= most % fold
             yield from ((height, width) for height in range(fold, most + 1, fold) if height * 3 >= most * 2 - 1)
+        if self.atom.reads_memory and fold == 1:
+            wider = range(_MOST_VECTORS + 1, self.unit.registers * 3 // 4 + 1)
+            yield from ((1, vectors * lanes) for vectors in wider if ceil_div(columns, lanes) % vectors == 0)
 
     def blocks(self, strips: int) -> list[int]:
         """Counts of register tiles for a job, growing in steps, each dividing the work evenly among the cores."""
@@ -106,13 +115,16 @@ class Machine:
         """For an integer sum of so many steps. Products that need registers would spill from a longer turn."""
         return sorted({1, math.gcd(steps, 2), min(steps, UNROLL) if self.atom.fused else 1})
 
-    def step_cycles(self, rows: int, columns: int, unroll: int, widens: bool = False) -> float:
+    def step_cycles(self, rows: int, columns: int, unroll: int, panel_bytes: int, widens: bool = False) -> float:
         """The time of one step of an integer tile. If it `widens` its weights, that takes a vector pipe too."""
         atom, vectors = self.atom, columns // self.atom.lanes
         products = rows * vectors
         loads = vectors + rows / (unroll if atom.by_element else 1)
         arithmetic = products * atom.cycles + widens * vectors * _WIDENING_CYCLES
-        cycles = max(arithmetic, loads / 2, atom.latency) + (loads + 3 / unroll) / _ISSUE_WIDTH / 8
+        step_bytes = columns * atom.depth * (1 if widens else atom.bytes)
+        streaming = step_bytes / (_STREAMED_REGISTERS * 4 * atom.lanes) if panel_bytes > self.cpu.l1_bytes * _PANEL_SHARE else 0
+        own_loads = 1 if vectors > _MOST_VECTORS and not widens else loads
+        cycles = max(arithmetic, loads / 2, streaming, atom.latency) + (own_loads + 3 / unroll) / _ISSUE_WIDTH / 6
         if unroll > 1 and not atom.fused and products + vectors + atom.spare >= self.unit.registers - 1:
             cycles += 1 / unroll  # LLVM adds two steps' products first, and spills a sum to do so.
         return cycles * (1 + _ROW_PENALTY * max(0, rows - _CHEAP_ROWS))

@@ -97,12 +97,6 @@ class TileLoops(ABC):
             with nest.when(not exists if isinstance(exists, bool) else tirx.Not(exists)):
                 clear(0, self.pitch)
 
-    def _block(self, image: Image, top: Expr, batch: Expr, block: Expr, panel: Expr) -> None:
-        with self.nest.loop(self.block) as step:
-            index = block * self.block + step
-            with self.nest.when(self.strips % self.block == 0 or index < self.strips):
-                self.tile(image, top, batch, self._first_pixel(index), panel)
-
     def _starts(self, image: Image, origin: Expr, first: Expr) -> Callable[[Expr], Expr]:
         """Where the window of each of a tile's rows begins."""
         nest, conv, window = self.nest, self.conv, self.window
@@ -163,6 +157,12 @@ class DirectLoops(TileLoops):
 
     def _factor(self, buffer: Buffer, index: Expr) -> Expr:
         return load(buffer, index)
+
+    def _block(self, image: Image, top: Expr, batch: Expr, block: Expr, panel: Expr) -> None:
+        with self.nest.loop(self.block) as step:
+            index = block * self.block + step
+            with self.nest.when(self.strips % self.block == 0 or index < self.strips):
+                self.tile(image, top, batch, self._first_pixel(index), panel)
 
     def _padded(self, batch: int, height: int) -> Image:
         """Room for rows of the padded image, in the source's layout."""

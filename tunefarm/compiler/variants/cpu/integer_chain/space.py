@@ -9,7 +9,6 @@ from tunefarm.compiler.variants.cpu.integer_depthwise.space import IntegerDepthw
 from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
 from tunefarm.compiler.variants.cpu.machine import Machine, OnCpu
 from tunefarm.compiler.variants.variant import Factors, Knobs, Traits, combinations
-from tunefarm.core.precision import INT8
 from tunefarm.target.limits import ceil_div
 
 _UNUSED = 1
@@ -21,7 +20,7 @@ _GATE_CYCLES = 3
 
 def tile_knobs(knobs: Knobs, prefix: str) -> dict[str, int]:
     """Those of a direct convolution, for the chain's first or last."""
-    fixed = {"unroll": _UNROLL, "block": 1, "shares": 1, "widen": 0, "parallel": 0}
+    fixed = {"unroll": _UNROLL, "block": 1, "shares": 1, "widen": knobs["widen"], "parallel": 0}
     return {"rows": knobs[f"{prefix}rows"], "columns": knobs[f"{prefix}columns"], **fixed}
 
 
@@ -82,18 +81,17 @@ class IntegerChain(OnCpu[Chain]):
         runs = self.depthwise.runs() if self.depthwise else [{"run": _UNUSED, "lanes": _UNUSED, "by_channel": 0}]
         even = self.machine.cpu.cores // math.gcd(self.machine.cpu.cores, batch)
         strips = sorted({ceil_div(height, ceil_div(height, wanted)) for wanted in (1, even)})
-        jobs = combinations({}, strips=strips, by_panel=(0,) if self.operator.project else (0, 1))
+        widenings = next(iter(self.products.values())).widenings
+        jobs = combinations({}, strips=strips, by_panel=(0,) if self.operator.project else (0, 1), widen=widenings)
         return Factors([self._tiles("expand_"), runs, self._tiles(""), jobs])
 
     def _product_cycles(self, direct: IntegerDirect, knobs: Knobs, rows: int, sharers: int) -> float:
         """For so many rows of a strip, in all channels."""
-        conv, atom = direct.operator, self.machine.atom
+        conv = direct.operator
         tiles, panels = ceil_div(conv.window.output[1], knobs["rows"]), direct.counts(knobs).panels
-        panel_bytes = direct.depth * knobs["columns"] * INT8.bytes
-        weight_bytes = panels * panel_bytes
+        weight_bytes = panels * direct.panel_bytes(knobs)
         waiting = self.machine.reread_cycles(weight_bytes, weight_bytes / sharers)
-        waiting += self.machine.reread_cycles((tiles - 1) * weight_bytes, panel_bytes)
-        preparing = bool(atom.bias) * weight_bytes / (4 * atom.lanes)
+        preparing = panels * direct.preparing_cycles(knobs)
         return rows * (tiles * panels * direct.tile_cycles(knobs) + waiting) + preparing
 
     def estimate(self, knobs: Knobs) -> Traits:

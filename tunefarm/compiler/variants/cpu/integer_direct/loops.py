@@ -11,7 +11,7 @@ from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.cpu.finish import write_sums
 from tunefarm.compiler.variants.cpu.integer_direct.panels import Panels
 from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
-from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run, as_factor, each_share
+from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run, as_factor, each_share, part_size
 from tunefarm.compiler.variants.cpu.register_tile import panel_widths
 from tunefarm.compiler.variants.variant import Knobs
 
@@ -26,9 +26,12 @@ class IntegerLoops(TileLoops):
     def do_job(self, job: Expr, image: Image) -> None:
         batch, block, share = unravel(job, self.conv.batch, self.blocks, self.shares)
         image, top = (image, 0) if self.choices.reads_in_place else self._staged_block(batch, block)
+        # A guard around each tile would keep LLVM from working out the steps' constants once a panel.
+        tiles = part_size(self.strips, self.block, block)
         for panel in each_share(self.nest, self.conv.groups * self.panels, self.shares, share):
             self.prepare(panel, 1)
-            self._block(image, top, batch, block, panel)
+            with self.nest.loop(tiles) as step:
+                self.tile(image, top, batch, self._first_pixel(block * self.block + step), panel)
 
     def prepare(self, first_panel: Expr, count: int) -> None:
         """Comes before the tiles of these panels, in a loop that encloses them."""

@@ -68,12 +68,12 @@ class IntegerDirect(Direct):
         return atom.input == source.stored_as and not (conv.window.padded or apart or self._channels % atom.depth)
 
     @cached_property
-    def _widenings(self) -> tuple[int, ...]:
+    def widenings(self) -> tuple[int, ...]:
         return (0, 1) if self.machine.atom.bytes > INT8.bytes and not self.straddles else (0,)
 
     def is_legal(self, knobs: Knobs) -> bool:
         fits = knobs["rows"] % self.operator.fold == 0 and knobs["rows"] <= self._pixels
-        return fits and knobs["columns"] % self.machine.atom.lanes == 0 and knobs.get("widen", 0) in self._widenings
+        return fits and knobs["columns"] % self.machine.atom.lanes == 0 and knobs.get("widen", 0) in self.widenings
 
     def members(self) -> list[dict[str, int]]:
         conv, machine, found = self.operator, self.machine, []
@@ -81,7 +81,7 @@ class IntegerDirect(Direct):
             strips, _, panels = self.counts({"rows": rows, "columns": columns, "block": 1})
             for block, shares, parallel in machine.divisions(conv.batch, strips, conv.groups * panels):
                 fixed = {"rows": rows, "columns": columns, "block": block, "shares": shares, "parallel": parallel}
-                found += combinations(fixed, widen=self._widenings, unroll=machine.unrolls(self.run_steps))
+                found += combinations(fixed, widen=self.widenings, unroll=machine.unrolls(self.run_steps))
         return found
 
     def added_weights(self, knobs: Knobs) -> int:
@@ -92,13 +92,18 @@ class IntegerDirect(Direct):
     def _copies_weights(self, knobs: Knobs) -> bool:
         return self.straddles or bool(knobs.get("widen"))
 
+    def panel_bytes(self, knobs: Knobs) -> int:
+        """As its tiles read it."""
+        return self.depth * knobs["columns"] * (self.machine.atom.bytes if self._copies_weights(knobs) else INT8.bytes)
+
     def tile_cycles(self, knobs: Knobs) -> float:
         machine, rows, columns = self.machine, knobs["rows"], knobs["columns"]
         widens = machine.atom.bytes > INT8.bytes and not self._copies_weights(knobs)
-        multiplying = self.runs * self.run_steps * machine.step_cycles(rows, columns, knobs["unroll"], widens)
-        return multiplying + rows * columns * self.finishing_cycles / self.operator.fold + 2 * self.runs + 8
+        step_cycles = machine.step_cycles(rows, columns, knobs["unroll"], self.panel_bytes(knobs), widens)
+        finishing = rows * columns * self.finishing_cycles / self.operator.fold
+        return self.runs * (self.run_steps * step_cycles + 2) + finishing + 8
 
-    def _preparing_cycles(self, knobs: Knobs) -> float:
+    def preparing_cycles(self, knobs: Knobs) -> float:
         """For one panel."""
         atom = self.machine.atom
         passes = self._copies_weights(knobs) * (1 + 2 * self.straddles) + bool(atom.bias)
@@ -117,18 +122,16 @@ class IntegerDirect(Direct):
         strips, blocks, panels = counts.strips, conv.batch * counts.blocks, conv.groups * counts.panels
         jobs, share = blocks * shares, ceil_div(panels, shares)
         packed_bytes = self.depth * columns
-        panel_bytes = packed_bytes * (atom.bytes if self._copies_weights(knobs) else INT8.bytes)
+        panel_bytes = self.panel_bytes(knobs)
         block_bytes = self._staged_values(block * rows) * atom.bytes
         staging = 0 if self.reads_in_place else jobs * block_bytes / (4 * atom.lanes)
-        waiting = (
-            machine.reread_cycles(blocks * panels * packed_bytes, share * packed_bytes)
-            + machine.reread_cycles(conv.batch * strips * panels * panel_bytes, panel_bytes) / 4
-            + machine.reread_cycles(blocks * (panels + shares) * block_bytes, block_bytes + panel_bytes)
+        waiting = machine.reread_cycles(blocks * panels * packed_bytes, share * packed_bytes) + machine.reread_cycles(
+            blocks * (panels + shares) * block_bytes, block_bytes + panel_bytes
         )
         if shares > 1:
             # Split by channel, the cores trade pixels with those that run the layers before and after.
             waiting += conv.batch * self._pixels * (conv.channels + conv.filters) / OUTER_BYTES_PER_CYCLE
-        multiplying = panels * (conv.batch * strips * self.tile_cycles(knobs) + blocks * self._preparing_cycles(knobs))
+        multiplying = panels * (conv.batch * strips * self.tile_cycles(knobs) + blocks * self.preparing_cycles(knobs))
         cycles = multiplying + staging + waiting + jobs * JOB_CYCLES
         fullness = conv.batch * strips / (blocks * block) * panels / (shares * share)
         row_waste, column_waste = strips * rows / self._pixels, panels * columns / conv.filters

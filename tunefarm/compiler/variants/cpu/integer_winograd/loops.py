@@ -12,7 +12,7 @@ from tunefarm.compiler.loops.kernel_body import KernelBody, inside, moved_back, 
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, smaller
 from tunefarm.compiler.loops.vectors import converted, in_powers_of_two, picked, ramp
 from tunefarm.compiler.variants.cpu.finish import write_sums
-from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run, Wrapping, each_share
+from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run, Wrapping, each_share, part_size
 from tunefarm.compiler.variants.cpu.integer_winograd.methods import TAPS
 from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd
 from tunefarm.compiler.variants.cpu.register_tile import panel_widths, sharing
@@ -64,7 +64,7 @@ class _Loops:
         with nest.loop(self.blocks * shares, sharing(self.knobs)) as job:
             block, share = unravel(job, self.blocks, shares)
             first = block * most
-            count = smaller(most, self.tiles - first) if self.tiles % most else most
+            count = part_size(self.tiles, most, block)
             inputs = self._room("inputs", self.passes * self.points * self.input_step, self.atom.input)
             weights = self._room_for_weights(self.method.points) if staged is None else staged
             room = _Room(inputs, weights, self._room("products", most * self.product_step, self.atom.accumulator))

@@ -82,7 +82,9 @@ class IntegerWinograd(OnCpu[Conv]):
         depth, staged = knobs["depth"], knobs["staged"]
         strips, blocks, panels = self.counts(knobs)
         jobs, share, passes = blocks * shares, ceil_div(panels, shares), conv.channels // depth
-        tile_cycles = depth // atom.depth * machine.step_cycles(rows, columns, knobs["unroll"])
+        # A matrix that serves one strip comes from beyond the first-level cache, with all the others.
+        reused_bytes = depth * columns * atom.bytes * (points if staged and block == 1 else 1)
+        tile_cycles = depth // atom.depth * machine.step_cycles(rows, columns, knobs["unroll"], reused_bytes)
         tile_cycles += rows * columns / atom.lanes / 2 + 4
         weight_bytes = points * conv.channels * panels * columns * atom.bytes
         packed_bytes = conv.depth * panels * columns
