@@ -38,6 +38,9 @@ CASES += [(name + CODES, "xavier") for name in ("float layer", "maxpool", "wide 
 DEVICES |= {name: INT8_CPUS[name] for name in ("avx512 vnni", "sdot")}
 CASES += [(name + CODES, device) for name in ("depthwise", "sum") for device in ("avx2", "avx512 vnni", "neon", "sdot")]
 CASES += [(name + CODES, "avx2") for name in ("wide depthwise", "maxpool", "global pool", "route", "quantise")]
+CASES += [(name + CODES, device) for name in ("first layer", "pooled") for device in ("avx2", "avx512 vnni", "sdot")]
+CASES += [(name + CODES, "avx2") for name in ("head", "halving", "float layer", "inverted residual", "side by side")]
+CASES += [("deep" + CODES, "neon"), ("gated" + CODES, "sdot")]
 
 
 def task_of(name):

@@ -43,6 +43,7 @@ OTHER_SUMS = {
     "planar": lambda g: g.layer(g.plain_codes(1, 10, 7, 5), 10, 9),
     "unpadded": lambda g: g.layer(g.codes(1, 36, 8, 7), 36, 33, pads=[0] * 4),
     "unevenly padded": lambda g: g.layer(g.codes(1, 12, 8, 9), 12, 8, strides=[2, 2], pads=[0, 2, 1, 3]),
+    "strided and pooled": lambda g: g.halve(g.layer(g.codes(1, 8, 8, 12), 8, 11, strides=[2, 2])),
     "one channel": lambda g: g.layer(g.codes(3, 1, 5, 6), 1, 5, (2, 3)),
     "one pixel": lambda g: g.layer(g.codes(1, 37, 1, 1), 37, 50),
     "skipping": lambda g: g.layer(g.codes(1, 19, 7, 8), 19, 17, (1, 1), strides=[2, 3]),

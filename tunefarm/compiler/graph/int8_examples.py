@@ -131,6 +131,7 @@ INT8_LAYERS: dict[str, Callable[[Int8Graph], str | tuple[str, ...]]] = {
     "separable": _separable,
     "side by side": _side_by_side,
     "norm": _norm,
+    "halving": lambda g: g.stored(g.swish(g.layer(g.codes(1, 16, 9, 10), 16, 24, strides=[2, 2])), 24),
 }
 
 

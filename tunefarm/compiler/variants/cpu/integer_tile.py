@@ -23,7 +23,7 @@ from tunefarm.compiler.variants.cpu.register_tile import shifted
 from tunefarm.target.limits import ceil_div
 
 _REGISTER_BYTES = 16
-"""Of the atoms that multiply by an element."""
+"""The size of a register on the CPUs whose atoms multiply by an element."""
 
 
 class Run(NamedTuple):
@@ -47,12 +47,11 @@ class Wrapping:
 
     def _apply(self, operation: str, other: Expr) -> "Wrapping":
         lanes = lanes_of(self.vector)
-        if lanes == 1 or element_of(self.vector) != "int32":
+        if element_of(self.vector) != "int32":
             return Wrapping(getattr(operator, operation)(self.vector, other))
         everywhere = tirx.Broadcast(tirx.const(True, "bool"), lanes)
-        return Wrapping(
-            intrinsic(f"vp.{operation}", "int32", self.vector, other, everywhere, tirx.const(lanes, "int32"))
-        )
+        operands = self.vector, other, everywhere, tirx.const(lanes, "int32")
+        return Wrapping(intrinsic(f"vp.{operation}", "int32", *operands))
 
     def __add__(self, other: "Wrapping") -> "Wrapping":
         return self._apply("add", other.vector)
@@ -76,6 +75,7 @@ def dot(atom: Atom, sums: Expr, left: Expr, right: Expr) -> Expr:
     """One step of the atom. Each side has `depth` adjacent factors for each of the sums."""
     result = vector_type(atom.accumulator, atom.lanes)
     if atom.instruction and atom.fused:
+        # Only an instruction's last operand can be an element.
         factors = (right, left) if atom.by_element else (left, right)
         return tirx.call_llvm_pure_intrin(result, atom.instruction, sums, *factors)
     if not atom.instruction:
@@ -89,7 +89,7 @@ def dot(atom: Atom, sums: Expr, left: Expr, right: Expr) -> Expr:
 
 
 def part_size(total: int, most: int, part: Expr) -> Expr:
-    """Of one of the parts into which a total is cut. Only the last is smaller than `most`."""
+    """The size of one of the parts into which a total is cut. Only the last is smaller than `most`."""
     return smaller(most, total - part * most) if total % most else most
 
 
@@ -101,7 +101,7 @@ def each_share(nest: Nest, panels: int, shares: int, share: Expr) -> Iterator[Ex
 
 
 class IntegerTile:
-    """`initial` has the value that each column's sums start from, if that is not zero."""
+    """Sums in registers. `initial` has the value that each column's sums start from, if that is not zero."""
 
     def __init__(self, nest: Nest, atom: Atom, rows: int, columns: int, initial: Run | None = None) -> None:
         self.nest, self.atom, self.rows, self.columns = nest, atom, rows, columns

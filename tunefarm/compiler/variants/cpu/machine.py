@@ -27,14 +27,14 @@ _OUTER_CACHE_IN_L2S = 16
 _CHEAP_ROWS = 8
 _ROW_PENALTY = 0.05
 _MOST_VECTORS = 6
-"""Across a tile whose weights are in registers."""
+"""The width of the widest tile whose weights are in registers."""
 _MOST_ROWS = 12
 """Each row of a tile may need a general register for its address."""
 _WIDENING_CYCLES = 0.2
 _STREAMED_REGISTERS = 0.7
 """So many a cycle come from the second-level cache."""
 _PANEL_SHARE = 0.6
-"""Of the first-level cache, through which the input and the output pass too."""
+"""The share of the first-level cache that weights can keep, while the input and the output pass through it."""
 _FINISH_VECTORS = 4
 UNROLL = 4
 """The steps of a sum that are written out in one turn of its loop, where they divide it."""
@@ -82,6 +82,7 @@ class Machine:
     def tiles(self, rows: int, columns: int, fold: int) -> Iterator[tuple[int, int]]:
         """The shapes that fit the registers and fill a fair part of them, for a product of this size."""
         lanes = self.atom.lanes
+        # An integer instruction has one width, so its tiles are whole registers wide.
         narrow = max(lanes if self.atom.accumulator == "int32" else 4, 1 << (columns - 1).bit_length())
         widths = [narrow] if narrow < lanes else range(lanes, min(columns + lanes, _MOST_VECTORS * lanes + 1), lanes)
         for width in widths:
@@ -122,7 +123,9 @@ class Machine:
         loads = vectors + rows / (unroll if atom.by_element else 1)
         arithmetic = products * atom.cycles + widens * vectors * _WIDENING_CYCLES
         step_bytes = columns * atom.depth * (1 if widens else atom.bytes)
-        streaming = step_bytes / (_STREAMED_REGISTERS * 4 * atom.lanes) if panel_bytes > self.cpu.l1_bytes * _PANEL_SHARE else 0
+        is_streamed = panel_bytes > self.cpu.l1_bytes * _PANEL_SHARE
+        streaming = is_streamed * step_bytes / (_STREAMED_REGISTERS * 4 * atom.lanes)
+        # In the widest tiles, the multiplications load the weights.
         own_loads = 1 if vectors > _MOST_VECTORS and not widens else loads
         cycles = max(arithmetic, loads / 2, streaming, atom.latency) + (own_loads + 3 / unroll) / _ISSUE_WIDTH / 6
         if unroll > 1 and not atom.fused and products + vectors + atom.spare >= self.unit.registers - 1:

@@ -52,12 +52,12 @@ class TileLoops(ABC):
         return moved_back(tile, self.tile_pixels, self.pixels)
 
     def _greatest(self, tile: RegisterTile | IntegerTile, pixel: Expr, column: Expr) -> Expr:
-        """Of the sums that make one stored value."""
+        """The greatest of the sums that make one stored value."""
         fold = self.conv.fold
         return reduce(tirx.max, [tile.at(pixel * fold + corner, column) for corner in range(fold)])
 
     def _top_row(self, pixel: Expr) -> Expr:
-        """The first of the padded image that a stored pixel reads."""
+        """The first row of the padded image that a stored pixel reads."""
         return pixel // self.conv.stored[1] * self.shrink * self.window.stride[0]
 
     def _origin(self, image: Image, top: Expr, batch: Expr, group: Expr) -> Expr:
@@ -67,6 +67,7 @@ class TileLoops(ABC):
         nest, (height, width), (top, left) = self.nest, self.window.image, self.window.pad
         depth, y, source = padded.pixel_step, padded_row - top, self.source
         lanes, zero = self.atom.lanes * self.atom.depth, tirx.const(self.atom.bias, self.atom.input)
+        padding = self.body.buffers.get(self.conv.padding)
         step = source.channel_step if depth > 1 else 1
         left = min(left, self.pitch)
         kept = min(width, self.pitch - left)
@@ -77,11 +78,7 @@ class TileLoops(ABC):
                 pixels, run = (count, depth) if self.conv.padding else (1, count * depth)
                 with nest.loop(pixels) as x:
                     for at, _ in spread(nest, run, lanes, "serial"):
-                        value = (
-                            self._factor(self.body.buffers[self.conv.padding], plane + at)
-                            if self.conv.padding
-                            else zero
-                        )
+                        value = zero if padding is None else self._factor(padding, plane + at)
                         nest.store(padded.buffer, start + (first + x) * depth + at, value)
 
             exists = both(y >= 0, y < height)
