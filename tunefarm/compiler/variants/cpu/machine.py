@@ -107,14 +107,16 @@ class Machine:
         cores = self.cpu.cores
         for block in self.blocks(strips):
             blocks = images * ceil_div(strips, block)
-            yield from ((block, 1, parallel) for parallel in self.sharings(blocks))
+            # A layer that is better off on one thread is too small to need blocks.
+            sharings = self.sharings(blocks)[: None if block == strips else 1]
+            yield from ((block, 1, parallel) for parallel in sharings)
             wanted = (cores // math.gcd(blocks, cores), ceil_div(cores, blocks))
             counts = {ceil_div(panels, ceil_div(panels, count)) for count in wanted}
             yield from ((block, shares, 1) for shares in sorted(counts - {1}))
 
     def unrolls(self, steps: int) -> list[int]:
         """For an integer sum of so many steps. Products that need registers would spill from a longer turn."""
-        return sorted({1, math.gcd(steps, 2), min(steps, UNROLL) if self.atom.fused else 1})
+        return sorted({1, min(steps, UNROLL) if self.atom.fused else math.gcd(steps, 2)})
 
     def step_cycles(self, rows: int, columns: int, unroll: int, panel_bytes: int, widens: bool = False) -> float:
         """The time of one step of an integer tile. If it `widens` its weights, that takes a vector pipe too."""
