@@ -64,7 +64,7 @@ def kept_samples(folder: Path, model: Model, network: Network) -> Iterator[Seque
         yield ()
         return
     try:
-        with np.lib.npyio.NpzFile(str(folder / _FILE)) as stored:
+        with (folder / _FILE).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
             yield _Inputs(stored, picture, _port(network, picture))
     except zipfile.BadZipFile as error:
         raise InputError(f"{folder / _FILE} is damaged. Restore it, or submit the model again.") from error

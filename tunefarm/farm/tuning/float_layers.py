@@ -16,7 +16,7 @@ from tunefarm.farm.builders.int8_models import is_calibrated
 from tunefarm.farm.plans import job_plan
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.choice import choose
-from tunefarm.farm.tuning.contest import Change, Result, timed_changes
+from tunefarm.farm.tuning.contest import Change, Result, noise_note, timed_changes
 from tunefarm.farm.tuning.kernels import CallAll, KernelMaker, job_model
 from tunefarm.farm.tuning.pairing import WholeModels
 from tunefarm.farm.tuning.weights import fits_bound
@@ -25,6 +25,7 @@ from tunefarm.store.database import Database
 from tunefarm.store.results import task_results
 
 _MOST_NAMED = 20
+_NOISY = " The board was too noisy to decide the others, which stay in int8. A new job tries them again."
 
 
 class FloatLayers:
@@ -82,7 +83,8 @@ class FloatLayers:
             jobs.set_plan(self._database, self._job.id, replace(plan, timed_on=self._device.key).to_json())
         tried = sum(len(group.layers) for group in offer.groups)
         saved_ms = sum(result.saved_ms for _, result in won)
-        self._note(_summary(tried, list(faster.values()), saved_ms, self._tasks))
+        noise = _NOISY if noise_note(results) else ""
+        self._note(_summary(tried, list(faster.values()), saved_ms, self._tasks) + noise)
 
     def _timed(self, offer: calls.FloatOffer, models: WholeModels, maker: KernelMaker) -> list[Result]:
         sides = self._tasks, offer.tasks
