@@ -12,6 +12,7 @@ import pytest
 import tunefarm
 from tests.cli.harness import here  # noqa: F401
 from tests.compiler.devices import HOST
+from tests.compiler.int8.qdq_files import QdqGraph
 from tests.farm.int8_jobs import picture, plan_of, small_model, submit_int8, write_pictures
 from tests.farm.real import BuildersHere
 from tests.farm.synthetic import DEVICE, SyntheticBoard
@@ -23,10 +24,12 @@ from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.reference import model_outputs
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import ModelSpec
+from tunefarm.core.settings import JobSettings
 from tunefarm.farm.builders.samples import kept_samples
 from tunefarm.farm.jobs import control, export, precision, sample_folder
 from tunefarm.farm.jobs.options import ExportOptions
 from tunefarm.farm.jobs.shared_history import decode_history, history_of
+from tunefarm.farm.jobs.submit import create_job
 from tunefarm.models import load_model
 from tunefarm.store import jobs
 from tunefarm.store.database import Database
@@ -167,6 +170,16 @@ def test_a_nano_is_refused_as_soon_as_it_is_known(lab):
     )
     with pytest.raises(InputError, match="--precision float16"):
         export.export_job(lab.database, lab.job(job), lab.database.folder / "out", ExportOptions(board="jetson-tx2"))
+
+
+def test_a_quantised_file_goes_on_when_its_board_turns_out_to_be_a_nano(lab):
+    lab.farm.add(SyntheticBoard("nano", replace(profile("jetson-nano"), simulated=True)))
+    g = QdqGraph()
+    path = g.save(lab.database.folder, g.layer(g.pair(g.input(1, 3, 8, 8)), 3, 8))
+    settings = JobSettings(key=lab.farm.key, tracker=str(lab.farm.address), trials=0)
+    job = create_job(lab.database, ModelSpec(str(path)), settings, None)
+    assert job.settings.precision == "int8" and lab.run(job) == "done"
+    assert any("--precision float16" in note for note in lab.events(job, "note"))
 
 
 def test_only_an_int8_job_takes_a_cpus_integer_features_and_its_kept_layers_travel(lab):

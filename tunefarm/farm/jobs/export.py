@@ -110,18 +110,18 @@ def export_job(
     model, notes = model_to_export(job, weights, ends)
     if not options.random_weights:
         _check_weights(job, model)
+    # A running job may change its plan and its tasks while the model is calibrated, so both are read first.
     source = job_model(database, job, weights)
+    tasks = job_tasks(database, job.id)
+    if target and not _merges_carry_over(source.device, target):
+        tasks = unmerged_tasks(database, job)
     anew = recalibrated(job, model, read_plan(source.plan).kept, steps) if weights or ends else None
     notes += anew.notes if anew else ()
-    source = replace(source, spec=replace(job.model, **ends), recalibration=anew)
+    source = replace(source, spec=replace(job.model, **ends), device=target or source.device, recalibration=anew)
     with database.reading() as connection:
         stands = result_stands(connection, job)
         news = None if target else later_news(connection, job)
     with LocalBuilders(default_builders() if target or job.trials_budget == 0 else 1, EXPORT_TIMEOUT_S) as builders:
-        tasks = job_tasks(database, job.id)
-        if target and not _merges_carry_over(source.device, target):
-            tasks = unmerged_tasks(database, job)
-        source = replace(source, device=target or source.device)
         may_differ = weights or anew or job.settings.precision == "float16"
         new = builders.submit(calls.replan, source, tasks).result() if may_differ else None
         is_recut = new is not None and _calls(new.tasks) != _calls(tasks)

@@ -21,7 +21,7 @@ from tunefarm.farm.builders.calls import Recalibration
 from tunefarm.farm.builders.int8_measures import measure_for
 from tunefarm.farm.builders.int8_models import is_calibrated, keep_calibration
 from tunefarm.farm.builders.samples import kept_samples, survey_inputs
-from tunefarm.farm.fleet.int8_boards import lacks_int8
+from tunefarm.farm.fleet.int8_boards import quantised_file_note
 from tunefarm.farm.jobs.sample_folder import read_samples
 from tunefarm.models import load_model
 
@@ -53,26 +53,17 @@ class PrecisionChooser:
             return self._of_quantised_file(device)
         choice = self._calibrated() if self.settings.precision == "int8" else self._surveyed()
         if choice.kept.intersection(self.shared or ()):
-            return replace(
-                choice, notes=("What the history's own job kept in float32 is kept here too.", *choice.notes)
-            )
+            return _with_notes(choice, "What the history's own job kept in float32 is kept here too.")
         return choice
-
-    def _read_samples(self, network: Network) -> list[str]:
-        if not self.samples:
-            return []
-        return read_samples(self.samples, self.model, network, self.settings.precision, self.folder, self.steps)
 
     def _surveyed(self) -> PrecisionChoice:
         model, precision = self.model, self.settings.precision
         network = Network(model.onnx)
-        notes = self._read_samples(network)
-        found = POLICIES[precision].survey(
-            model, network, partial(survey_inputs, model, network, self.folder), self.shared or ()
-        )
-        return PrecisionChoice(
-            precision, model, found.kept, (*notes, *found.kept_notes, *filter(None, [found.verdict]))
-        )
+        notes = read_samples(self.samples, model, network, precision, self.folder, self.steps) if self.samples else []
+        inputs = partial(survey_inputs, model, network, self.folder)
+        found = POLICIES[precision].survey(model, network, inputs, self.shared or ())
+        notes += filter(None, [*found.kept_notes, found.verdict])
+        return PrecisionChoice(precision, model, found.kept, tuple(notes))
 
     def _calibrated(self) -> PrecisionChoice:
         model = self.model
@@ -89,9 +80,8 @@ class PrecisionChooser:
         notes = read_samples(self.samples or "", model, Network(model.onnx), "int8", self.folder, self.steps)
         found = _guarded(model, self.folder, self.settings, self.shared, self.steps)
         keep_calibration(self.folder, found.calibration)
-        return PrecisionChoice(
-            "int8", quantised(model, found.calibration, found.kept), found.kept, (*notes, *found.notes)
-        )
+        as_run = quantised(model, found.calibration, found.kept)
+        return PrecisionChoice("int8", as_run, found.kept, (*notes, *found.notes))
 
     def _of_quantised_file(self, device: Device | None) -> PrecisionChoice:
         """It is in int8 unless the user says otherwise, or that gains nothing."""
@@ -99,16 +89,14 @@ class PrecisionChooser:
         lowering = lower_qdq(self.model)
         notes = lowering.notes
         if settings.precision == "int8" and lowering.model is None:
-            raise InputError(
-                " ".join((*notes, "Submit the model from before it was quantised, with --samples FOLDER."))
-            )
+            remedy = "Submit the model from before it was quantised, with --samples FOLDER."
+            raise InputError(" ".join((*notes, remedy)))
         if lowering.model is None:
             return _with_notes(self._surveyed(), *notes)
+        if note := quantised_file_note(device):
+            return _with_notes(self._surveyed(), note)
         if settings.precision != "int8" and "precision" in settings.model_fields_set:
             note = f"This model is quantised. In {settings.precision} it gains no speed; --precision int8 does."
-            return _with_notes(self._surveyed(), note)
-        if cause := lacks_int8(device):
-            note = f"{cause} The model from before it was quantised is faster, with --precision float16."
             return _with_notes(self._surveyed(), note)
         if self.samples or settings.max_loss:
             notes += ("The file has its own scales, so --samples and --max-loss are not used.",)

@@ -114,9 +114,10 @@ class _Cut(NamedTuple):
     """With today's names for its tasks."""
 
     @property
-    def spare(self) -> list[Task]:
+    def with_spare(self) -> list[Task]:
+        """The tasks, and the layers that have no call of their own."""
         called = {task.workload for task in self.tasks}
-        return [replace(task, calls=0) for task in self.layers if task.workload not in called]
+        return [*self.tasks, *(replace(task, calls=0) for task in self.layers if task.workload not in called)]
 
 
 def _cut(network: Network, choice: PrecisionChoice, shared: SharedHistory | None) -> _Cut:
@@ -156,9 +157,8 @@ def create_job(
         check_head(model, spec)
     name = checked_name(database, name, model.name)
     with new_job_folder(database, name, spec.source) as folder:
-        choice = PrecisionChooser(model, settings, samples, shared.kept if shared else None, folder, steps).choose(
-            expected
-        )
+        chooser = PrecisionChooser(model, settings, samples, shared.kept if shared else None, folder, steps)
+        choice = chooser.choose(expected)
         if choice.precision != settings.precision:
             settings = settings.model_copy(update={"precision": choice.precision})
         device = for_precision(expected, choice.precision) if expected and settings.trials == 0 else None
@@ -166,21 +166,15 @@ def create_job(
         cut = _cut(network, choice, shared)
         check_bound(cut.tasks, device, settings.max_weights)
         check_generic_tasks(cut.tasks)
-        notes = [
-            _unfinished_twin(database, settings, cut.layers),
-            *model.notes,
-            *choice.notes,
-            settings.precision_advice(device),
-        ]
+        twin = _unfinished_twin(database, settings, cut.layers)
+        notes = [twin, *model.notes, *choice.notes, settings.precision_advice(device)]
         state = JobState.DONE if device else JobState.QUEUED
         kept = keep_model(spec, folder)
         share_model(database, folder, kept)
         SelfTestSource(choice.model, network, choice.precision, choice.kept).keep(folder)
         place = str(folder.relative_to(database.folder))
         with database.writing():
-            job = jobs.add_job(
-                database, name, place, kept, settings, [*cut.tasks, *cut.spare], state, device, revisions()
-            )
+            job = jobs.add_job(database, name, place, kept, settings, cut.with_spare, state, device, revisions())
             jobs.set_plan(database, job.id, cut.plan.to_json())
             if cut.shared:
                 _store_shared(database, job, cut.shared, cut.tasks)

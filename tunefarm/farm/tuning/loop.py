@@ -21,7 +21,7 @@ from tunefarm.farm.builders.int8_models import is_calibrated
 from tunefarm.farm.builders.local import EXPORT_TIMEOUT_S, Builders, LocalBuilders
 from tunefarm.farm.fleet.admission import Admission
 from tunefarm.farm.fleet.board_work import Followup
-from tunefarm.farm.fleet.int8_boards import check_int8
+from tunefarm.farm.fleet.int8_boards import check_int8, quantised_file_note
 from tunefarm.farm.fleet.leasing import Fleet
 from tunefarm.farm.fleet.members import Members
 from tunefarm.farm.tuning import merging, timing
@@ -139,6 +139,8 @@ class _Run:
         if is_calibrated(job.folder):
             check_int8(job.device)
             FloatLayers(self._database, job, self._call_locally).follow_device()
+        elif job.settings.precision == "int8" and (note := quantised_file_note(job.device)):
+            events.note_once(self._database, job.id, note)
         merging.follow_device(self._database, job)
         self._trials = self._trials_of(jobs.job_tasks(self._database, job.id))
         for note in filter(None, [job.settings.precision_advice(job.device), self._trials.bound.note_on_defaults()]):
