@@ -28,6 +28,8 @@ _CULPRIT = 0.2
 """The share of all harm from which a layer is a culprit."""
 _CHEAP = 0.03
 """The share of the arithmetic up to which a culprit is kept even within the bound."""
+_MARGIN = 0.9
+"""A layer returns to int8 only if the loss stays within this share of the bound: the samples flatter what they chose."""
 _SAMPLES_TO_RANK = 4
 _MOST_NAMED = 20
 
@@ -162,11 +164,29 @@ def _keep_until(
         enough = sum(total < excess for total in accumulate(harm[name] for name in waiting)) + 1
         # Where the estimates keep falling short, the steps double.
         count = max(enough, 2**tries // 2)
-        kept = kept.union(waiting[:count])
+        added = waiting[:count]
         del waiting[:count]
-        loss = loss_of(judge.movements(measure, kept))
+        loss = loss_of(judge.movements(measure, kept.union(added)))
+        if loss <= bound:
+            return _fewest(added, loss, bound, judge, measure, kept)
+        kept = kept.union(added)
         tries += 1
     return kept, loss
+
+
+def _fewest(
+    added: Sequence[str], loss: float, bound: float, judge: _Judge, measure: Measure, kept: frozenset[str]
+) -> tuple[frozenset[str], float]:
+    """`kept` alone misses the bound, and with `added` it has `loss`. Halving finds how few of those will do."""
+    too_few, enough = 0, len(added)
+    while enough - too_few > 1:
+        count = (too_few + enough) // 2
+        tried = loss_of(judge.movements(measure, kept.union(added[:count])))
+        if tried <= _MARGIN * bound:
+            enough, loss = count, tried
+        else:
+            too_few = count
+    return kept.union(added[:enough]), loss
 
 
 def _culprits(harm: Mapping[str, float], structure: Structure) -> frozenset[str]:
