@@ -29,6 +29,7 @@ _NEW_JOB = flags_of(
     "tracker",
     "server_address",
     "trust_stock_servers",
+    "max_loss",
     weights=_WEIGHTS,
     samples=Flag("FOLDER", "As for submit. An int8 job needs them."),
     name=Flag(None, "The new job's name."),

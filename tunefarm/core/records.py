@@ -23,6 +23,9 @@ class JobState(StrEnum):
     CANCELLED = "cancelled"
 
 
+SAMPLES_FILE, CALIBRATION_FILE = "samples.npz", "calibration.safetensors"
+"""In a job's folder."""
+
 ACTIVE_STATES = (JobState.QUEUED, JobState.RUNNING, JobState.WAITING)
 """A job in one of these wants a process to drive it."""
 
@@ -64,8 +67,10 @@ class Job:
     """Its processes that have died since the last stored trial."""
 
     def lost_file(self) -> str | None:
-        """What to tell the user if the job's copy of its model is gone. A built-in's name has no suffix."""
+        """What to tell the user if the job's model or calibration is gone. A built-in's name has no suffix."""
         names = [self.model.source if Path(self.model.source).suffix else None, self.model.weights]
+        if self.settings.precision == "int8" and (self.folder / SAMPLES_FILE).exists():
+            names.append(CALIBRATION_FILE)
         for path in (self.folder / name for name in names if name):
             if not path.exists():
                 return (

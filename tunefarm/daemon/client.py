@@ -382,7 +382,12 @@ def _packed(pictures: Sequence[Path], path: Path) -> Path:
     try:
         with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
             for picture in pictures:
-                archive.write(picture, picture.name.encode(errors="replace").decode())
+                name = picture.name.encode(errors="replace").decode()
+                if os.access(picture, os.R_OK):
+                    archive.write(picture, name)
+                else:
+                    # The daemon then names it, and leaves it out.
+                    archive.writestr(name, b"")
     except OSError as error:
         raise InputError(f"{error.filename or path} cannot be packed for the daemon: {error.strerror}.") from error
     return path

@@ -47,7 +47,10 @@ def _restated(model: onnx.ModelProto) -> bytes | None:
 
 
 def is_quantised(serialised: bytes) -> bool:
-    return any(node.op_type in _QUANTISED_OPERATORS for node in onnx.load_from_string(serialised).graph.node)
+    """Whether the file quantises what it computes, and not only its weights."""
+    graph = onnx.load_from_string(serialised).graph
+    constants = {each.name for each in graph.initializer}
+    return any(node.op_type in _QUANTISED_OPERATORS and node.input[0] not in constants for node in graph.node)
 
 
 def as_int8(serialised: bytes, for_tensorrt: bool = False) -> bytes:

@@ -11,13 +11,14 @@ from pathlib import Path
 from tunefarm.core.errors import StoreUnavailable
 from tunefarm.core.folders import file_stem
 from tunefarm.core.locks import is_held
+from tunefarm.core.records import CALIBRATION_FILE, SAMPLES_FILE
 from tunefarm.store.database import Database
 from tunefarm.store.ownership import OWNER_LOCK
 
 _MARK = ".submitting"
 """Lies in a folder until its job is stored, locked by the submit. It names the folder, so a copy of it is no mark."""
 _SCRATCH = ("final-run", "reserve", ".linking", ".selftest", _MARK)
-_BESIDE_THE_MODEL = ("samples.npz", "calibration.safetensors", "selftest.safetensors", "job.log", OWNER_LOCK)
+_BESIDE_THE_MODEL = (SAMPLES_FILE, CALIBRATION_FILE, "selftest.safetensors", "job.log", OWNER_LOCK)
 
 
 def scratch_files(folder: Path) -> list[Path]:

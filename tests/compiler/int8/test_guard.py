@@ -57,7 +57,7 @@ def test_a_bound_that_cannot_be_met_is_refused_with_one_that_can():
     model = made(residual_classifier)
     with pytest.raises(InputError, match="cannot meet --max-loss 1e-06") as refusal:
         guard(model, max_loss=1e-6)
-    possible = float(re.search(r"Give --max-loss (\S+) or more", str(refusal.value))[1])
+    possible = float(re.search(r"with --max-loss (\S+) or more", str(refusal.value))[1])
     found = guard(model, max_loss=possible)
     assert 0.7 * possible < found.loss <= possible
     assert 0.5 <= found.share_in_int8 < 1

@@ -77,6 +77,17 @@ def test_weights_with_zero_points_take_one_more_product(tmp_path):
     assert counts == {"quantise": 1, "conv": 4, "depthwise": 2, "dense": 4, "avgpool": 1, "maxpool": 1}
 
 
+@pytest.mark.parametrize("height", [4, 8], ids=["other rows than filters", "as many rows as filters"])
+@pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
+def test_a_dense_layer_on_four_axes_has_its_filters_last(tmp_path, height, weights):
+    g = Graph()
+    model = g.model(
+        g.op("MatMul", g.op("Relu", g.op("MatMul", g.input(1, height, 5, 6), g.weight(6, 8))), g.weight(8, 3))
+    )
+    recipe = {"activation_type": "QUInt8", "weight_type": weights, "per_channel": True}
+    assert "2 of its 2 layers" in lowered(quantised_by_onnx_runtime(model, tmp_path, **recipe)).notes[0]
+
+
 def test_the_operator_form_is_lowered_too(tmp_path):
     g = Graph()
     x = g.conv(g.halve(g.op("Relu", g.conv(g.input(1, 3, 12, 16), 3, 8))), 8, 8, strides=[2, 2])

@@ -68,7 +68,8 @@ def kernels(folder):
 
 def test_a_bundle_is_calibrated_once_and_again_only_for_other_weights_or_pictures(database, tmp_path, monkeypatch):
     job = submit_int8(database, trials=0)
-    assert "of its arithmetic in int8" in " ".join(event.message for event in list_events(database, job.id))
+    notes = " ".join(event.message for event in list_events(database, job.id))
+    assert "of its arithmetic in int8" in notes and "calibrated for RGB values from 0 to 1" in notes
     shutil.rmtree(database.folder / "photos")
     with monkeypatch.context() as patch:
         patch.delattr(precision, "guarded")
@@ -98,6 +99,7 @@ def test_a_job_whose_files_are_lost_says_which_and_a_removed_one_leaves_none(dat
     (job.folder / "calibration.safetensors").unlink()
     with pytest.raises(InputError, match=r"calibration\.safetensors, is gone"):
         exported(database, job)
+    assert "calibration.safetensors" in job.lost_file()
 
 
 def no_picture():
@@ -112,7 +114,7 @@ def no_picture():
         ("net.onnx", {"samples": "missing"}, "missing cannot be read"),
         ("net.onnx", {"samples": "."}, "holds no images"),
         ("net.onnx", {"samples": "cut"}, "No picture in cut can be read"),
-        ("net.onnx", {"samples": "few"}, "8"),
+        ("net.onnx", {"samples": "few"}, r"left out: .*cut\.png.*at least 8"),
         ("net.cfg", {}, "--weights"),
         ("plain.onnx", {}, "picture"),
         ("plain.onnx", {"samples": None}, "picture"),
@@ -130,6 +132,7 @@ def test_what_cannot_be_calibrated_is_refused_and_leaves_nothing(here, model, op
     (here / "plain.onnx").write_bytes(no_picture().onnx)
     write_pictures(here / "photos")
     write_pictures(here / "few", 3)
+    (here / "few" / "cut.png").write_bytes(b"")
     (here / "cut").mkdir()
     (here / "cut" / "one.png").write_bytes(b"\x89PNG")
     with pytest.raises(InputError, match=said):
@@ -185,12 +188,13 @@ def test_a_quantised_file_goes_on_when_its_board_turns_out_to_be_a_nano(lab):
 def test_only_an_int8_job_takes_a_cpus_integer_features_and_its_kept_layers_travel(lab):
     lab.farm.add(SyntheticBoard("pi", replace(DEVICE, cpu=replace(DEVICE.cpu, optional_features=("+dotprod",)))))
     place = {"key": lab.farm.key, "tracker": str(lab.farm.address), "trials": 0}
-    job, plain = submit_int8(lab.database, small_model(fragile=True), **place), lab.submit(trials=0)
+    job, plain = submit_int8(lab.database, small_model(fragile=True), **place), lab.submit(trials=0, max_loss=0.1)
     assert lab.run(job) == lab.run(plain) == "done"
     assert (lab.job(job).device.cpu.mattr, lab.job(plain).device.cpu.mattr) == (("+neon", "+dotprod"), ("+neon",))
     with pytest.raises(InputError, match="new job with this --max-loss"):
         control.resume(lab.database, job, {"max_loss": 0.5})
 
+    assert "max_loss" not in history_of(lab.database, lab.job(plain)).job_fields()
     shared = decode_history(history_of(lab.database, lab.job(job)).encode(), "file")
     second = submit_int8(lab.database, shared=shared, **place)
     assert shared.job_fields()["max_loss"] == 0.2 and plan_of(lab.database, second).kept

@@ -11,6 +11,7 @@ from tunefarm.farm.builders import float_layers
 from tunefarm.farm.builders.planning import PlannedModel
 from tunefarm.farm.builders.selftests import SelfTestSource
 from tunefarm.farm.jobs import control
+from tunefarm.farm.jobs.shared_history import history_of
 from tunefarm.farm.tuning import timing
 from tunefarm.farm.tuning.kernels import job_model
 from tunefarm.store.jobs import job_tasks
@@ -64,6 +65,9 @@ def test_a_layer_that_wins_with_its_conversion_counted_is_kept_until_the_job_mov
         assert SelfTestSource(planned.model, planned.network, "int8", planned.kept).selftest(job.folder).outputs
 
     assert run(lab, control.resume(lab.database, job, {"trials": 3}), 9, 9) == names and verdicts(lab, job) == [said]
+
+    imported = submit(lab, shared=history_of(lab.database, lab.job(job)))
+    assert plan_of(lab.database, imported).faster == plan_of(lab.database, job).faster != ()
 
     board.board = replace(board.board, device=replace(REAL, model="another"))
     run(lab, control.resume(lab.database, job, {}, retarget=True), first_ms=2.5, last_ms=1.5)

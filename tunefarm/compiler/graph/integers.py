@@ -20,6 +20,9 @@ INTEGER_CONV = "IntegerConv"
 INTEGER_MATMUL = "IntegerMatMul"
 """A MatMul of codes by a constant matrix of codes."""
 
+MOST_DEPTH = (1 << 31) // 128**2 - 1
+"""So many products of codes cannot overflow a sum of 32 bits. A deeper layer stays in float."""
+
 INTEGER_PRODUCTS = frozenset({INTEGER_CONV, INTEGER_MATMUL})
 INTEGER_OPERATORS = frozenset({QUANTISE, DEQUANTISE, *INTEGER_PRODUCTS})
 

@@ -1,24 +1,23 @@
 """Calibration that keeps layers in float32, the worst first, until the model's loss is within a bound."""
 
 import math
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 
 from tunefarm.compiler.int8.calibration import Calibration
 from tunefarm.compiler.int8.measure import DEFAULT_MAX_LOSS, Measure, Movement, loss_of, of_outputs
-from tunefarm.compiler.int8.recipe import Progress, calibration_from
+from tunefarm.compiler.int8.recipe import calibration_from
 from tunefarm.compiler.int8.rewrite import quantised
 from tunefarm.compiler.int8.running import Tensors, feeds
-from tunefarm.compiler.int8.samples import Shelf, Sorter
+from tunefarm.compiler.int8.samples import Shelf, Sorter, temporary_shelf
 from tunefarm.compiler.int8.sensitivity import LayerTrials
 from tunefarm.compiler.int8.statistics import Statistics
 from tunefarm.compiler.int8.structure import Structure
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model
 from tunefarm.core.onnx_runtime import plain_session
+from tunefarm.core.steps import Steps, unwatched
 
 _LEAST_SHARE = 0.5
 """Of the arithmetic that could be in int8. With less, float16 is the better choice."""
@@ -29,7 +28,7 @@ _CULPRIT = 0.2
 _CHEAP = 0.03
 """The share of the arithmetic up to which a culprit is kept even within the bound."""
 _MARGIN = 0.9
-"""A layer returns to int8 only if the loss stays within this share of the bound: the samples flatter what they chose."""
+"""A layer returns to int8 only within this share of the bound, since the samples flatter what they chose."""
 _SAMPLES_TO_RANK = 4
 _MOST_NAMED = 20
 
@@ -50,7 +49,7 @@ def guarded(
     measure: Measure,
     max_loss: float | None = None,
     kept: Collection[str] = (),
-    progress: Progress = lambda *_: None,
+    progress: Steps = unwatched,
     tuned: bool = False,
 ) -> Guarded:
     """It reads the samples once, and only adds to `kept`. Samples or a bound that will not do are an InputError.
@@ -61,8 +60,7 @@ def guarded(
     if not structure.layers:
         raise InputError(f"{model.name} has no convolution or dense layer that int8 could run. Leave out --precision.")
     bound = DEFAULT_MAX_LOSS if max_loss is None else max_loss
-    with tempfile.TemporaryDirectory(prefix="tunefarm-int8-") as folder:
-        judges = Shelf(Path(folder), "sample")
+    with temporary_shelf() as judges, temporary_shelf() as outputs:
         sorter = Sorter(samples, model.ends.picture, judges)
         statistics = Statistics(structure)
         for done, sample in enumerate(samples, 1):
@@ -72,7 +70,7 @@ def guarded(
         notes = sorter.notes()
         calibration = calibration_from(structure, statistics)
         del statistics
-        judge = _Judge(model, structure, calibration, judges, Shelf(Path(folder), "outputs"), progress)
+        judge = _Judge(model, structure, calibration, judges, outputs, progress)
         if not measure.finds_enough(judge.exact):
             measure = of_outputs()
             notes.append(
@@ -102,7 +100,7 @@ class _Judge:
         calibration: Calibration,
         samples: Shelf,
         exact: Shelf,
-        progress: Progress,
+        progress: Steps,
     ) -> None:
         self._model = model
         self.structure = structure
@@ -219,7 +217,7 @@ def _cannot_be_met(model: Model, bound: float, figures: str, loss: float) -> str
     possible = min(math.floor(loss / unit + 1) * unit, 1)
     return (
         f"{model.name} cannot meet --max-loss {bound:g} in int8. {figures}, and with less it would gain no speed. "
-        f"Give --max-loss {possible:.2g} or more, or use --precision float16."
+        f"Submit it with --max-loss {possible:.2g} or more, or with --precision float16."
     )
 
 

@@ -1,6 +1,6 @@
 """From the samples' statistics to each tensor's grid and each layer's integer weights."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from tunefarm.compiler.graph.check_inputs import model_inputs
 from tunefarm.compiler.int8.calibration import Calibration, fingerprint_of
@@ -13,17 +13,13 @@ from tunefarm.compiler.int8.weights import round_weights
 from tunefarm.core.arrays import make
 from tunefarm.core.model import Model
 
-Progress = Callable[[str, int, int], None]
-"""Is told what is being done, how much of it is done, and how much there is."""
 
-
-def calibrate(model: Model, samples: Collection[Tensors], progress: Progress = lambda *_: None) -> Calibration:
+def calibrate(model: Model, samples: Collection[Tensors]) -> Calibration:
     """It reads the samples once, one at a time, and judges neither them nor the result."""
     structure = Structure(model)
     statistics = Statistics(structure)
-    for done, sample in enumerate(samples, 1):
+    for sample in samples:
         statistics.add(sample)
-        progress("Calibrating", done, len(samples))
     return calibration_from(structure, statistics)
 
 

@@ -2,8 +2,11 @@
 
 import hashlib
 import math
+import os
+import tempfile
 from collections.abc import Collection, Iterator
-from pathlib import Path
+from contextlib import contextmanager
+from typing import IO
 
 import numpy as np
 
@@ -21,33 +24,40 @@ _EDGES_OF_PADDING = 4
 
 
 class Shelf:
-    """Sets of tensors that wait in files, so that their number costs no memory."""
+    """Sets of tensors that wait in a file, so that their number costs no memory."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder = folder
-        self._name = name
-        self._names: list[list[str]] = []
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._entries: list[tuple[int, list[str]]] = []
+        """Where each set starts, and its names."""
 
     def append(self, tensors: Tensors) -> None:
+        start = self._file.seek(0, os.SEEK_END)
         try:
-            np.savez(self._path(len(self)), *tensors.values())
+            for values in tensors.values():
+                np.save(self._file, values)
         except OSError as error:
             remedy = "Free some space there, or set TMPDIR to another folder."
-            raise HostFault(f"Calibration cannot write in {self._folder}: {error.strerror}. {remedy}") from error
-        self._names.append(list(tensors))
+            raise HostFault(f"Calibration cannot write in {tempfile.gettempdir()} ({error}). {remedy}") from error
+        self._entries.append((start, list(tensors)))
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._entries)
 
     def __getitem__(self, at: int) -> Tensors:
-        with np.load(self._path(at)) as stored:
-            return dict(zip(self._names[at], stored.values(), strict=True))
+        start, names = self._entries[at]
+        self._file.seek(start)
+        return {name: np.load(self._file) for name in names}
 
     def __iter__(self) -> Iterator[Tensors]:
         return (self[at] for at in range(len(self)))
 
-    def _path(self, at: int) -> Path:
-        return self._folder / f"{self._name}{at}.npz"
+
+@contextmanager
+def temporary_shelf() -> Iterator[Shelf]:
+    """Its file has no name, so a killed process leaves none of the user's pictures behind."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        yield Shelf(file)
 
 
 class Sorter:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tunefarm.compiler.graph.definition import Conv, Node, Pool
 from tunefarm.compiler.graph.fusion import Fuser
+from tunefarm.compiler.graph.integers import MOST_DEPTH
 from tunefarm.compiler.graph.network import PRODUCTS, Network
 from tunefarm.compiler.graph.operators import RESHAPES, only_moves, slices_of
 from tunefarm.compiler.graph.storage import from_softmax
@@ -105,7 +106,7 @@ class Structure:
     def _can_be_integer(self, conv: Conv) -> bool:
         """Weights on a softmax take a box's mean, which is decoding."""
         network = self.network
-        if conv.source in network.constants or from_softmax(network, conv.source):
+        if conv.depth > MOST_DEPTH or conv.source in network.constants or from_softmax(network, conv.source):
             return False
         if conv.bias and (conv.bias not in network.constants or math.prod(network.shape(conv.bias)[:-1]) > 1):
             return False

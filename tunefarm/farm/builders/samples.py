@@ -18,17 +18,17 @@ from tunefarm.core.arrays import Array, make
 from tunefarm.core.ends import Preprocessing
 from tunefarm.core.errors import InputError
 from tunefarm.core.model import Model
+from tunefarm.core.records import SAMPLES_FILE
 from tunefarm.device.onboard import Port
 from tunefarm.device.onboard.ends import input_size
 from tunefarm.models.scenes import as_input, scenes
 
-_FILE = "samples.npz"
 _FLAT = (0.99, 1.0)
 
 
 def keep_samples(folder: Path, pictures: Iterable[Array]) -> None:
     """It holds one at a time, which numpy's `savez` cannot."""
-    with zipfile.ZipFile(folder / _FILE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    with zipfile.ZipFile(folder / SAMPLES_FILE, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for number, picture in enumerate(pictures):
             with archive.open(f"arr_{number}.npy", "w") as entry:
                 np.save(entry, picture)
@@ -60,14 +60,14 @@ class _Inputs(Sequence[Mapping[str, Array]]):
 def kept_samples(folder: Path, model: Model, network: Network) -> Iterator[Sequence[Mapping[str, Array]]]:
     """Through the model's own preprocessing. Empty if the job has none."""
     picture = model.ends.picture
-    if not (picture and (folder / _FILE).exists()):
+    if not (picture and (folder / SAMPLES_FILE).exists()):
         yield ()
         return
     try:
-        with (folder / _FILE).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+        with (folder / SAMPLES_FILE).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
             yield _Inputs(stored, picture, _port(network, picture))
     except zipfile.BadZipFile as error:
-        raise InputError(f"{folder / _FILE} is damaged. Restore it, or submit the model again.") from error
+        raise InputError(f"{folder / SAMPLES_FILE} is damaged. Restore it, or submit the model again.") from error
 
 
 def _port(network: Network, picture: Preprocessing) -> Port:

@@ -78,7 +78,11 @@ class PrecisionChooser:
                 "with --samples FOLDER. They need no labels."
             )
         notes = read_samples(self.samples or "", model, Network(model.onnx), "int8", self.folder, self.steps)
-        found = _guarded(model, self.folder, self.settings, self.shared, self.steps)
+        try:
+            found = _guarded(model, self.folder, self.settings, self.shared, self.steps)
+        except InputError as error:
+            raise InputError(" ".join((*notes, str(error)))) from error
+        notes += _assumed_input(model)
         keep_calibration(self.folder, found.calibration)
         as_run = quantised(model, found.calibration, found.kept)
         return PrecisionChoice("int8", as_run, found.kept, (*notes, *found.notes))
@@ -86,6 +90,11 @@ class PrecisionChooser:
     def _of_quantised_file(self, device: Device | None) -> PrecisionChoice:
         """It is in int8 unless the user says otherwise, or that gains nothing."""
         settings = self.settings
+        if note := quantised_file_note(device):
+            return _with_notes(self._surveyed(), note)
+        if settings.precision != "int8" and "precision" in settings.model_fields_set:
+            note = f"This model is quantised. In {settings.precision} it gains no speed; --precision int8 does."
+            return _with_notes(self._surveyed(), note)
         lowering = lower_qdq(self.model)
         notes = lowering.notes
         if settings.precision == "int8" and lowering.model is None:
@@ -93,14 +102,25 @@ class PrecisionChooser:
             raise InputError(" ".join((*notes, remedy)))
         if lowering.model is None:
             return _with_notes(self._surveyed(), *notes)
-        if note := quantised_file_note(device):
-            return _with_notes(self._surveyed(), note)
-        if settings.precision != "int8" and "precision" in settings.model_fields_set:
-            note = f"This model is quantised. In {settings.precision} it gains no speed; --precision int8 does."
-            return _with_notes(self._surveyed(), note)
         if self.samples or settings.max_loss:
             notes += ("The file has its own scales, so --samples and --max-loss are not used.",)
         return PrecisionChoice("int8", lowering.model, notes=notes)
+
+
+def _assumed_input(model: Model) -> list[str]:
+    """A note for a model whose preprocessing nothing states. Its user may well prepare the inputs in another way."""
+    picture = model.ends.picture
+    if picture is None or model.heads or model.ends.head:
+        return []
+    ends = [
+        (byte * picture.scale - mean) / std
+        for byte in (0, 255)
+        for mean, std in zip(picture.mean, picture.std, strict=True)
+    ]
+    return [
+        f"The input is calibrated for {picture.channels.upper()} values from {min(ends):.3g} to {max(ends):.3g}, and "
+        "others are clipped. If your program prepares it otherwise, submit again with --mean and --std, or --head."
+    ]
 
 
 def _with_notes(choice: PrecisionChoice, *notes: str) -> PrecisionChoice:

@@ -42,6 +42,8 @@ class SharedHistory(BaseModel):
     """A job file's fields."""
     kept: list[str] = []
     """What the job kept in float32: weights and tensors if it is in float16, and layers if in int8."""
+    faster: list[str] = []
+    """Of those, the layers that are kept only because they were faster so on its device."""
     trials: dict[str, list[SharedTrial]]
     """By workload, the best first."""
 
@@ -126,6 +128,9 @@ def _stated(job: Job) -> Mapping[str, Any]:
     model = job.model
     shapes = [f"{name}={'x'.join(map(str, shape))}".removeprefix("=") for name, shape in model.input_shapes.items()]
     fields = {name: getattr(job.settings, name) for name in _SETTINGS} | {"input_shape": shapes}
+    if job.settings.precision != "int8":
+        # A farm config gives it to every job.
+        del fields["max_loss"]
     fields |= {name: getattr(model, name) for name in _OF_THE_MODEL}
     return {name: value for name, value in fields.items() if value}
 
@@ -145,12 +150,13 @@ def history_of(database: Database, job: Job, top: int | None = None) -> SharedHi
             trials[task.workload] = list(ranked.values())[:top]
     if not (job.device and any(trials.values())):
         raise InputError(f"Job {job.name} has no verified trial to share. Let it run, or resume it.")
-    plan = job_plan(database, job.id)
+    plan = read_plan(stored) if (stored := job_plan(database, job.id)) else None
     return SharedHistory(
         model=job.model.source,
         device=job.device.label,
         device_key=job.device.key,
         job=dict(_stated(job)),
-        kept=list(read_plan(plan).kept) if plan else [],
+        kept=list(plan.kept) if plan else [],
+        faster=list(plan.faster) if plan else [],
         trials=trials,
     )

@@ -124,6 +124,8 @@ def _cut(network: Network, choice: PrecisionChoice, shared: SharedHistory | None
     layers, plan = partition(network, choice.precision, choice.kept)
     if not shared:
         return _Cut(layers, layers, plan, None)
+    if faster := choice.kept.intersection(shared.faster):
+        plan = replace(plan, faster=tuple(sorted(faster)), timed_on=shared.device_key)
     renamed = shared.renamed(former_workloads(network, choice.precision, choice.kept))
     return _Cut(layers, *with_merges(layers, plan, lambda task: task.workload in renamed.trials), renamed)
 

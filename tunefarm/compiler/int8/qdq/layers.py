@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tunefarm.compiler.graph.definition import Conv, Node
-from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_CONV, INTEGER_MATMUL
+from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_CONV, INTEGER_MATMUL, MOST_DEPTH
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import recognise
 from tunefarm.compiler.int8.qdq.pairs import Scaling
@@ -25,13 +25,21 @@ class IntegerLayer(NamedTuple):
     zero: Array
     """The input's zero point for each channel."""
 
+    @property
+    def axis(self) -> int:
+        """Of the filters, in the result."""
+        return -1 if self.conv.matrix else 1
+
 
 def integer_layer(node: Node, scaling: Scaling, network: Network) -> IntegerLayer | None:
     """For a product whose input has this scaling. None unless sums of codes give its result."""
     settings = node.attributes
     unscaled = {key: value for key, value in settings.items() if key not in ("alpha", "beta")}
     conv = recognise(replace(node, attributes=unscaled), network)
-    if not isinstance(conv, Conv) or (conv.bias and conv.bias not in network.constants):
+    if not isinstance(conv, Conv) or conv.depth > MOST_DEPTH or (conv.bias and conv.bias not in network.constants):
+        return None
+    if conv.matrix and not scaling.is_uniform:
+        # Its scales differ within each sum, or from row to row.
         return None
     bias = network.constants[conv.bias] * settings.get("beta", 1) if conv.bias else np.zeros(1)
     if bias.ndim > 1 and len(bias) > 1:
@@ -60,15 +68,16 @@ def write_layer(writer: Writer, layer: IntegerLayer, source: str) -> None:
     windows = _window_sums(writer, layer, source) if filters.shifts.any() else None
     sums = _product(writer, layer, source, filters.codes, f"{result}.sums")
     if not windows and (filters.signs > 0).all():
-        writer.dequantise(sums, layer.scales, layer.offsets, result)
+        writer.dequantise(sums, layer.scales, layer.offsets, result, layer.axis)
         return
-    values = writer.dequantise(sums, layer.scales, layer.offsets, writer.fresh(f"{result}.values"))
+    values = writer.dequantise(sums, layer.scales, layer.offsets, writer.fresh(f"{result}.values"), layer.axis)
     if not windows:
-        writer.add("Mul", (values, writer.per_channel(f"{result}.signs", filters.signs, shape)), result, shape)
+        signs = writer.per_channel(f"{result}.signs", filters.signs, shape, layer.axis)
+        writer.add("Mul", (values, signs), result, shape)
         return
     # As a Dequantise, this joins the layer's kernel. Its scales may be negative: no pool is moved past the Add.
-    scales = writer.per_channel(f"{result}.shifts", layer.scales * filters.shifts, shape)
-    offsets = writer.per_channel(f"{result}.zeros", 0, shape)
+    scales = writer.per_channel(f"{result}.shifts", layer.scales * filters.shifts, shape, layer.axis)
+    offsets = writer.per_channel(f"{result}.zeros", 0, shape, layer.axis)
     share = writer.add(DEQUANTISE, (windows, scales, offsets), writer.fresh(f"{result}.share"), shape)
     writer.add("Add", (values, share), result, shape)
 
@@ -78,7 +87,7 @@ def _window_sums(writer: Writer, layer: IntegerLayer, source: str) -> str:
     conv = layer.conv
     ones = np.ones((1 if conv.groups == 1 else conv.filters, conv.depth))
     sums = _product(writer, layer, source, ones, f"{layer.node.outputs[0]}.windows")
-    return writer.dequantise(sums, 1, 0, writer.fresh(f"{sums}.values"))
+    return writer.dequantise(sums, 1, 0, writer.fresh(f"{sums}.values"), layer.axis)
 
 
 def _product(writer: Writer, layer: IntegerLayer, source: str, filters: Array, name: str) -> str:
