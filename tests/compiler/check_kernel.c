@@ -1,6 +1,6 @@
-/* Runs one kernel on the board's runtime, and prints its error. It serves where the tests' own process cannot.
+/* Runs one kernel on the board's runtime, and prints each output's error. It serves where the tests' own process cannot.
  *
- *     check_kernel LIBRARY NAME EXPECTED INPUT_JSON... OUTPUT_JSON
+ *     check_kernel LIBRARY NAME OUTPUT_COUNT INPUT_JSON... OUTPUT_JSON... EXPECTED_FILE...
  *
  * On x86 it stands in for AVX-VNNI where the CPU lacks it: each such instruction traps, and is done here.
  */
@@ -106,20 +106,26 @@ int main(int count, char **words) {
 #ifdef __x86_64__
     sigaction(SIGILL, &(struct sigaction){.sa_sigaction = emulate_vnni, .sa_flags = SA_SIGINFO}, NULL);
 #endif
-    size_t image_bytes, expected_bytes, last = (size_t)count - 5;
-    void *image = contents(words[1], &image_bytes), *expected = contents(words[3], &expected_bytes);
+    size_t image_bytes, outputs = strtoul(words[3], NULL, 10), total = (size_t)count - 4 - outputs;
+    size_t inputs = total - outputs;
+    char **recipes = words + 4, **expected_files = recipes + total;
+    void *image = contents(words[1], &image_bytes);
     tf_library *library;
     tf_kernel *kernel;
-    tf_tensor *tensors[last + 1];
+    tf_tensor *tensors[total];
     must(tf_library_open(image, image_bytes, &library));
     must(tf_library_kernel(library, words[2], &kernel));
-    for (size_t i = 0; i <= last; i++) {
-        must(tf_tensor_new(words[4 + i], 0, &tensors[i]));
-        must(i < last ? tf_tensor_fill(tensors[i], words[4 + i]) : tf_tensor_poison(tensors[i]));
+    for (size_t i = 0; i < total; i++) {
+        must(tf_tensor_new(recipes[i], 0, &tensors[i]));
+        must(i < inputs ? tf_tensor_fill(tensors[i], recipes[i]) : tf_tensor_poison(tensors[i]));
     }
     double elapsed_ms, error;
-    must(tf_kernel_run(kernel, tensors, last + 1, 1, &elapsed_ms));
-    must(tf_tensor_compare(tensors[last], expected, expected_bytes, &error));
-    printf("%.17g\n", error);
+    must(tf_kernel_run(kernel, tensors, total, 1, &elapsed_ms));
+    for (size_t i = 0; i < outputs; i++) {
+        size_t expected_bytes;
+        void *expected = contents(expected_files[i], &expected_bytes);
+        must(tf_tensor_compare(tensors[inputs + i], expected, expected_bytes, &error));
+        printf("%.17g\n", error);
+    }
     return 0;
 }

@@ -11,6 +11,7 @@ from functools import reduce
 from operator import add
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tvm import tirx
 
@@ -83,7 +84,10 @@ class Board:
         built = self.build(task, schedule)
         request = check.request(built, Timing(), 0)
         (self.folder / "kernel.so").write_bytes(built.library)
-        (self.folder / "expected").write_bytes(check.expected[0].data)
+        files = {f"expected{index}": each.data for index, each in enumerate(check.expected)}
+        for name, data in files.items():
+            (self.folder / name).write_bytes(data)
         recipes = [json.dumps(dataclasses.asdict(each)) for each in (*request.inputs, *request.outputs)]
-        command = [*self.launcher, "./check_kernel", "kernel.so", built.code.name, "expected", *recipes]
-        return float(subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.PIPE).stdout)
+        command = [*self.launcher, "./check_kernel", "kernel.so", built.code.name, str(len(files)), *recipes, *files]
+        errors = subprocess.check_output(command, cwd=self.folder).split()
+        return np.max(list(map(float, errors)))

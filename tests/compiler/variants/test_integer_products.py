@@ -20,6 +20,7 @@ from tunefarm.compiler.graph.definition import definition_of
 from tunefarm.compiler.graph.int8_examples import int8_layer_task
 from tunefarm.compiler.reference import checks_of
 from tunefarm.compiler.variants.cpu.integer_winograd.methods import FOUR, STRIDED, TAPS, TWO
+from tunefarm.compiler.variants.registry import peak_multiple
 from tunefarm.compiler.variants.space import space_for
 from tunefarm.core.arrays import make
 from tunefarm.core.operands import TensorType
@@ -126,8 +127,8 @@ def test_odd_layers_are_exact_with_jobs_and_turns_that_do_not_divide_them(board,
     assert {board.error(task, one, exact_check(task)) for one in schedules} == {0}, schedules
 
 
-@pytest.mark.parametrize("board", ["avx vnni", "neon", "sdot"], indirect=True)
-@pytest.mark.parametrize("name", ["residual", "inverted residual"])
+@pytest.mark.parametrize("board", ["avx vnni", "avx512 vnni", "neon", "sdot"], indirect=True)
+@pytest.mark.parametrize("name", ["residual", "inverted residual", "side by side", "maxpool"])
 def test_whole_layers_are_right(board, name):
     task = int8_layer_task(name)
     check = checks_of(task).varied
@@ -142,10 +143,16 @@ def test_transformed_codes_fit_sixteen_bits(method):
     assert max(largest(method.inputs, method.span), largest(method.weights, TAPS)) < 2**15
 
 
-def product_loops(library, tool, instruction):
+def machine_code(task, schedule, device, folder):
+    library = folder / "kernel.so"
+    library.write_bytes(build.build_candidate(task, schedule, device).library)
+    tool = require(shutil.which(f"{device.cpu.triple}-objdump"), "objdump")
+    return subprocess.check_output([tool, "-d", "--no-show-raw-insn", library], text=True)
+
+
+def product_loops(listing, instruction):
     """The instructions of each innermost loop that has this one."""
-    listing = subprocess.run([tool, "-d", "--no-show-raw-insn", library], check=True, capture_output=True, text=True)
-    lines = {int(at, 16): text for at, text in re.findall(r"^ *(\w+):\t(.*)$", listing.stdout, re.MULTILINE)}
+    lines = {int(at, 16): text for at, text in re.findall(r"^ *(\w+):\t(.*)$", listing, re.MULTILINE)}
     ended = 0
     for at, text in lines.items():
         if (jump := re.match(r"(?:j|b\.|cb)\w+\s+(?:\w+, )?(\w+) <", text)) and ended < int(jump[1], 16) < at:
@@ -160,6 +167,7 @@ def product_loops(library, tool, instruction):
     [
         ("avx2", "integer_direct", "vpmaddwd", 0.3),
         ("avx vnni", "integer_direct", "vpdpbusd", 0.5),
+        ("avx512", "integer_direct", "vpmaddwd", 0.3),
         ("avx512 vnni", "integer_direct", "vpdpbusd", 0.5),
         ("avx512 vnni", "integer_winograd4", "vpdpwssd", 0.5),
         ("neon", "integer_direct", "sadalp", 0.3),
@@ -171,8 +179,21 @@ def test_a_default_tile_is_mostly_its_instruction_and_stays_in_registers(
 ):
     task, device = task_of(lambda g: g.layer(g.codes(1, 128, 24, 24), 128, 64)), INT8_CPUS[cpu]
     schedule = next(one for one in space_for(task, device).everything() if one.variant == variant)
-    (tmp_path / "kernel.so").write_bytes(build.build_candidate(task, schedule, device).library)
-    tool = require(shutil.which(f"{device.cpu.triple}-objdump"), "objdump")
-    loop = max(product_loops(tmp_path / "kernel.so", tool, instruction), key=len)
+    loop = max(product_loops(machine_code(task, schedule, device, tmp_path), instruction), key=len)
     assert sum(instruction in line for line in loop) >= least_share * len(loop)
     assert not [line for line in loop if re.search(r"[xyz]mm.*%rsp|%rsp.*[xyz]mm|\bq\d.*\[sp", line)]
+
+
+def test_codes_are_packed_in_whole_registers_of_the_real_avx512(tmp_path):
+    task, device = int8_layer_task("residual"), INT8_CPUS["avx512 vnni"]
+    listing = machine_code(task, space_for(task, device).default(), device, tmp_path)
+    assert re.search(r"vpackssdw.*%zmm", listing) and re.search(r"vpacksswb.*%zmm", listing)
+
+
+@pytest.mark.parametrize(("cpu", "of_bytes", "of_words"), [("avx2", 2, 2), ("avx512 vnni", 4, 2), ("sdot", 4, 1)])
+def test_a_kernel_of_codes_is_held_to_the_peak_of_its_instruction(cpu, of_bytes, of_words):
+    device = INT8_CPUS[cpu]
+    for variant in ("integer_direct", "integer_chain", "together"):
+        assert peak_multiple(variant, device, of_codes=True) == of_bytes
+    assert peak_multiple("integer_winograd4", device, of_codes=True) == of_words
+    assert peak_multiple("together", device, of_codes=False) == peak_multiple("generic", device, of_codes=True) == 1

@@ -242,7 +242,8 @@ def traits_of(task: Task, schedule: Schedule, device: Device) -> Traits | None:
 
 def peak_multiple(variant: str, device: Device, of_codes: bool) -> float:
     """How many times the device's float32 peak a variant's instruction reaches, on floats or on int8 codes."""
-    if not device.gpu and variant in VARIANTS and VARIANTS[variant].offered is _codes:
+    is_integer = variant in VARIANTS and VARIANTS[variant].offered is _codes
+    if is_integer or (variant == "together" and of_codes):
         step = (wide_atom if "winograd" in variant else product_atom)(device.cpu)
         return step.lanes * step.depth / float_atom(device.cpu).lanes
     atom = _ATOMS.get(variant, DP4A if of_codes and device.gpu else FLOATS)
