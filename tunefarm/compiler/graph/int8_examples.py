@@ -92,6 +92,16 @@ def _separable(g: Int8Graph) -> str:
     return g.layer(middle, 16, 19, (1, 1))
 
 
+def _float_residual(g: Int8Graph) -> str:
+    branch = g.swish(g.conv(g.image(1, 16, 7, 9), 16, 16))
+    return g.stored(g.op("Add", branch, g.values(g.codes(1, 16, 7, 9), 16)), 16)
+
+
+def _float_separable(g: Int8Graph) -> str:
+    middle = g.op("Relu", g.conv(g.image(1, 16, 7, 9), 16, 16, group=16))
+    return g.stored(g.op("Add", g.conv(middle, 16, 20, (1, 1)), g.values(g.codes(1, 20, 7, 9), 20)), 20)
+
+
 def _gated(g: Int8Graph) -> str:
     product = g.op("Mul", g.values(g.codes(2, 32, 5, 7), 32), g.input(2, 32, 1, 1))
     return g.stored(g.layer(g.quantised(product, 32), 32, 24, (1, 1)), 24)
@@ -132,6 +142,9 @@ INT8_LAYERS: dict[str, Callable[[Int8Graph], str | tuple[str, ...]]] = {
     "side by side": _side_by_side,
     "norm": _norm,
     "halving": lambda g: g.stored(g.swish(g.layer(g.codes(1, 16, 9, 10), 16, 24, strides=[2, 2])), 24),
+    "float residual": _float_residual,
+    "float separable": _float_separable,
+    "float depthwise": lambda g: g.stored(g.swish(g.conv(g.image(1, 20, 7, 9), 20, 20, group=20)), 20),
 }
 
 
