@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tunefarm.compiler.graph.definition import Conv, Node
+from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.graph.integers import QUANTISE
 from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.elementwise import Elementwise
@@ -20,6 +20,9 @@ from tunefarm.compiler.variants.cuda.codes import WORD_CODES
 from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.core.precision import FLOAT16, INT8
 from tunefarm.target.instructions import Instruction, instructions_of
+
+_BIAS = ""
+"""The bias's name among the operands, which no argument has."""
 
 Values = Callable[[Expr, Expr], Expr]
 """Takes a row of a tile and a lane. Gives a float, or an integer sum."""
@@ -128,15 +131,12 @@ class Finisher:
 
     def __init__(self, body: KernelBody) -> None:
         self._body, self._nest, self._steps = body, body.nest, _QuickSteps(body)
-        definition, operator = body.definition, body.definition.operator
+        definition = body.definition
         read = {name for step in definition.steps for name in step.inputs} - {definition.result}
         self._constants = {each.name: number(each.values[0]) for each in definition.constants if each.name in read}
         self._operands = {each.name: body.image(each.name) for each in definition.inputs if each.name in read}
-        self._bias = ""
-        if isinstance(operator, Conv) and operator.bias:
-            self._bias = operator.bias
-            by_channel = Image(body.buffers[operator.bias], 0, 0, 1)
-            self._operands[operator.bias] = body.image(operator.bias) if operator.matrix else by_channel
+        if bias := body.bias:
+            self._operands[_BIAS] = bias
 
     def write(self, tile: Tile, values: Values, to: tuple[Image, Tile] | None = None) -> None:
         """With `to`, the results go to a tile of another image than the task's output."""
@@ -165,8 +165,8 @@ class Finisher:
     def _finished(self, value: Expr, operands: dict[str, Expr]) -> Expr:
         definition, let = self._body.definition, self._nest.let
         value = value.astype("float32")
-        if self._bias:
-            value += operands[self._bias]
+        if _BIAS in operands:
+            value += operands[_BIAS]
         if not definition.steps:
             return value
         known = {name: let(operand) for name, operand in {**operands, definition.result: value}.items()}

@@ -1,37 +1,65 @@
 """A chain on a CPU. A job goes down a strip of rows, and each layer hands the next a row that is still in cache."""
 
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
 from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.graph.merges import source_of
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, PartedBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, both, either, spread
 from tunefarm.compiler.loops.sliding import Find, SlidingWindow
-from tunefarm.compiler.variants.cpu.chain.space import Chained, tile_knobs
-from tunefarm.compiler.variants.cpu.direct.loops import DirectLoops
+from tunefarm.compiler.variants.cpu.chain.space import ChainChoices, Chained, Product
+from tunefarm.compiler.variants.cpu.direct.loops import DirectLoops, TileLoops
 from tunefarm.compiler.variants.cpu.sliding.loops import each_run
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 
+Loops = TypeVar("Loops", bound=TileLoops)
 
-class _Chain:
-    def __init__(self, body: PartedBody, choices: Chained, knobs: Knobs) -> None:
-        self.nest, self.choices, self.knobs = body.nest, choices, knobs
+
+class ChainLoops(Generic[Loops]):
+    """What the loops for floats and for codes share: the layers' bodies, and a row of a 1×1 convolution."""
+
+    def __init__(
+        self,
+        body: PartedBody,
+        choices: ChainChoices[Product],
+        knobs: Knobs,
+        loops: Callable[[KernelBody, Product, Knobs], Loops],
+    ) -> None:
+        def product(part: KernelBody, prefix: str) -> Loops | None:
+            direct = choices.products.get(prefix)
+            return loops(part, direct, choices.tile_knobs(knobs, prefix)) if direct else None
+
+        self.nest, self.knobs = body.nest, knobs
         self.batches, channels, self.height, self.width = choices.size
+        self.rows = ceil_div(self.height, knobs["strips"])
         self.panels = choices.panels(knobs)
         self.channels = channels // self.panels
         """Of one job."""
         self.middle = body.parts[1 if choices.operator.expand else 0]
-        self.expand, self.project = self._product(body.parts[0], "expand_"), self._product(body.parts[-1], "")
+        self.expand = product(body.parts[0], "expand_")
+        self.project = product(body.parts[-1], "")
+
+    def _multiply_row(self, product: Loops, source: Image, batch: Expr, y: Expr, first_panel: Expr) -> None:
+        width = product.window.output[1]
+        with (
+            self.nest.loop(product.panels // self.panels) as panel,
+            self.nest.loop(ceil_div(width, product.rows)) as tile,
+        ):
+            product.tile(source, 0, batch, y * width + moved_back(tile, product.rows, width), first_panel + panel)
+
+
+class _Chain(ChainLoops[DirectLoops]):
+    def __init__(self, body: PartedBody, choices: Chained, knobs: Knobs) -> None:
+        super().__init__(body, choices, knobs, DirectLoops)
+        self.choices = choices
         conv = self.middle.definition.operator
         self.sliding = SlidingWindow(self.middle, conv, knobs, knobs["lanes"]) if isinstance(conv, Conv) else None
 
-    def _product(self, body: KernelBody, prefix: str) -> DirectLoops | None:
-        direct, knobs = self.choices.products.get(prefix), tile_knobs(self.knobs, prefix)
-        return DirectLoops(body, direct, knobs) if direct else None
-
     def emit(self) -> None:
-        nest, strips = self.nest, self.knobs["strips"]
-        rows = ceil_div(self.height, strips)
+        nest, strips, rows = self.nest, self.knobs["strips"], self.rows
         with nest.loop(self.batches * strips * self.panels, "parallel") as job:
             batch, strip, self.panel = unravel(job, self.batches, strips, self.panels)
             ring = self._ring() if self.expand else None
@@ -47,7 +75,7 @@ class _Chain:
                         )
                     self._middle(batch, y, ring)
                     if self.project:
-                        self._multiply_row(self.project, self.middle.output, batch, y)
+                        self._multiply_row(self.project, self.middle.output, batch, y, self.panel)
 
     def _ring(self) -> Buffer:
         """Room for the rows that one row of the window reads. Each new one takes the place of the oldest."""
@@ -75,7 +103,7 @@ class _Chain:
             with nest.when(both(row >= 0, row < height, either(is_first, below >= reach - window.stride[0]))):
                 moved = nest.opaque((((row + window.pad[0]) % reach - row) * width - self.panel) * self.channels)
                 self.expand.body.output = Image(ring, 0, self.channels, 1, moved)
-                self._multiply_row(self.expand, self.expand.source, batch, row)
+                self._multiply_row(self.expand, self.expand.source, batch, row, self.panel)
 
     def _middle(self, batch: Expr, y: Expr, ring: Buffer | None) -> None:
         if sliding := self.sliding:
@@ -88,14 +116,6 @@ class _Chain:
             for channel, _ in spread(self.nest, self.channels, self.choices.machine.unit.lanes, "serial"):
                 place = batch, y * self.width + x, channel
                 self.middle.write(source.at(*place), *place)
-
-    def _multiply_row(self, product: DirectLoops, source: Image, batch: Expr, y: Expr) -> None:
-        width = product.window.output[1]
-        with (
-            self.nest.loop(product.panels // self.panels) as panel,
-            self.nest.loop(ceil_div(width, product.rows)) as tile,
-        ):
-            product.tile(source, 0, batch, y * width + moved_back(tile, product.rows, width), self.panel + panel)
 
 
 def kernel(choices: Chained, knobs: Knobs) -> Kernel:

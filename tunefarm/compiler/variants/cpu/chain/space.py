@@ -1,7 +1,9 @@
 """The knobs of a chain on a CPU, and an estimate of what each choice costs."""
 
 import math
+from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Generic, TypeVar
 
 from tunefarm.compiler.graph.definition import Chain, Conv, Definition
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES
@@ -11,38 +13,60 @@ from tunefarm.compiler.variants.cpu.sliding.space import Sliding
 from tunefarm.compiler.variants.variant import Factors, Knobs, Traits, combinations
 from tunefarm.target.limits import ceil_div
 
-_UNUSED = 1
+UNUSED = 1
 """The value of a knob whose layer the chain lacks."""
 
-
-def tile_knobs(knobs: Knobs, prefix: str) -> dict[str, int]:
-    """Those of a direct convolution, for the chain's first or last."""
-    rows, columns = knobs[f"{prefix}rows"], knobs[f"{prefix}columns"]
-    fixed = {"unroll": UNROLL, "block": 1, "staged": 1, "parallel": 0}
-    return {"rows": rows, "columns": columns, "finish_vectors": knobs["finish_vectors"], **fixed}
+Product = TypeVar("Product", bound=Direct)
 
 
-class Chained(OnCpu[Chain]):
+class ChainChoices(OnCpu[Chain], Generic[Product], ABC):
+    """What the choices for floats and for codes share: the 1×1 convolutions, their tiles, and the jobs' panels."""
+
+    product_type: type[Product]
+
     @cached_property
     def size(self) -> tuple[int, ...]:
         """The batch, channels, height and width of what the middle layer makes."""
         return self.operator.middle.outputs[0].shape
 
     @cached_property
+    def products(self) -> dict[str, Product]:
+        """By the prefix of their knobs."""
+
+        def direct(part: Definition) -> Product:
+            assert isinstance(part.operator, Conv)
+            return self.product_type(part, part.operator, self.device)
+
+        parts = {"expand_": self.operator.expand, "": self.operator.project}
+        return {prefix: direct(part) for prefix, part in parts.items() if part}
+
+    @abstractmethod
+    def tile_knobs(self, knobs: Knobs, prefix: str) -> dict[str, int]:
+        """Those of a direct convolution, for the chain's first or last."""
+
+    def panels(self, knobs: Knobs) -> int:
+        """Among how many jobs a strip's channels are shared."""
+        return self.size[1] // knobs["expand_columns"] if knobs["by_panel"] else 1
+
+    def _tiles(self, prefix: str) -> list[dict[str, int]]:
+        shapes = [(UNUSED, UNUSED)]
+        if direct := self.products.get(prefix):
+            shapes = list(self.machine.tiles(direct.operator.window.output[1], direct.operator.filters, 1))
+        return [{f"{prefix}rows": rows, f"{prefix}columns": columns} for rows, columns in shapes]
+
+
+class Chained(ChainChoices[Direct]):
+    product_type = Direct
+
+    @cached_property
     def sliding(self) -> Sliding | None:
         middle = self.operator.middle
         return Sliding(middle, middle.operator, self.device) if isinstance(middle.operator, Conv) else None
 
-    @cached_property
-    def products(self) -> dict[str, Direct]:
-        """By the prefix of their knobs."""
-
-        def direct(part: Definition) -> Direct:
-            assert isinstance(part.operator, Conv)
-            return Direct(part, part.operator, self.device)
-
-        parts = {"expand_": self.operator.expand, "": self.operator.project}
-        return {prefix: direct(part) for prefix, part in parts.items() if part}
+    def tile_knobs(self, knobs: Knobs, prefix: str) -> dict[str, int]:
+        rows, columns = knobs[f"{prefix}rows"], knobs[f"{prefix}columns"]
+        fixed = {"unroll": UNROLL, "block": 1, "staged": 1, "parallel": 0}
+        return {"rows": rows, "columns": columns, "finish_vectors": knobs["finish_vectors"], **fixed}
 
     def is_legal(self, knobs: Knobs) -> bool:
         tiles_fit = all(knobs[f"{at}rows"] <= one.operator.window.output[1] for at, one in self.products.items())
@@ -51,15 +75,9 @@ class Chained(OnCpu[Chain]):
             tiles_fit &= not self.operator.project and self.size[1] % columns == 0 and columns % knobs["lanes"] == 0
         return tiles_fit and knobs["strips"] <= self.size[2] and (not self.sliding or self.sliding.is_legal(knobs))
 
-    def _tiles(self, prefix: str) -> list[dict[str, int]]:
-        shapes = [(_UNUSED, _UNUSED)]
-        if direct := self.products.get(prefix):
-            shapes = list(self.machine.tiles(direct.operator.window.output[1], direct.operator.filters, 1))
-        return [{f"{prefix}rows": rows, f"{prefix}columns": columns} for rows, columns in shapes]
-
     def members(self) -> Factors:
         batch, _, height, _ = self.size
-        runs = [{"run": _UNUSED, "lanes": _UNUSED, "by_channel": 0}]
+        runs = [{"run": UNUSED, "lanes": UNUSED, "by_channel": 0}]
         if self.sliding:
             runs = [{name: one[name] for name in runs[0]} for one in self.sliding.runs() if not one["parallel"]]
         even = self.machine.cpu.cores // math.gcd(self.machine.cpu.cores, batch)
@@ -67,10 +85,6 @@ class Chained(OnCpu[Chain]):
         jobs = combinations({}, strips=strips, by_panel=(0,) if self.operator.project else (0, 1))
         finishings = combinations({}, finish_vectors=self.finishings)
         return Factors([self._tiles("expand_"), runs, self._tiles(""), jobs, finishings])
-
-    def panels(self, knobs: Knobs) -> int:
-        """Among how many jobs a strip's channels are shared."""
-        return self.size[1] // knobs["expand_columns"] if knobs["by_panel"] else 1
 
     def _row_cycles(self, direct: Direct, knobs: Knobs, sharers: int) -> float:
         conv, rows = direct.operator, knobs["rows"]
@@ -91,8 +105,9 @@ class Chained(OnCpu[Chain]):
             job_cycles = self.sliding.estimate({**knobs, "parallel": 0}).cycles * rows / (batch * height)
             read_rows = min(window.reach(0, rows), window.image[0])
         for prefix, direct in self.products.items():
-            job_cycles += (read_rows if prefix else rows) * self._row_cycles(direct, tile_knobs(knobs, prefix), panels)
-        last = tile_knobs(knobs, "" if self.operator.project else "expand_")
+            row_cycles = self._row_cycles(direct, self.tile_knobs(knobs, prefix), panels)
+            job_cycles += (read_rows if prefix else rows) * row_cycles
+        last = self.tile_knobs(knobs, "" if self.operator.project else "expand_")
         return machine.shared_out(jobs / panels * job_cycles, jobs, parallel=int(jobs > 1))._replace(
             block_rows=rows * width,
             block_columns=channels / panels,
@@ -101,6 +116,6 @@ class Chained(OnCpu[Chain]):
             by_channel=knobs["by_channel"],
             finish_vectors=knobs["finish_vectors"],
             inner_footprint=width * channels / panels * FLOAT_BYTES / machine.cpu.l1_bytes,
-            added_weights=sum(one.added_weights(tile_knobs(knobs, at)) for at, one in self.products.items()),
+            added_weights=sum(one.added_weights(self.tile_knobs(knobs, at)) for at, one in self.products.items()),
             **machine.tile_traits(last["rows"], last["columns"]),
         )

@@ -5,9 +5,10 @@ from functools import partial
 
 from tunefarm.compiler.graph.definition import Join
 from tunefarm.compiler.loops.kernel import Kernel
-from tunefarm.compiler.loops.kernel_body import Image, KernelBody, PartedBody, moved_back, unravel
+from tunefarm.compiler.loops.kernel_body import Image, PartedBody, unravel
 from tunefarm.compiler.loops.nest import Expr, smaller
-from tunefarm.compiler.variants.cpu.integer_chain.space import IntegerChain, tile_knobs
+from tunefarm.compiler.variants.cpu.chain.loops import ChainLoops
+from tunefarm.compiler.variants.cpu.integer_chain.space import IntegerChain
 from tunefarm.compiler.variants.cpu.integer_depthwise.loops import DepthwiseRows
 from tunefarm.compiler.variants.cpu.integer_direct.loops import IntegerLoops
 from tunefarm.compiler.variants.cpu.plain.loops import copy_row_of_codes
@@ -16,24 +17,12 @@ from tunefarm.core.precision import INT8
 from tunefarm.target.limits import ceil_div
 
 
-class _Chain:
+class _Chain(ChainLoops[IntegerLoops]):
     def __init__(self, body: PartedBody, choices: IntegerChain, knobs: Knobs) -> None:
-        self.nest, self.choices, self.knobs = body.nest, choices, knobs
-        self.batches, channels, self.height, self.width = choices.size
-        self.rows = ceil_div(self.height, knobs["strips"])
-        self.panels = choices.panels(knobs)
-        self.channels = channels // self.panels
-        """Of one job."""
-        self.middle = body.parts[1 if choices.operator.expand else 0]
-        self.expand = self._product(body.parts[0], "expand_")
-        self.project = self._product(body.parts[-1], "")
+        super().__init__(body, choices, knobs, IntegerLoops)
         self.depthwise = (
             DepthwiseRows(self.middle, choices.depthwise, knobs, choices.columns(knobs)) if choices.depthwise else None
         )
-
-    def _product(self, body: KernelBody, prefix: str) -> IntegerLoops | None:
-        direct = self.choices.products.get(prefix)
-        return IntegerLoops(body, direct, tile_knobs(self.knobs, prefix)) if direct else None
 
     def emit(self) -> None:
         strips = ceil_div(self.height, self.rows)
@@ -78,14 +67,6 @@ class _Chain:
         gate = self.middle.definition.operator
         assert isinstance(gate, Join)
         copy_row_of_codes(self.middle, gate, batch, y)
-
-    def _multiply_row(self, product: IntegerLoops, source: Image, batch: Expr, y: Expr, first_panel: Expr) -> None:
-        width = product.window.output[1]
-        with (
-            self.nest.loop(product.panels // self.panels) as panel,
-            self.nest.loop(ceil_div(width, product.rows)) as tile,
-        ):
-            product.tile(source, 0, batch, y * width + moved_back(tile, product.rows, width), first_panel + panel)
 
 
 def kernel(choices: IntegerChain, knobs: Knobs) -> Kernel:

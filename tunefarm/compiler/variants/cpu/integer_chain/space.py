@@ -3,56 +3,35 @@
 import math
 from functools import cached_property
 
-from tunefarm.compiler.graph.definition import Chain, Conv, Definition
+from tunefarm.compiler.graph.definition import Conv
 from tunefarm.compiler.variants.cpu.atoms import product_atom
+from tunefarm.compiler.variants.cpu.chain.space import UNUSED, ChainChoices
 from tunefarm.compiler.variants.cpu.integer_depthwise.space import IntegerDepthwise
 from tunefarm.compiler.variants.cpu.integer_direct.space import IntegerDirect
-from tunefarm.compiler.variants.cpu.machine import Machine, OnCpu
+from tunefarm.compiler.variants.cpu.machine import Machine
 from tunefarm.compiler.variants.variant import Factors, Knobs, Traits, combinations
 from tunefarm.target.limits import ceil_div
 
-_UNUSED = 1
-"""The value of a knob whose layer the chain lacks."""
 _UNROLL = 2
 _GATE_CYCLES = 3
 """For a register of values."""
 
 
-def tile_knobs(knobs: Knobs, prefix: str) -> dict[str, int]:
-    """Those of a direct convolution, for the chain's first or last."""
-    fixed = {"unroll": _UNROLL, "block": 1, "shares": 1, "widen": knobs["widen"], "parallel": 0}
-    return {"rows": knobs[f"{prefix}rows"], "columns": knobs[f"{prefix}columns"], **fixed}
+class IntegerChain(ChainChoices[IntegerDirect]):
+    product_type = IntegerDirect
 
-
-class IntegerChain(OnCpu[Chain]):
     @cached_property
     def machine(self) -> Machine:
         return Machine(self.device.cpu, product_atom(self.device.cpu))
-
-    @cached_property
-    def size(self) -> tuple[int, ...]:
-        """The batch, channels, height and width of what the middle layer makes."""
-        return self.operator.middle.outputs[0].shape
 
     @cached_property
     def depthwise(self) -> IntegerDepthwise | None:
         middle = self.operator.middle
         return IntegerDepthwise(middle, middle.operator, self.device) if isinstance(middle.operator, Conv) else None
 
-    @cached_property
-    def products(self) -> dict[str, IntegerDirect]:
-        """By the prefix of their knobs."""
-
-        def direct(part: Definition) -> IntegerDirect:
-            assert isinstance(part.operator, Conv)
-            return IntegerDirect(part, part.operator, self.device)
-
-        parts = {"expand_": self.operator.expand, "": self.operator.project}
-        return {prefix: direct(part) for prefix, part in parts.items() if part}
-
-    def panels(self, knobs: Knobs) -> int:
-        """Among how many jobs a strip's channels are shared."""
-        return self.size[1] // knobs["expand_columns"] if knobs["by_panel"] else 1
+    def tile_knobs(self, knobs: Knobs, prefix: str) -> dict[str, int]:
+        fixed = {"unroll": _UNROLL, "block": 1, "shares": 1, "widen": knobs["widen"], "parallel": 0}
+        return {"rows": knobs[f"{prefix}rows"], "columns": knobs[f"{prefix}columns"], **fixed}
 
     def columns(self, knobs: Knobs) -> int:
         """The channels that a job's depthwise layer works on."""
@@ -61,7 +40,7 @@ class IntegerChain(OnCpu[Chain]):
 
     def is_legal(self, knobs: Knobs) -> bool:
         for prefix, direct in self.products.items():
-            own = tile_knobs(knobs, prefix)
+            own = self.tile_knobs(knobs, prefix)
             if own["rows"] > direct.operator.window.output[1] or not direct.is_legal(own):
                 return False
         if knobs["by_panel"] and (self.operator.project or self.size[1] % knobs["expand_columns"]):
@@ -70,15 +49,9 @@ class IntegerChain(OnCpu[Chain]):
             return self.depthwise.is_legal({**knobs, "columns": self.columns(knobs)})
         return knobs["strips"] <= self.size[2]
 
-    def _tiles(self, prefix: str) -> list[dict[str, int]]:
-        shapes = [(_UNUSED, _UNUSED)]
-        if direct := self.products.get(prefix):
-            shapes = list(self.machine.tiles(direct.operator.window.output[1], direct.operator.filters, 1))
-        return [{f"{prefix}rows": rows, f"{prefix}columns": columns} for rows, columns in shapes]
-
     def members(self) -> Factors:
         batch, _, height, _ = self.size
-        runs = self.depthwise.runs() if self.depthwise else [{"run": _UNUSED, "lanes": _UNUSED, "by_channel": 0}]
+        runs = self.depthwise.runs() if self.depthwise else [{"run": UNUSED, "lanes": UNUSED, "by_channel": 0}]
         even = self.machine.cpu.cores // math.gcd(self.machine.cpu.cores, batch)
         strips = sorted({ceil_div(height, ceil_div(height, wanted)) for wanted in (1, even)})
         widenings = next(iter(self.products.values())).widenings
@@ -108,8 +81,9 @@ class IntegerChain(OnCpu[Chain]):
             row_cycles = panels * self.depthwise.row_cycles(knobs, columns)
         cycles = rows * (row_cycles + panels * machine.reread_cycles(footprint, footprint))
         for prefix, direct in self.products.items():
-            cycles += self._product_cycles(direct, tile_knobs(knobs, prefix), read_rows if prefix else rows, panels)
-        jobs, last = batch * strips * panels, tile_knobs(knobs, "" if self.operator.project else "expand_")
+            own = self.tile_knobs(knobs, prefix)
+            cycles += self._product_cycles(direct, own, read_rows if prefix else rows, panels)
+        jobs, last = batch * strips * panels, self.tile_knobs(knobs, "" if self.operator.project else "expand_")
         return machine.shared_out(batch * strips * cycles, jobs, parallel=int(jobs > 1))._replace(
             block_rows=rows * width,
             block_columns=channels / panels,
@@ -117,6 +91,6 @@ class IntegerChain(OnCpu[Chain]):
             row_waste=strips * rows / height,
             by_channel=knobs["by_channel"],
             inner_footprint=footprint / machine.cpu.l1_bytes,
-            added_weights=sum(one.added_weights(tile_knobs(knobs, at)) for at, one in self.products.items()),
+            added_weights=sum(one.added_weights(self.tile_knobs(knobs, at)) for at, one in self.products.items()),
             **machine.tile_traits(last["rows"], last["columns"]),
         )

@@ -84,7 +84,14 @@ class Packed(_Chunks):
         return self.tiling.left_words + unit * CHUNK_WORDS
 
 
-class _Rows(_Chunks):
+class _LeftChunks(_Chunks):
+    """A left matrix, whose chunks are numbered row by row."""
+
+    def _place(self, unit: Expr) -> Expr:
+        return self.block.multiplier.left_place(*unravel(unit, self.tiling.height, self.tiling.chunks))
+
+
+class _Rows(_LeftChunks):
     def __init__(self, block: Block, source: Buffer, at: Callable[[Expr, Expr, Expr], Found]) -> None:
         super().__init__(
             block, source, block.tiling.left_units >> block.tiling.interleave, CHUNK_WORDS << block.tiling.interleave
@@ -97,9 +104,6 @@ class _Rows(_Chunks):
         exists, index = self._at(self.block.row_at(position), step, chunk)
         within = self.block.within(step * tiling.step + chunk * tiling.lanes)
         self.nest.do(move(self._stored_words, to, (self.source, index), both(exists, within)))
-
-    def _place(self, unit: Expr) -> Expr:
-        return self.block.multiplier.left_place(*unravel(unit, self.tiling.height, self.tiling.chunks))
 
 
 class _Interleaved(_Rows):
@@ -134,7 +138,7 @@ def rows_in_chunks(block: Block, source: Buffer, at: Callable[[Expr, Expr, Expr]
     return (_Interleaved if block.tiling.interleave else _Rows)(block, source, at)
 
 
-class CodeRows(_Chunks):
+class CodeRows(_LeftChunks):
     """A left matrix of codes, whose chunks come in aligned pieces of `piece` codes.
 
     `at` finds one from its row, its step, its chunk's number in the step, and its first lane in the chunk.
@@ -155,9 +159,6 @@ class CodeRows(_Chunks):
             exists, index, otherwise = self._at(self.block.row_at(position), step, chunk, lane)
             places = (buffer, first + lane // WORD_CODES), (self.source, index)
             self.nest.do(move(self._piece // WORD_CODES, *places, both(exists, within), otherwise))
-
-    def _place(self, unit: Expr) -> Expr:
-        return self.block.multiplier.left_place(*unravel(unit, self.tiling.height, self.tiling.chunks))
 
 
 class _Gathered(Loader):
