@@ -34,7 +34,7 @@ _LONG_SUMS = frozenset({
 _FLIPPED_CODE = 0.01
 """About what one code moves a later result by on a check's inputs, as a share of the largest."""
 _NEAR_TIE = 0.05
-"""In codes. A GPU's quick tanh is off by about half of that, and float32's rounding by far less."""
+"""In codes. A CPU's rough activations are off by up to half of that, and float32's rounding by far less."""
 
 
 def _run(serialised: bytes, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,7 +1,8 @@
 /* A twin for each PTX instruction that kernels write inline. kernels.py turns an `asm` statement into a call of one.
  *
  * Which lane holds which element is stated here once, in the functions that give a `cell`. The tests compare those
- * with NVIDIA's own statement in CUTLASS.
+ * of `mma` and `ldmatrix` with NVIDIA's own statement in CUTLASS. Those of `wmma` are unpublished: the evidence for
+ * them is a test that reads ptxas's machine code.
  */
 #include "launch.h"
 
