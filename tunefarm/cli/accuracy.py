@@ -1,6 +1,6 @@
 """`tunefarm accuracy`: a bundle against its source model, on the user's pictures."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +11,7 @@ from tunefarm.cli import options
 from tunefarm.cli.flags import Given, flags_of
 from tunefarm.cli.text import plain, print_json, say
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.shares import share_in
 
 if TYPE_CHECKING:
     from tunefarm.farm.accuracy.check import Accuracy
@@ -60,7 +61,7 @@ def accuracy(
             f"accuracy needs OpenCV and pycocotools ({error}). Install tunefarm's `detect` extra."
         ) from error
 
-    least = None if min_agreement is None else _share(min_agreement)
+    least = None if min_agreement is None else _min_agreement(min_agreement)
     model = ModelSpec(against, weights, **check(EndsOptions, ends).ends())
     graph = read_graph(bundle)
     comparison = AccuracyCheck(graph, Request(folder, model, labels))
@@ -87,12 +88,10 @@ def accuracy(
         raise typer.Exit(1)
 
 
-def _share(text: str) -> float:
-    with suppress(ValueError):
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-        if 0 <= share <= 1:
-            return share
-    raise InputError(f"--min-agreement is a share from 0 to 1, not {text!r}. Write it as 0.95 or 95%.")
+def _min_agreement(text: str) -> float:
+    if (share := share_in(text)) is None:
+        raise InputError(f"--min-agreement is a share from 0 to 1, not {text!r}. Write it as 0.95 or 95%.")
+    return share
 
 
 def _shortfall(result: "Accuracy", min_agreement: float) -> str | None:

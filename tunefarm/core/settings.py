@@ -12,6 +12,7 @@ from tunefarm.core.config import AddressText, Seconds, Strict
 from tunefarm.core.device import Device
 from tunefarm.core.flags import SERVER_ADDRESS, TRACKER, TRUST_STOCK_SERVERS, Flag
 from tunefarm.core.precision import Precision
+from tunefarm.core.shares import share_in
 
 DEFAULT_TRIALS = 1000
 Count = Annotated[int, Field(gt=0, le=10**9)]
@@ -32,10 +33,8 @@ def parse_hours(text: str) -> tuple[time, time]:
     return start, end
 
 
-def _share(value: Any) -> Any:
-    found = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", str(value).lower())
-    share = float(found[1]) / (100 if found[2] else 1) if found else 0
-    if not 0 < share <= 1:
+def _share(value: Any) -> float:
+    if not (share := share_in(str(value))):
         raise ValueError(f"{value!r} is not a share above 0 and up to 1; write it as 0.05 or 5%")
     return share
 

@@ -62,6 +62,11 @@ class Network:
         """An input or output, as its user gives or gets it."""
         return replace(self.types[name], dtype="float16") if name in self.half_ports else self.types[name]
 
+    def maker(self, name: str, op: str | None = None) -> Node | None:
+        """The node that makes a value. With `op`, only a node of that operator."""
+        node = self.nodes[self.producer[name]] if name in self.producer else None
+        return node if node and op in (None, node.op) else None
+
     def is_used(self, name: str) -> bool:
         return bool(name) and (name in self.outputs or bool(self.consumers.get(name)))
 

@@ -18,15 +18,10 @@ def fold_focus(network: Network) -> None:
     network.set_nodes([folded_focus(node, network) or node for node in network.nodes])
 
 
-def _maker(name: str, op: str, network: Network) -> Node | None:
-    index = network.producer.get(name)
-    return network.nodes[index] if index is not None and network.nodes[index].op == op else None
-
-
 def _phase(name: str, network: Network) -> tuple[str, int, int] | None:
     """The image of which this is every second row and column, with the first row and the first column."""
     cuts = []
-    while (node := _maker(name, "Slice", network)) and (cut := slices_of(node, network)):
+    while (node := network.maker(name, "Slice")) and (cut := slices_of(node, network)):
         cuts.append(cut)
         name = node.inputs[0]
     whole = list(map(range, network.shape(name)))
@@ -45,7 +40,7 @@ def folded_focus(node: Node, network: Network) -> Node | None:
     conv = recognise(node, network) if node.op == "Conv" else None
     if not isinstance(conv, Conv) or conv.groups > 1 or conv.window.dilation != (1, 1):
         return None
-    stack = _maker(conv.source, "Concat", network)
+    stack = network.maker(conv.source, "Concat")
     if not stack or stack.attributes["axis"] % 4 != 1 or len(stack.inputs) != 4:
         return None
     phases = [phase for name in stack.inputs if (phase := _phase(name, network))]

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import re
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, List, Sequence, Tuple, Type
 
 from .detect_options import DetectError
 
@@ -51,16 +51,22 @@ def read_labels(names: str, classes: int = 0) -> List[str]:
     return labels
 
 
-def _text(path: str) -> str:
+def text_of(path: str, refusal: Type[Exception], most: int = -1) -> str:
+    """A UTF-8 file's text, up to `most` characters if that is given. Any other file raises `refusal`."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            text = file.read(_MAX_BYTES + 1)
+            text = file.read(most)
     except OSError as error:
-        raise DetectError(f"{path} cannot be read: {error.strerror}.") from error
+        raise refusal(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise DetectError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise refusal(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     if "\0" in text:
-        raise DetectError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise refusal(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def _text(path: str) -> str:
+    text = text_of(path, DetectError, _MAX_BYTES + 1)
     if len(text) > _MAX_BYTES:
         raise DetectError(f"{path} is too large for a list of names; the limit is {_MAX_BYTES:,} characters.")
     return text

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunefarm.core.errors import InputError
+from tunefarm.device.onboard.labels import text_of
 
 _SLACK = 0.01
 """Labelling programs let a box stray a little past the picture's edge."""
@@ -35,15 +36,7 @@ class _Form(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+    return text_of(str(path), InputError)
 
 
 def in_labels_tree(picture: Path) -> Path:

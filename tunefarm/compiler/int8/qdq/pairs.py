@@ -63,10 +63,6 @@ def scaling_of(node: Node, network: Network) -> Scaling | None:
     return scaling if scaling.is_uniform or on_channels else None
 
 
-def maker_of(network: Network, name: str) -> Node | None:
-    return network.nodes[network.producer[name]] if name in network.producer else None
-
-
 def moved_by(node: Node, network: Network) -> tuple[str, ...]:
     """The tensors among whose values a node only chooses, so that it can work on their codes. Empty for any other."""
     if not only_moves(node) or node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
@@ -196,7 +192,7 @@ def _clipped_first(network: Network) -> Iterator[Node]:
     """PyTorch spells a range of 7 bits as a Clip of the bytes. A Clip of the values gives the same."""
     for node in network.nodes:
         bounds = _byte_bounds(node, network)
-        maker = maker_of(network, node.inputs[0]) if bounds else None
+        maker = network.maker(node.inputs[0]) if bounds else None
         scaling = scaling_of(maker, network) if maker else None
         if not (bounds and maker and scaling and scaling.is_uniform):
             yield node
@@ -211,17 +207,17 @@ def _clipped_first(network: Network) -> Iterator[Node]:
 def _pair_ending_in(node: Node, network: Network) -> tuple[Node, Scaling] | None:
     """The first node of the pair, and the one scaling of both."""
     scaling = scaling_of(node, network) if node.op == FROM_BYTES else None
-    first = maker_of(network, node.inputs[0]) if scaling else None
+    first = network.maker(node.inputs[0]) if scaling else None
     return (first, scaling) if scaling and first and scaling_of(first, network) == scaling else None
 
 
 def _slices_joined_first(network: Network) -> Iterator[Node]:
     """Equal pairs on the slices that a concat joins become one after it, which leaves a Focus stem in one piece."""
     for node in network.nodes:
-        lasts = [last for name in node.inputs if node.op == "Concat" and (last := maker_of(network, name))]
+        lasts = [last for name in node.inputs if node.op == "Concat" and (last := network.maker(name))]
         pairs = [pair for last in lasts if (pair := _pair_ending_in(last, network)) and pair[1].is_uniform]
         sources = tuple(first.inputs[0] for first, _ in pairs)
-        slices = [maker for name in sources if (maker := maker_of(network, name)) and maker.op == "Slice"]
+        slices = [maker for name in sources if (maker := network.maker(name, "Slice"))]
         if len(slices) < len(node.inputs) or len({scaling for _, scaling in pairs}) != 1:
             yield node
             continue
@@ -246,7 +242,7 @@ def _folded_through_pairs(network: Network) -> Iterator[Node]:
         if node.op != "Conv":
             yield node
             continue
-        last = maker_of(network, node.inputs[0])
+        last = network.maker(node.inputs[0])
         pair = _pair_ending_in(last, network) if last else None
         first = pair[0] if pair and pair[1].is_uniform else None
         direct = _with_source(node, first.inputs[0]) if first else node

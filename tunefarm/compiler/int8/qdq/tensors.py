@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import ELEMENTWISE
-from tunefarm.compiler.int8.qdq.pairs import BYTES, FROM_BYTES, TO_BYTES, Scaling, maker_of, moved_by, scaling_of
+from tunefarm.compiler.int8.qdq.pairs import BYTES, FROM_BYTES, TO_BYTES, Scaling, moved_by, scaling_of
 from tunefarm.compiler.int8.writer import Writer
 
 _TAKE_STEPS = frozenset({"GlobalMaxPool", "MaxPool", "Resize"})
@@ -47,7 +47,7 @@ class Tensors:
     def codes(self, name: str, scaling: Scaling) -> str:
         if self._has(name, scaling):
             return self._quantised.get((name, scaling)) or self.coded[name].codes
-        maker = maker_of(self._network, name)
+        maker = self._network.maker(name)
         if maker and self._wanted.get(name) == scaling and self._quantises_first(maker, scaling):
             made = self._moved(maker, [self.codes(each, scaling) for each in moved_by(maker, self._network)])
         else:
@@ -143,7 +143,7 @@ class Tensors:
             return True
         if self._wanted.get(name) != scaling:
             return False
-        maker = maker_of(network, name)
+        maker = network.maker(name)
         if maker is None or maker.op in _TAKE_STEPS:
             return True
         if maker.op == FROM_BYTES:
