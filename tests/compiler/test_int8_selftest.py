@@ -21,7 +21,7 @@ from tunefarm.core.model import Model, ModelSpec
 from tunefarm.device.onboard import Port, tensors
 from tunefarm.farm.tuning.pairing import wrong_output
 from tunefarm.models import load_model
-from tunefarm.models.pictures import PictureFolder
+from tunefarm.models.pictures import PictureFiles, picture_paths
 from tunefarm.models.scenes import as_input, scenes
 
 
@@ -117,6 +117,7 @@ def test_it_is_conclusive_for_trained_detectors(real_models, name, head):
     model = load_model(ModelSpec(str(real_models / name), head=head))
     how = model.ends.picture
     port = Port(Network(model.onnx).shape(how.input), "float32")
-    inputs = [each.tensor for each in islice(PictureFolder(real_models, how, port), 1)]
+    pictures = PictureFiles(real_models, picture_paths(real_models), how, port)
+    inputs = [each.tensor for each in islice(pictures, 1)]
     inputs += [as_input(pixels, how, port) for name, pixels in scenes(*port.shape[2:]).items() if "photo" in name]
     assert_conclusive(quantised(model, calibrate(model, [{how.input: each} for each in inputs])), padded_layer=0.5)

@@ -26,6 +26,10 @@ class Preprocessing:
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
     layout: Literal["nchw", "nhwc"] = "nchw"
 
+    def values_of(self, byte: int) -> list[float]:
+        """What a byte becomes in each channel."""
+        return [(byte * self.scale - mean) / std for mean, std in zip(self.mean, self.std, strict=True)]
+
 
 @dataclass(frozen=True)
 class WholeHead:

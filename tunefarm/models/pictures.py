@@ -52,10 +52,3 @@ class PictureFiles:
             yield Picture(path, fit.prepare(pixels).copy(), fit)
         if fit is None:
             raise InputError("\n".join([f"No picture in {self._source} can be read:", *self.skipped]))
-
-
-class PictureFolder(PictureFiles):
-    """A folder's pictures, in the order of their names."""
-
-    def __init__(self, folder: Path, preprocessing: Preprocessing, port: Port) -> None:
-        super().__init__(folder, picture_paths(folder), preprocessing, port)

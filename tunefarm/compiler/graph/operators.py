@@ -88,6 +88,11 @@ def only_moves(node: Node) -> bool:
     return moves and len(node.outputs) == 1
 
 
+def moved_inputs(node: Node) -> tuple[str, ...]:
+    """Of a node that only moves values, the inputs that hold them. Any others are its settings."""
+    return node.inputs if node.op == "Concat" else node.inputs[:1]
+
+
 def halves(pool: Operator | None) -> bool:
     """Whether this is a max pool over 2×2 squares that tile the image."""
     if not isinstance(pool, Pool) or pool.mode != "max":

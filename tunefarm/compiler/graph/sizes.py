@@ -29,6 +29,10 @@ def is_planar(definition: Definition, name: str) -> bool:
     return len(argument.shape) == 4 and argument.shape[1] > 1 and argument.shape[2:] != (1, 1)
 
 
+def has_codes(definition: Definition) -> bool:
+    return any(each.format == INT8 for each in (*definition.inputs, *definition.outputs))
+
+
 def reads_codes(definition: Definition) -> bool:
     """Whether a convolution or a pool works on codes."""
     operator = definition.operator

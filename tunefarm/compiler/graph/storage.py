@@ -6,7 +6,7 @@ from tunefarm.compiler.graph.definition import Conv, definition_of
 from tunefarm.compiler.graph.fusion import Group
 from tunefarm.compiler.graph.integers import INTEGER_PRODUCTS, QUANTISE
 from tunefarm.compiler.graph.network import PRODUCTS, Network
-from tunefarm.compiler.graph.operators import RESHAPES, only_moves
+from tunefarm.compiler.graph.operators import RESHAPES, moved_inputs, only_moves
 from tunefarm.compiler.graph.plan import Plan
 from tunefarm.core.precision import FLOAT16, FLOAT32, INT8, Format, Precision
 from tunefarm.core.tuning import Task
@@ -74,8 +74,7 @@ def codes_of(network: Network) -> set[str]:
     """The weights and tensors of a quantised graph that hold codes."""
     found = set(network.code_inputs)
     for node in network.nodes:
-        moved = node.inputs if node.op == "Concat" else node.inputs[:1]
-        if node.op == QUANTISE or (only_moves(node) and found.issuperset(moved)):
+        if node.op == QUANTISE or (only_moves(node) and found.issuperset(moved_inputs(node))):
             found.update(node.outputs)
         elif node.op in INTEGER_PRODUCTS:
             found.update(node.inputs[1:])

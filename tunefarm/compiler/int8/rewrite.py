@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tunefarm.compiler.graph.definition import Node
-from tunefarm.compiler.graph.integers import INTEGER_CONV, INTEGER_MATMUL
+from tunefarm.compiler.graph.operators import moved_inputs
 from tunefarm.compiler.int8.calibration import Calibration
 from tunefarm.compiler.int8.structure import Structure, by_filter
 from tunefarm.compiler.int8.writer import Writer
@@ -76,8 +76,7 @@ class _Rewrite:
         return self._writer.add(node.op, inputs, name, self._network.shape(result), result, **node.attributes)
 
     def _move(self, node: Node) -> None:
-        moved = node.inputs if node.op == "Concat" else node.inputs[:1]
-        self._like(node, {name: _codes(name) for name in moved}, _codes(node.outputs[0]))
+        self._like(node, {name: _codes(name) for name in moved_inputs(node)}, _codes(node.outputs[0]))
 
     def _mean(self, node: Node) -> None:
         (source,) = node.inputs
@@ -97,20 +96,5 @@ class _Rewrite:
         codes, scale, bias = self._calibration.weights[name]
         # A running sum adds in one order on every host.
         share = np.cumsum(codes.sum((2, 3), np.float64) * by_filter(zero, conv), axis=1)[:, -1]
-        self._writer.dequantise(self._product(name), scale, bias - scale * share, name, -1 if conv.matrix else 1)
-
-    def _product(self, name: str) -> str:
-        writer = self._writer
-        conv = self._structure.layers[name]
-        codes = self._calibration.weights[name].codes
-        shape = self._network.shape(name)
-        weights = writer.constant(f"{name}.weights", codes[:, :, 0, 0].T if conv.matrix else codes)
-        inputs = [_codes(conv.source), weights]
-        if conv.matrix:
-            return writer.add(INTEGER_MATMUL, inputs, name + _SUMS, shape, name)
-        pads = conv.window.pads
-        if any(pads):
-            zero = np.rint(self._calibration.grids[conv.source].zero)
-            inputs.append(writer.per_channel(f"{name}.padding", zero, self._network.shape(conv.source)))
-        window = {"dilations": list(conv.window.dilation), "pads": pads, "strides": list(conv.window.stride)}
-        return writer.add(INTEGER_CONV, inputs, name + _SUMS, shape, name, group=conv.groups, **window)
+        sums = self._writer.product(conv, _codes(conv.source), codes, np.rint(zero), name + _SUMS, name)
+        self._writer.dequantise(sums, scale, bias - scale * share, name, -1 if conv.matrix else 1)

@@ -142,5 +142,5 @@ class Statistics:
         shape = self._structure.network.shape(picture.input)
         axis = 1 if picture.layout == "nchw" else 3
         for byte in (0, 255):
-            values = (byte * picture.scale - np.array(picture.mean)) / picture.std
+            values = np.array(picture.values_of(byte))
             yield {picture.input: np.broadcast_to(along(values[: shape[axis]], axis, len(shape)), shape)}

@@ -11,7 +11,7 @@ from tunefarm.compiler.graph.definition import Conv, Node, Pool
 from tunefarm.compiler.graph.fusion import Fuser
 from tunefarm.compiler.graph.integers import MOST_DEPTH
 from tunefarm.compiler.graph.network import PRODUCTS, Network
-from tunefarm.compiler.graph.operators import RESHAPES, only_moves, slices_of
+from tunefarm.compiler.graph.operators import RESHAPES, moved_inputs, only_moves, slices_of
 from tunefarm.compiler.graph.storage import from_softmax
 from tunefarm.compiler.int8.focus import fold_focus
 from tunefarm.compiler.int8.writer import along
@@ -155,7 +155,7 @@ class Structure:
         network = self.network
         node = network.nodes[index]
         result = node.outputs[0]
-        sources = node.inputs if node.op == "Concat" else node.inputs[:1]
+        sources = moved_inputs(node)
         if any(self.axis(name) != 1 or name in network.constants for name in (*sources, result)):
             return None
         channels = np.arange(sum(map(self.channels, sources)))

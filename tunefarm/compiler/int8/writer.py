@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import NodeProto, helper, numpy_helper
 
-from tunefarm.compiler.graph.definition import Node
-from tunefarm.compiler.graph.integers import DEQUANTISE, QUANTISE
+from tunefarm.compiler.graph.definition import Conv, Node
+from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_CONV, INTEGER_MATMUL, QUANTISE
 from tunefarm.compiler.graph.network import Network, needed_nodes
 from tunefarm.compiler.graph.onnx_form import model_proto, node_proto, value_info
 from tunefarm.core.arrays import Array
@@ -73,6 +73,19 @@ class Writer:
 
     def dequantise(self, source: str, scale: ArrayLike, offset: ArrayLike, name: str, axis: int | None = None) -> str:
         return self._scaling(DEQUANTISE, source, {"scale": scale, "offset": offset}, name, axis)
+
+    def product(self, conv: Conv, source: str, filters: Array, zero: ArrayLike, name: str, like: str) -> str:
+        """The sums of the codes `source`, in place of the value `like`. `filters` has each filter's codes in turn."""
+        shape, count = self.types[like].shape, len(filters)
+        if conv.matrix:
+            weights = self.constant(f"{name}.weights", filters.reshape(count, -1).T)
+            return self.add(INTEGER_MATMUL, (source, weights), name, (*shape[:-1], count), like)
+        window = conv.window
+        inputs = [source, self.constant(f"{name}.weights", filters.reshape(count, -1, *window.kernel))]
+        if any(window.pads):
+            inputs.append(self.per_channel(f"{name}.padding", zero, self.types[source].shape))
+        settings = {"dilations": list(window.dilation), "pads": window.pads, "strides": list(window.stride)}
+        return self.add(INTEGER_CONV, inputs, name, (shape[0], count, *shape[2:]), like, group=conv.groups, **settings)
 
     def _scaling(self, op: str, source: str, settings: Mapping[str, ArrayLike], name: str, axis: int | None) -> str:
         shape = self.types[source].shape

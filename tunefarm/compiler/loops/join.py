@@ -14,9 +14,14 @@ def placed(join: Join) -> Iterator[tuple[Piece, int]]:
         first += piece.channels
 
 
+def source_pixel(piece: Piece, y: Expr, x: Expr, width: int) -> Expr:
+    """The pixel of a piece that a row and a column of an output of this width repeat."""
+    return y // piece.scale[0] * (width // piece.scale[1]) + x // piece.scale[1]
+
+
 def copy_element(body: KernelBody, piece: Piece, first: int, position: tuple[Expr, Expr, Expr, Expr]) -> None:
     """`position` is the batch, row and column in the output, and the channel within the piece."""
     (batch, y, x, channel), width = position, body.definition.outputs[0].shape[3]
-    pixel = y // piece.scale[0] * (width // piece.scale[1]) + x // piece.scale[1]
+    pixel = source_pixel(piece, y, x, width)
     value = body.image(piece.source).at(batch, pixel, piece.first + channel)
     body.write(value, batch, y * width + x, first + channel)

@@ -56,7 +56,7 @@ class _Flips:
 def _stated_span(picture: Preprocessing | None) -> tuple[float, float]:
     if not picture:
         return 0, 1
-    black, white = (np.mean((byte * picture.scale - np.array(picture.mean)) / picture.std) for byte in (0, 255))
+    black, white = (np.mean(picture.values_of(byte)) for byte in (0, 255))
     return float(min(black, white)), float(max(black, white))
 
 

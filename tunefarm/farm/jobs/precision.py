@@ -112,11 +112,7 @@ def _assumed_input(model: Model) -> list[str]:
     picture = model.ends.picture
     if picture is None or model.heads or model.ends.head:
         return []
-    ends = [
-        (byte * picture.scale - mean) / std
-        for byte in (0, 255)
-        for mean, std in zip(picture.mean, picture.std, strict=True)
-    ]
+    ends = picture.values_of(0) + picture.values_of(255)
     return [
         f"The input is calibrated for {picture.channels.upper()} values from {min(ends):.3g} to {max(ends):.3g}, and "
         "others are clipped. If your program prepares it otherwise, submit again with --mean and --std, or --head."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tunefarm.compiler.graph.definition import Conv, Node
-from tunefarm.compiler.graph.integers import DEQUANTISE, INTEGER_CONV, INTEGER_MATMUL, MOST_DEPTH
+from tunefarm.compiler.graph.integers import DEQUANTISE, MOST_DEPTH
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import recognise
 from tunefarm.compiler.int8.qdq.pairs import Scaling
@@ -91,15 +91,4 @@ def _window_sums(writer: Writer, layer: IntegerLayer, source: str) -> str:
 
 
 def _product(writer: Writer, layer: IntegerLayer, source: str, filters: Array, name: str) -> str:
-    conv, (result,) = layer.conv, layer.node.outputs
-    shape, name = writer.types[result].shape, writer.fresh(name)
-    if conv.matrix:
-        weights = writer.constant(f"{name}.weights", filters.T)
-        return writer.add(INTEGER_MATMUL, (source, weights), name, (*shape[:-1], len(filters)), like=result)
-    window = conv.window
-    inputs = [source, writer.constant(f"{name}.weights", filters.reshape(len(filters), -1, *window.kernel))]
-    pads = window.pads
-    if any(pads):
-        inputs.append(writer.per_channel(f"{name}.padding", layer.zero, writer.types[source].shape))
-    settings = {"dilations": list(window.dilation), "group": conv.groups, "pads": pads, "strides": list(window.stride)}
-    return writer.add(INTEGER_CONV, inputs, name, (shape[0], len(filters), *shape[2:]), like=result, **settings)
+    return writer.product(layer.conv, source, filters, layer.zero, writer.fresh(name), layer.node.outputs[0])

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunefarm.compiler.graph.definition import Node
 from tunefarm.compiler.graph.network import Network
-from tunefarm.compiler.graph.operators import only_moves
+from tunefarm.compiler.graph.operators import moved_inputs, only_moves
 from tunefarm.compiler.graph.respell import Respeller
 from tunefarm.compiler.int8.focus import folded_focus
 from tunefarm.compiler.int8.writer import channel_axis
@@ -67,7 +67,7 @@ def moved_by(node: Node, network: Network) -> tuple[str, ...]:
     """The tensors among whose values a node only chooses, so that it can work on their codes. Empty for any other."""
     if not only_moves(node) or node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return ()
-    moved = node.inputs if node.op == "Concat" else node.inputs[:1]
+    moved = moved_inputs(node)
     return () if any(name in network.constants for name in moved) else moved
 
 

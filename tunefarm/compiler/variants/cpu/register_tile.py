@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
+from tunefarm.compiler.loops.kernel import Kernel
+from tunefarm.compiler.loops.kernel_body import KernelBody
 from tunefarm.compiler.loops.nest import Expr, Nest, spread
 from tunefarm.compiler.variants.cpu.atoms import Atom
 from tunefarm.compiler.variants.variant import Knobs
@@ -15,6 +17,14 @@ Element = Callable[[Expr, Expr], Expr]
 def sharing(knobs: Knobs) -> str:
     """How a loop over jobs runs."""
     return "parallel" if knobs["parallel"] else "serial"
+
+
+def kernel_of_jobs(body: KernelBody, jobs: tuple[int, Callable[[Expr], None]], how: str) -> Kernel:
+    """A kernel that is one loop. `jobs` are how many there are, and what writes one."""
+    count, do_job = jobs
+    with body.nest.loop(count, how) as job:
+        do_job(job)
+    return body.kernel()
 
 
 def shifted(start: Expr, offset: Expr) -> Expr:

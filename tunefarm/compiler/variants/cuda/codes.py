@@ -15,10 +15,6 @@ _DOTS_A_CYCLE = 64
 """On one SM of any Jetson that has `dp4a`."""
 
 
-def has_codes(definition: Definition) -> bool:
-    return any(each.format == INT8 for each in (*definition.inputs, *definition.outputs))
-
-
 def aligned_codes(definition: Definition, name: str, channels: int) -> int:
     """How many of an argument's codes one access can take, in each run of so many channels. It is 1 for floats."""
     argument = definition.argument(name)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Conv
-from tunefarm.compiler.graph.sizes import load_width
+from tunefarm.compiler.graph.sizes import has_codes, load_width
 from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.kernel_body import KernelBody, inside, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, Nest, both, format_of, smaller
-from tunefarm.compiler.variants.cuda.codes import has_codes
 from tunefarm.compiler.variants.cuda.finishing import Finisher, Tile, Values
 from tunefarm.compiler.variants.cuda.launch import QUAD
 from tunefarm.core.precision import INT8

@@ -11,6 +11,7 @@ from tunefarm.compiler.loops.vectors import converted, filled, picked, ramp, rei
 from tunefarm.compiler.variants.cpu.finish import Patch, write_sums
 from tunefarm.compiler.variants.cpu.integer_depthwise.space import IntegerDepthwise
 from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run
+from tunefarm.compiler.variants.cpu.register_tile import kernel_of_jobs
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 
@@ -192,7 +193,4 @@ def strip_jobs(body: KernelBody, choices: IntegerDepthwise, knobs: Knobs) -> tup
 
 def kernel(choices: IntegerDepthwise, knobs: Knobs) -> Kernel:
     body = KernelBody(choices.definition, choices.device)
-    count, do_job = strip_jobs(body, choices, knobs)
-    with body.nest.loop(count, "parallel") as job:
-        do_job(job)
-    return body.kernel()
+    return kernel_of_jobs(body, strip_jobs(body, choices, knobs), "parallel")

@@ -14,7 +14,7 @@ from tunefarm.compiler.loops.nest import Expr, both, larger, number, smaller
 from tunefarm.compiler.loops.vectors import converted, picked, ramp
 from tunefarm.compiler.variants.cpu.finish import Patch, write_patch
 from tunefarm.compiler.variants.cpu.integer_pool.space import IntegerPool
-from tunefarm.compiler.variants.cpu.register_tile import sharing
+from tunefarm.compiler.variants.cpu.register_tile import kernel_of_jobs, sharing
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
 
@@ -64,7 +64,4 @@ def pool_jobs(body: KernelBody, choices: IntegerPool, knobs: Knobs) -> tuple[int
 
 def kernel(choices: IntegerPool, knobs: Knobs) -> Kernel:
     body = KernelBody(choices.definition, choices.device)
-    count, do_job = pool_jobs(body, choices, knobs)
-    with body.nest.loop(count, sharing(knobs)) as job:
-        do_job(job)
-    return body.kernel()
+    return kernel_of_jobs(body, pool_jobs(body, choices, knobs), sharing(knobs))

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunefarm.compiler.graph.definition import Join, Piece
-from tunefarm.compiler.graph.sizes import SHORTEST_VECTOR_LOOP
+from tunefarm.compiler.graph.sizes import SHORTEST_VECTOR_LOOP, has_codes
 from tunefarm.compiler.loops import transcendental
 from tunefarm.compiler.loops.generic import extent, generic_function, inlined_blocks
 from tunefarm.compiler.loops.join import copy_element, placed
@@ -36,7 +36,7 @@ _LESS_THAN_TWICE = 1.99
 
 
 def copy_kernel(choices: Copy, knobs: Knobs) -> Kernel:
-    if choices.on_codes:
+    if has_codes(choices.definition):
         return _copy_codes(choices, knobs)
     body, join = KernelBody(choices.definition, choices.device), choices.operator
     nest, (batches, _, height, width) = body.nest, body.definition.outputs[0].shape

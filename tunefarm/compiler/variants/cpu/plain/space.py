@@ -4,7 +4,7 @@ import math
 
 from tunefarm.compiler.graph.definition import Definition, Join
 from tunefarm.compiler.graph.describe import count_flops
-from tunefarm.compiler.graph.sizes import FLOAT_BYTES, SHORTEST_VECTOR_LOOP
+from tunefarm.compiler.graph.sizes import FLOAT_BYTES, SHORTEST_VECTOR_LOOP, has_codes
 from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, OnCpu
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 from tunefarm.core.precision import INT8
@@ -19,10 +19,6 @@ def _estimate(task: "Copy | Generic", jobs: int, knobs: Knobs, work_cycles: floa
 
 class Copy(OnCpu[Join]):
     @property
-    def on_codes(self) -> bool:
-        return any(each.format == INT8 for each in (*self.definition.inputs, *self.definition.outputs))
-
-    @property
     def _jobs(self) -> int:
         batch, _, height, _ = self.definition.outputs[0].shape
         return batch * height
@@ -31,7 +27,7 @@ class Copy(OnCpu[Join]):
         return combinations({}, parallel=self.machine.sharings(self._jobs))
 
     def estimate(self, knobs: Knobs) -> Traits:
-        has_steps = self.on_codes and bool(self.definition.steps)
+        has_steps = has_codes(self.definition) and bool(self.definition.steps)
         return _estimate(self, self._jobs, knobs, has_steps * self.definition.outputs[0].size * self.finishing_cycles)
 
 

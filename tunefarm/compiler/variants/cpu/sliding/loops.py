@@ -6,7 +6,7 @@ from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.sliding import SlidingWindow
-from tunefarm.compiler.variants.cpu.register_tile import sharing
+from tunefarm.compiler.variants.cpu.register_tile import kernel_of_jobs, sharing
 from tunefarm.compiler.variants.cpu.sliding.space import Sliding
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
@@ -37,7 +37,4 @@ def row_jobs(body: KernelBody, choices: Sliding, knobs: Knobs) -> tuple[int, Cal
 
 def kernel(choices: Sliding, knobs: Knobs) -> Kernel:
     body = KernelBody(choices.definition, choices.device)
-    count, do_job = row_jobs(body, choices, knobs)
-    with body.nest.loop(count, sharing(knobs)) as job:
-        do_job(job)
-    return body.kernel()
+    return kernel_of_jobs(body, row_jobs(body, choices, knobs), sharing(knobs))

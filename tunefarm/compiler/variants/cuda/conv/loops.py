@@ -7,10 +7,11 @@ from operator import add
 from tvm import tirx
 
 from tunefarm.compiler.graph.definition import Window
+from tunefarm.compiler.graph.sizes import has_codes
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, smaller
-from tunefarm.compiler.variants.cuda.codes import has_codes, source_piece
+from tunefarm.compiler.variants.cuda.codes import source_piece
 from tunefarm.compiler.variants.cuda.conv.space import GpuConv
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, Sums, store_quad
 from tunefarm.compiler.variants.cuda.launch import QUAD

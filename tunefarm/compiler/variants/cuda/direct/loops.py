@@ -2,11 +2,12 @@
 
 import math
 
+from tunefarm.compiler.graph.sizes import has_codes
 from tunefarm.compiler.loops import ptx
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import ZERO, Buffer, Expr, both, load, load_if, smaller
-from tunefarm.compiler.variants.cuda.codes import WORD_CODES, has_codes, in_words, source_piece
+from tunefarm.compiler.variants.cuda.codes import WORD_CODES, in_words, source_piece
 from tunefarm.compiler.variants.cuda.conv_matrix import ConvMatrix, Results
 from tunefarm.compiler.variants.cuda.direct.space import GpuDirect
 from tunefarm.compiler.variants.cuda.dots import add_dots, pack_in_words, zeroed_sums

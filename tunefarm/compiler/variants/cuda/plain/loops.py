@@ -5,12 +5,12 @@ from typing import Any
 from tvm import s_tir
 
 from tunefarm.compiler.graph.definition import Piece
+from tunefarm.compiler.graph.sizes import has_codes
 from tunefarm.compiler.loops.generic import extent, generic_function, inlined_blocks
-from tunefarm.compiler.loops.join import copy_element, placed
+from tunefarm.compiler.loops.join import copy_element, placed, source_pixel
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Expr, both
-from tunefarm.compiler.variants.cuda.codes import has_codes
 from tunefarm.compiler.variants.cuda.finishing import Finisher, Registers, Tile, loaded
 from tunefarm.compiler.variants.cuda.plain.space import GpuCopy, GpuPlain
 from tunefarm.compiler.variants.variant import Knobs
@@ -23,7 +23,7 @@ def _copy_with_codes(
 ) -> None:
     """`position` is the batch, row, column and first channel in the output."""
     (batch, y, x, channel), width = position, body.definition.outputs[0].shape[3]
-    pixel = y // piece.scale[0] * (width // piece.scale[1]) + x // piece.scale[1]
+    pixel = source_pixel(piece, y, x, width)
     source = Tile(1, lambda _: (batch, pixel), piece.first + channel - first, lanes)
     values = loaded(body.nest, body.image(piece.source), source)
     tile = Tile(1, lambda _: (batch, y * width + x), channel, lanes)

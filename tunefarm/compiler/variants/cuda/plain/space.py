@@ -1,8 +1,7 @@
 """The knobs of copies and generic tasks on a GPU: the size of a block, and how many channels a thread copies."""
 
 from tunefarm.compiler.graph.definition import Join
-from tunefarm.compiler.graph.sizes import vector_widths
-from tunefarm.compiler.variants.cuda.codes import has_codes
+from tunefarm.compiler.graph.sizes import has_codes, vector_widths
 from tunefarm.compiler.variants.cuda.launch import QUAD, Launch, OnGpu, block_sizes, moved_bytes
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.target.limits import ceil_div

@@ -1,11 +1,11 @@
 """Depthwise convolution and pools on a GPU: a thread for a run of outputs of a few channels."""
 
 from tunefarm.compiler.graph.definition import Conv, Pool
+from tunefarm.compiler.graph.sizes import has_codes
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, moved_back, unravel
 from tunefarm.compiler.loops.nest import Expr
 from tunefarm.compiler.loops.sliding import SlidingWindow
-from tunefarm.compiler.variants.cuda.codes import has_codes
 from tunefarm.compiler.variants.cuda.finishing import Finisher, Tile, Values
 from tunefarm.compiler.variants.cuda.sliding.code_window import CodeWindow
 from tunefarm.compiler.variants.cuda.sliding.space import GpuSliding
