@@ -16,7 +16,6 @@ CPUS = {
     "avx512": Device("avx512", Cpu("x86_64-linux-gnu", "skylake-avx512", 16, "2.27", ("+avx512f", "+fma"))),
     "neon": Device("neon", Cpu("aarch64-linux-gnu", "cortex-a57", 4, "2.27", ("+neon",), l2_bytes=8192)),
 }
-ZEN = Device("zen", replace(CPUS["avx2"].cpu, mcpu="x86-64-v3", separate_adders=True))
 
 
 def _x86(name: str, level: int, *features: str) -> Device:

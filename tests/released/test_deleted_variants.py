@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from sqlalchemy import select, update
 
 from tests.device.runtime.bundles import run_py
 from tests.farm.conftest import Lab, tracker_address  # noqa: F401
@@ -15,7 +16,7 @@ from tunefarm.farm.jobs import control
 from tunefarm.farm.jobs.export import export_job
 from tunefarm.sim import environment
 from tunefarm.sim.kernels import THIS_CPU
-from tunefarm.store import jobs
+from tunefarm.store import jobs, schema
 from tunefarm.store.database import Database
 
 WINNERS = [("saved", "nano", 70, "gpu_gemm"), ("saved_0_2", "half-nano", 163, "gpu_winograd4")]
@@ -59,6 +60,19 @@ def test_a_winner_with_no_code_gives_way(request, tmp_path, release, name, trial
         variants, warnings = exported(database, name, tmp_path / "bundle")
     assert trial_id not in variants and None not in variants
     assert any(f"trial {trial_id} was not kept, and this release cannot build it" in one for one in warnings)
+
+
+@pytest.mark.parametrize("in_use", [True, False])
+def test_kept_code_gives_way_only_if_it_uses_an_unknown_layout(saved_0_2, tmp_path, in_use):
+    with won_by(saved_0_2, 163, code_is_kept=True) as database:
+        its_row = schema.kernels.c.trial_id == 163
+        with database.writing() as connection:
+            stored = connection.scalar(select(schema.kernels.c.packings).where(its_row))
+            packings = {name: {**packing, "balanced": in_use} for name, packing in stored.items()}
+            connection.execute(update(schema.kernels).where(its_row).values(packings=packings))
+        variants, warnings = exported(database, "half-nano", tmp_path / "bundle")
+    assert (163 not in variants) is in_use and None not in variants
+    assert any("trial 163" in one and "takes its place" in one for one in warnings) is in_use
 
 
 @pytest.mark.parametrize("code_is_kept", [True, False])

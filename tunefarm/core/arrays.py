@@ -46,33 +46,6 @@ def _mixed(source: Array, mix: Array) -> Array:
     return result.reshape(*source.shape[:-1], len(mix))
 
 
-def _normalise(panels: Array, axes: tuple[int, ...]) -> Array:
-    """Divides by the power of two above the root mean square along these axes. Returns it, or 0 where all are 0."""
-    typical = np.sqrt(np.square(panels).mean(axes, keepdims=True))
-    divisors = np.ldexp(1.0, np.frexp(typical)[1])
-    panels /= divisors
-    return np.where(typical == 0, 0, divisors).ravel()
-
-
-def _balanced(packed: Array, quarters: tuple[tuple[int, ...], ...]) -> Array:
-    """Of [panel][row][column]. The columns come first too, or the largest of them would decide for every row."""
-    panels = packed.astype(np.float64)
-    of_columns = _normalise(panels, (1,))
-    of_rows = _normalise(panels, (0, 2))
-    of_columns *= _normalise(panels, (1,))
-    # With every other pair negated, the pairs' products cancel where the values share a sign, as after a ReLU.
-    panels[:, 3::4] *= -1
-    of_rows[3::4] *= -1
-    if quarters:
-        upper, lower = np.split(panels, 2, axis=1)
-        parts = upper[::2], upper[1::2], lower[::2], lower[1::2]
-        sums = [sum(sign * part for sign, part in zip(signs, parts, strict=True) if sign) for signs in quarters]
-        # The pairs must be those of the values that are stored.
-        panels = np.stack(sums, 1).reshape(-1, *upper.shape[1:]).astype(packed.dtype).astype(np.float64)
-    pairs = (panels[:, :-1:2] * panels[:, 1::2]).sum(1)
-    return np.concatenate([panels.ravel(), of_rows, of_columns, pairs.ravel()], dtype=packed.dtype)
-
-
 def pack(weight: Array, packing: Packing) -> Array:
     source = weight.reshape(packing.source_shape)
     if packing.mix:
@@ -82,10 +55,7 @@ def pack(weight: Array, packing: Packing) -> Array:
         reach[axis.source_axis] += (axis.size - 1) * axis.step
     padded = np.pad(source, [(0, max(0, need - have)) for need, have in zip(reach, source.shape, strict=True)])
     strides = [padded.strides[axis.source_axis] * axis.step for axis in packing.axes]
-    packed = np.array(np.lib.stride_tricks.as_strided(padded, [axis.size for axis in packing.axes], strides), order="C")
-    if packing.balanced:
-        return _balanced(packed.reshape(len(packed), -1, packed.shape[-1]), packing.quarters)
-    return packed
+    return np.array(np.lib.stride_tricks.as_strided(padded, [axis.size for axis in packing.axes], strides), order="C")
 
 
 def make(operand: Operand) -> Array:

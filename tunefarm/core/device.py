@@ -29,8 +29,6 @@ class Cpu:
     """The user's own compiler command; empty means zig."""
     optional_features: tuple[str, ...] = field(default=(), compare=False)
     """Further features of the board that was described. They are in no code and no key but by `Device.using`."""
-    separate_adders: bool = False
-    """Vectors of floats are added in pipes of their own, while all the multiply-add pipes are busy."""
 
 
 @dataclass(frozen=True)

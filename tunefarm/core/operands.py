@@ -1,7 +1,7 @@
 """Kernel arguments as recipes, so that a board can make them from a few bytes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -25,31 +25,15 @@ class Packing:
     (Winograd's transform). Then element `i` of the result, whose shape is the sizes of `axes`, is the element
     whose index on each source axis is the sum of `i[k] * axes[k].step` over the axes `k` that name it, or zero
     where that lies outside the source.
-
-    A `balanced` result is a matrix in panels: the first and last axes give a column, and the others a row. Each row and
-    column is divided by a power of two that brings its values near 1. With `quarters`, every two panels are then cut
-    into their upper and lower halves, and replaced by a short panel for each of those combinations (Strassen's sums).
-    Then follow the rows' divisors, the columns', and for each panel's columns the sum of the products of rows 0 and 1,
-    2 and 3, and so on.
     """
 
     source_shape: tuple[int, ...]
     axes: tuple[PackedAxis, ...]
     mix: tuple[tuple[float, ...], ...] = ()
-    balanced: bool = field(default=False, repr=False)
-    quarters: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
-    """These two are kept out of the text from which a kernel's stored hash is made."""
 
     @property
     def size(self) -> int:
-        count = math.prod(axis.size for axis in self.axes)
-        if not self.balanced:
-            return count
-        columns = self.axes[0].size * self.axes[-1].size
-        rows = count // columns
-        if self.quarters:
-            return (rows // 2 + 1) * columns // 2 * len(self.quarters) + rows + columns
-        return (rows + 1) * columns + rows + columns
+        return math.prod(axis.size for axis in self.axes)
 
 
 @dataclass(frozen=True)

@@ -58,16 +58,6 @@ def test_the_cpu_is_named_from_the_cores_that_may_be_used(triple, cpuinfo, mcpu,
     assert cpus.llvm_names(triple, cpus.processors(cpuinfo, [0, 1])) == (mcpu, mattr)
 
 
-@pytest.mark.parametrize(
-    ("vendor", "family", "wanted"),
-    [("AuthenticAMD", 25, True), ("AuthenticAMD", 26, True), ("AuthenticAMD", 23, False), ("GenuineIntel", 25, False)],
-)
-def test_separate_adders_are_known_by_the_cores_family(vendor, family, wanted):
-    cpuinfo = f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: {family}\nflags\t\t: {V3}\n"
-    assert cpus.has_separate_adders(cpus.processors(cpuinfo, [0])) is wanted
-    assert not cpus.has_separate_adders([])
-
-
 def test_tvms_llvm_knows_every_name():
     cases = [(ARM32, arm(part)) for part in cpus._ARM_CORES] + [case[:2] for case in CPUS]
     cases += [(ARM, arm(part)) for part in cpus._ARM_CORES if part[1] >> 8 != 0xC]  # Parts 0xC.. are 32-bit only.

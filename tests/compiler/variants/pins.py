@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tvm_ffi
 
-from tests.compiler.devices import CPUS, INT8_CPUS, ZEN
+from tests.compiler.devices import CPUS, INT8_CPUS
 from tunefarm.boards.catalog.profiles import profile
 from tunefarm.compiler.graph.examples import LAYERS, layer_task
 from tunefarm.compiler.graph.int8_examples import int8_layer_task
@@ -42,8 +42,6 @@ CASES += [(name + CODES, "avx2") for name in ("wide depthwise", "maxpool", "glob
 CASES += [(name + CODES, device) for name in ("first layer", "pooled") for device in ("avx2", "avx512 vnni", "sdot")]
 CASES += [(name + CODES, "avx2") for name in ("head", "halving", "float layer", "inverted residual", "side by side")]
 CASES += [("deep" + CODES, "neon"), ("gated" + CODES, "sdot"), ("pieces" + CODES, "avx2")]
-DEVICES["zen"] = ZEN
-CASES += [(name, "zen") for name in ("deep", "matmul")]
 CASES += [(name + HALF, device) for name in ("inverted residual", "expanded") for device in ("xavier", "orin")]
 CASES += [("separable" + HALF, "orin"), ("excited" + HALF, "orin")]
 

@@ -52,7 +52,6 @@ def test_the_migration_knows_how_each_first_revision_packed_its_weights():
     """No later revision has changed a layout yet."""
     added_since = (
         "pieces",
-        "paired",
         "sample",
         "resize",
         "reduce",

@@ -19,7 +19,6 @@ from hypothesis.extra.numpy import arrays
 from tests.device.runtime.bundles import HOST
 from tests.device.runtime.native import Runtime
 from tests.rig import eventually
-from tunefarm.compiler.variants.cpu.paired.methods import STRASSEN
 from tunefarm.core.arrays import make, relative_error
 from tunefarm.core.operands import Operand, PackedAxis, Packing
 from tunefarm.device.onboard.tensors import STRUCT_CODES
@@ -70,20 +69,6 @@ def test_plain_operands_have_the_very_same_values(runtime, shape, seed, offset, 
 @given(packed_operands())
 def test_packed_operands_match(runtime, operand):
     np.testing.assert_allclose(runtime.make(operand), make(operand), rtol=0, atol=1e-6 if operand.packing.mix else 0)
-
-
-@pytest.mark.parametrize(
-    ("filters", "taps", "channels", "quarters"),
-    [(21, 3, 8, STRASSEN.right), (21, 3, 8, ()), (3, 1, 5, ()), (16, 1, 1, ())],
-)
-def test_balanced_operands_match_and_are_clean(runtime, sanitized, filters, taps, channels, quarters):
-    axes = PackedAxis(2, 0, 16), PackedAxis(taps, 2, 1), PackedAxis(channels, 1, 1), PackedAxis(16, 0, 1)
-    packing = Packing((filters, channels, taps), axes, balanced=True, quarters=quarters)
-    operand = Operand((packing.size,), seed=3, scale=0.07, packing=packing)
-    np.testing.assert_allclose(runtime.make(operand), make(operand), rtol=1e-6)
-    assert sanitized(json.dumps(asdict(operand))) == ["0 "]
-    with pytest.raises(RuntimeError, match="does not fit"):
-        runtime.make(Operand((packing.size - 1,), seed=3, packing=packing))
 
 
 @pytest.mark.parametrize("dtype", sorted(set(STRUCT_CODES) - {"float32"}))

@@ -13,7 +13,6 @@ _X86_VECTORS = {"sse2": "sse2", "sse4_2": "sse4.2"} | {
 }
 _OPTIONAL = {"avx512_vnni": "+avx512vnni", "avx_vnni": "+avxvnni", "asimddp": "+dotprod"}
 """Every newly detected feature goes here. In `mattr` it would change a board's key, and so orphan its history."""
-_ZEN_3_FAMILY = 25
 
 # By implementer and part number, the weaker first: where cores differ, code is scheduled for the strongest.
 _ARM_CORES = {
@@ -79,12 +78,6 @@ def optional_features(cores: Sequence[Processor]) -> tuple[str, ...]:
     """LLVM's names for those that all the cores have."""
     features = _common_features(cores)
     return tuple(name for flag, name in _OPTIONAL.items() if flag in features)
-
-
-def has_separate_adders(cores: Sequence[Processor]) -> bool:
-    """AMD's cores have them from Zen 3 on. Before it, a multiply-add takes one of an adder's ports."""
-    families = [core.get("cpu family", "") if core.get("vendor_id") == "AuthenticAMD" else "" for core in cores]
-    return bool(cores) and all(family.isdecimal() and int(family) >= _ZEN_3_FAMILY for family in families)
 
 
 def llvm_names(target_triple: str, cores: Sequence[Processor]) -> tuple[str, tuple[str, ...]]:

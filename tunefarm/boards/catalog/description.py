@@ -89,7 +89,6 @@ def describe_cpu(facts: Facts, address: str) -> Cpu:
         cpu,
         l1_bytes=cpus.cache_bytes(facts.caches.get("1")) or l1_kib << 10,
         l2_bytes=cpus.cache_bytes(facts.caches.get("2")) or l2_kib << 10,
-        separate_adders=cpus.has_separate_adders(cores),
     )
 
 

@@ -245,7 +245,6 @@ LAYERS: dict[str, Callable[[Graph], str | tuple[str, ...]]] = {
     "grouped and dilated": lambda g: g.last(g.conv(g.image(1, 12, 9, 8), 12, 15, group=3, dilations=[2, 3])),
     "dense": lambda g: g.op("Relu", g.op("Gemm", g.input(1, 37), g.weight(10, 37), g.weight(10), transB=1)),
     "matmul": lambda g: g.op("Add", g.op("MatMul", g.input(2, 7, 24), g.weight(24, 20)), g.weight(20)),
-    "tokens": lambda g: g.op("MatMul", g.input(1, 23, 48), g.weight(48, 41)),
     "deep": lambda g: g.last(g.op("Relu", g.conv(g.image(2, 88, 5, 7), 88, 42))),
     "deep and pooled": lambda g: g.last(g.halve(g.conv(g.image(1, 32, 6, 10), 32, 24))),
     "deep groups": lambda g: g.conv(g.image(1, 80, 7, 5), 80, 38, (1, 3), group=2, strides=[2, 1]),

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from tunefarm.compiler.graph.activation import Steps, around_activation
 from tunefarm.compiler.graph.definition import Argument, Definition, in_part, works_on_images
@@ -69,16 +68,13 @@ class KernelBody:
         """A channel's value outside the image."""
         return load(self.buffers[conv.padding], channel) if conv.padding else ZERO
 
-    def pack(self, conv: Conv, *axes: tuple[str, int, int], **transforms: Any) -> Buffer:
-        """The weights, laid out along `axes`: each is `group`, `filter`, `channel` or `tap`, a size and a step.
-
-        `transforms` are further fields of the `Packing`.
-        """
+    def pack(self, conv: Conv, *axes: tuple[str, int, int], mix: tuple[tuple[float, ...], ...] = ()) -> Buffer:
+        """The weights, laid out along `axes`: each is `group`, `filter`, `channel` or `tap`, a size and a step."""
         sizes = {"group": conv.groups, "filter": conv.filters // conv.groups, "channel": conv.channels // conv.groups}
         order = ["group", *(("channel", "filter") if conv.filters_last else ("filter", "channel"))]
         shape = (*(sizes[name] for name in order), conv.window.taps)
         packed = tuple(PackedAxis(size, [*order, "tap"].index(name), step) for name, size, step in axes)
-        self.packings[conv.weights] = Packing(shape, packed, **transforms)
+        self.packings[conv.weights] = Packing(shape, packed, mix)
         size = self.packings[conv.weights].size
         self.buffers[conv.weights] = declare(conv.weights, [size], self.definition.weight_format.dtype)
         return self.buffers[conv.weights]

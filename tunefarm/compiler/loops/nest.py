@@ -171,12 +171,8 @@ class Nest:
         """Stores what already has the buffer's type."""
         self._bodies[-1].append(tirx.BufferStore(buffer, value, list(index) if isinstance(index, tuple) else [index]))
 
-    def do(self, call: Expr, llvm: str = "") -> None:
-        """`llvm` is a module, as text, that defines the function that is called."""
-        statement = tirx.Evaluate(call)
-        if llvm:
-            statement = tirx.AttrStmt(tirx.const(0), "pragma_import_llvm", tvm.ir.StringImm(llvm), statement)
-        self._bodies[-1].append(statement)
+    def do(self, call: Expr) -> None:
+        self._bodies[-1].append(tirx.Evaluate(call))
 
     def prefetch(self, buffer: Buffer, index: Expr) -> None:
         read, second_level, data = 0, 2, 1

@@ -3,7 +3,7 @@
 A vector may be several registers long. LLVM then takes each step through all of them, so that their latencies overlap.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 
@@ -71,13 +71,6 @@ def intrinsic(name: str, element: str, *operands: Expr, lanes: int | None = None
 def held(nest: Nest, vector: Expr) -> Expr:
     """A name that TVM neither writes out again at each reading, nor simplifies through."""
     return in_scratch(nest, vector)[ramp(0, lanes_of(vector))]
-
-
-def folded(nest: Nest, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """All its lanes combined into one number, by halves. Their count must be a power of two."""
-    while (lanes := lanes_of(vector)) > 1:
-        vector = combine(*cut(held(nest, vector), lanes // 2))
-    return vector
 
 
 def in_scratch(nest: Nest, vector: Expr) -> Buffer:

@@ -28,7 +28,6 @@ from tunefarm.compiler.variants.cpu.integer_winograd import methods
 from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd, suits
 from tunefarm.compiler.variants.cpu.mean.space import Mean, is_whole_mean
 from tunefarm.compiler.variants.cpu.norm.space import Normalising
-from tunefarm.compiler.variants.cpu.paired.space import Paired, can_pair, has_pairs
 from tunefarm.compiler.variants.cpu.permute.space import Permuting
 from tunefarm.compiler.variants.cpu.pieces.space import InPieces, IntegerInPieces
 from tunefarm.compiler.variants.cpu.plain.space import Copy, Generic
@@ -153,8 +152,6 @@ _SHORT_GELU = {"short_gelu": Knob(0, 1, neutral=0)}
 _DIRECT = {**_BLOCKED, "unroll": _SIZE, **_FINISH, **_SHORT_GELU}
 _SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 8), **_SHARED}
 _INTEGER_DIRECT = {**_SHARES, "widen": _SWITCH}
-_PAIRED = {"rows": _SIZE, "block": _SIZE, "shares": _SIZE, "prefetch": _SWITCH, **_SHARED}
-_PAIRED |= {"strassen": Knob(0, 1, neutral=0)}
 _WINOGRAD = {**_BLOCKED, "panels": _SIZE, "prefetch": _SWITCH}
 _SLIDING = {"run": _SIZE, "lanes": _SIZE, "by_channel": _SWITCH, **_SHARED}
 _DEPTHWISE = {**_SLIDING, **_FINISH, **_SHORT_GELU}
@@ -226,7 +223,6 @@ def _integer_winograd(name: str, revision: int, method: methods.Method) -> Varia
 _ALL = (
     Variant("direct", 2, _whole_conv, _DIRECT, Direct, "cpu.direct.loops:kernel", _floats),
     Variant("pieces", 1, _in_pieces, _DIRECT, InPieces, "cpu.pieces.loops:kernel", _floats),
-    Variant("paired", 1, can_pair, _PAIRED, Paired, "cpu.paired.loops:kernel", has_pairs),
     Variant(
         "integer_direct", 1, _whole_conv, _INTEGER_DIRECT, IntegerDirect, "cpu.integer_direct.loops:kernel", _codes
     ),

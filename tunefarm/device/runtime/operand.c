@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "balance.h"
 #include "pool.h"
 #include "storage.h"
 #include "tensor.h"
@@ -160,14 +159,9 @@ static tunefarm_status fill_floats(const tf_tensor *tensor, const json *operand,
     r->offset = (float)offset;
     r->scale = (float)scale;
     r->plain_count = tensor->elements;
-    tf_panels panels;
-    bool balanced = json_is(json_get(packing, "balanced"), JSON_TRUE);
-    bool valid = !balanced || tf_read_panels(packing, tensor->elements, &panels);
-    size_t elements = valid && balanced ? panels.count * panels.rows * panels.width : tensor->elements;
-    valid = valid && (!json_is(packing, JSON_OBJECT) || read_packing(r, packing, elements));
+    bool valid = !json_is(packing, JSON_OBJECT) || read_packing(r, packing, tensor->elements);
     if (valid) tf_parallel_launch(fill_share, r, 0);
     free(r);
-    if (valid && balanced) return tf_balance(&panels, out);
     return valid ? TUNEFARM_OK : tf_fail(TUNEFARM_BAD_ARGUMENT, "an operand's packing does not fit its shape");
 }
 

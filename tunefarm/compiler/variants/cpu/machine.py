@@ -23,7 +23,7 @@ JOB_CYCLES = 100
 LINE_BYTES = 64
 _L2_BYTES_PER_CYCLE = 96
 OUTER_BYTES_PER_CYCLE = 24
-MEMORY_BYTES_PER_CYCLE = 6
+_MEMORY_BYTES_PER_CYCLE = 6
 _OUTER_CACHE_IN_L2S = 16
 _CHEAP_ROWS = 8
 _ROW_PENALTY = 0.05
@@ -160,7 +160,7 @@ class Machine:
         if footprint <= self.cpu.l2_bytes * 0.75:
             return moved / _L2_BYTES_PER_CYCLE
         in_cache = footprint <= self.cpu.l2_bytes * _OUTER_CACHE_IN_L2S
-        return moved / (OUTER_BYTES_PER_CYCLE if in_cache else MEMORY_BYTES_PER_CYCLE)
+        return moved / (OUTER_BYTES_PER_CYCLE if in_cache else _MEMORY_BYTES_PER_CYCLE)
 
 
 @dataclass(frozen=True)

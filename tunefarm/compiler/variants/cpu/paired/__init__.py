@@ -1,1 +1,0 @@
-"""Convolution as a matrix product that keeps the vector adders busy too."""
