@@ -28,6 +28,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
 from benchmarks.layers import LAYERS, this_machine
 from tunefarm.core.arrays import TOLERANCES, relative_error
@@ -133,12 +135,19 @@ def _sample(folder: Path, entries: Entries, names: Sequence[str], openvino_pytho
     return turns_ms
 
 
+def _with_rows_matched(output: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """Reorders the rows so that they lie nearest to the reference's, and uses each once."""
+    rows, wanted = (each.reshape(-1, each.shape[-1]) for each in (output, reference))
+    _, order = linear_sum_assignment(cdist(wanted, rows, "chebyshev"))
+    return rows[order].reshape(output.shape)
+
+
 def _agree(output: np.ndarray, reference: np.ndarray, quantised: bool, ranked: bool) -> bool:
     """Recipes for int8 differ in their answers. `tunefarm accuracy` judges those."""
     if quantised:
         return output.shape == reference.shape and bool(np.isfinite(output).all())
     if ranked:
-        output, reference = np.sort(output, axis=None), np.sort(reference, axis=None)
+        output = _with_rows_matched(output, reference)
     return relative_error(output, reference) <= TOLERANCES["float32"]
 
 
