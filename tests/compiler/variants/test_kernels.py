@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import tvm_ffi
@@ -48,6 +49,25 @@ def test_each_cpu_variant_is_right(runtime, name):
     for schedule in one_of_each_variant(task, HOST, random.Random(name)):
         built = build_candidate(task, schedule, HOST)
         assert max(board.error_of(runtime, built, check) for check in checks_of(task)) < CLOSE, schedule
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("name", ["deep", "deep and pooled", "deep groups", "matmul"])
+def test_prefetching_changes_the_code_and_no_result(runtime, name, precision):
+    task, rng = layer_task(name, precision), random.Random(name)
+    plain = rng.choice([one for one in space_for(task, HOST).everything() if one.variant == "direct"])
+    builds = [
+        build_candidate(task, replace(plain, knobs={**plain.knobs, "prefetch": prefetch}), HOST) for prefetch in (0, 1)
+    ]
+    errors = [board.error_of(runtime, built, checks_of(task).varied) for built in builds]
+    assert builds[0].code.host_object != builds[1].code.host_object
+    assert errors[0] == errors[1] < checks_of(task).varied.tolerance
+
+
+@pytest.mark.parametrize(("rows", "depth", "wanted"), [(200, 512, 1), (1, 512, 0), (200, 8, 0)])
+def test_weights_are_prefetched_where_they_are_large_and_many_tiles_share_them(monkeypatch, rows, depth, wanted):
+    monkeypatch.setitem(LAYERS, "case", lambda g: g.op("MatMul", g.input(rows, depth), g.weight(depth, 256)))
+    assert space_for(layer_task("case"), CPUS["avx2"]).default().knobs.get("prefetch", 0) == wanted
 
 
 def worst_error(runtime, task, rng):

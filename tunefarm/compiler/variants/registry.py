@@ -149,6 +149,7 @@ _SHARED = {"parallel": _SWITCH}
 _BLOCKED = {**_TILE, "block": _SIZE, "staged": _SWITCH, **_SHARED}
 _FINISH = {"finish_vectors": Knob(1, 8, neutral=1)}
 _SHORT_GELU = {"short_gelu": Knob(0, 1, neutral=0)}
+_FETCHING = {"prefetch": Knob(0, 1, neutral=0)}
 _DIRECT = {**_BLOCKED, "unroll": _SIZE, **_FINISH, **_SHORT_GELU}
 _SHARES = {**_TILE, "block": _SIZE, "shares": _SIZE, "unroll": Knob(1, 8), **_SHARED}
 _INTEGER_DIRECT = {**_SHARES, "widen": _SWITCH}
@@ -221,7 +222,7 @@ def _integer_winograd(name: str, revision: int, method: methods.Method) -> Varia
 
 
 _ALL = (
-    Variant("direct", 2, _whole_conv, _DIRECT, Direct, "cpu.direct.loops:kernel", _floats),
+    Variant("direct", 2, _whole_conv, _DIRECT | _FETCHING, Direct, "cpu.direct.loops:kernel", _floats),
     Variant("pieces", 1, _in_pieces, _DIRECT, InPieces, "cpu.pieces.loops:kernel", _floats),
     Variant(
         "integer_direct", 1, _whole_conv, _INTEGER_DIRECT, IntegerDirect, "cpu.integer_direct.loops:kernel", _codes

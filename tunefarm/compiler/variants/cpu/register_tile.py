@@ -61,15 +61,28 @@ class RegisterTile:
     def add(self, row: Expr, column: Expr, value: Expr) -> None:
         self.nest.store(self._sums, row * self.columns + column, self.at(row, column) + value)
 
-    def add_product(self, left: Element, right: Element, depth: int, unroll: int = 1) -> None:
-        """Adds the product of two matrices, the left of `depth` columns, in turns of `unroll` steps."""
+    def add_product(
+        self,
+        left: Element,
+        right: Element,
+        depth: int,
+        unroll: int = 1,
+        each_turn: Callable[[Expr], None] | None = None,
+    ) -> None:
+        """Adds the product of two matrices, the left of `depth` columns, in turns of `unroll` steps.
+
+        `each_turn` writes whatever else a turn does, given its number.
+        """
         nest = self.nest
         turns, rest = divmod(depth, unroll)
         assert not rest, "A product's depth must be a whole number of turns."
-        with nest.loop(turns) as turn, nest.unrolled(unroll) as step:
-            term = turn * unroll + step
-            for row, column in self.cells():
-                self.add(row, column, left(row, term) * right(term, column))
+        with nest.loop(turns) as turn:
+            if each_turn:
+                each_turn(turn)
+            with nest.unrolled(unroll) as step:
+                term = turn * unroll + step
+                for row, column in self.cells():
+                    self.add(row, column, left(row, term) * right(term, column))
 
 
 def panel_widths(nest: Nest, panel: Expr, width: int, total: int) -> Iterator[int]:

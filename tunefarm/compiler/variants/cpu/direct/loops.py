@@ -9,13 +9,15 @@ from tvm import tirx
 from tunefarm.compiler.graph.sizes import band_rows
 from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import Image, KernelBody, moved_back, unravel
-from tunefarm.compiler.loops.nest import Buffer, Expr, both, load, spread
+from tunefarm.compiler.loops.nest import Buffer, Expr, both, load, smaller, spread
 from tunefarm.compiler.variants.cpu.direct.space import Direct
 from tunefarm.compiler.variants.cpu.finish import write_sums
 from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile
+from tunefarm.compiler.variants.cpu.machine import LINE_BYTES
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, each_cell, panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.core.precision import INT8
+from tunefarm.target.limits import ceil_div
 
 
 class TileLoops(ABC):
@@ -122,6 +124,7 @@ class DirectLoops(TileLoops):
         super().__init__(body, choices, knobs)
         conv = self.conv
         self.finish_vectors = body.finish_vectors(knobs)
+        self.prefetch = knobs.get("prefetch", 0)
         self.weights = body.pack_panels(conv, self.columns)
         self.in_bands = self.window.padded and not knobs["staged"]
         """Each job pads the rows that it reads. Otherwise a first pass pads the whole image, if it needs that."""
@@ -185,10 +188,29 @@ class DirectLoops(TileLoops):
                 channel = group * self.filters + part * self.columns + column
                 self.body.write(self._greatest(tile, pixel, column), batch, first + pixel, channel)
 
+    def _fetcher(self, first: Expr, panel: Expr) -> Callable[[Expr, Expr], None]:
+        """Returns what a tile does in each tap and turn to prefetch its share of the next panel.
+
+        A block's tiles share that out, so that memory is busy while all of them multiply.
+        """
+        conv, panels, size = self.conv, self.conv.groups * self.panels, self.conv.depth * self.columns
+        turns = conv.channels // conv.groups // self.unroll
+        each = ceil_div(self.unroll * self.columns, self.block)
+        place = (first + self.tile_pixels - 1) // self.tile_pixels % self.block
+        share = smaller(place * ceil_div(size, self.block), size - conv.window.taps * turns * each)
+        start = self.nest.opaque((panel + 1) % panels * size + share)
+
+        def fetch(tap: Expr, turn: Expr) -> None:
+            for offset in range(0, each, LINE_BYTES // self.body.definition.weight_format.bytes):
+                self.nest.prefetch(self.weights, start + (tap * turns + turn) * each + offset)
+
+        return fetch
+
     def _multiply(self, image: Image, top: Expr, batch: Expr, first: Expr, panel: Expr) -> RegisterTile:
         nest, conv, window = self.nest, self.conv, self.window
         group, _ = unravel(panel, conv.groups, self.panels)
         start = self._starts(image, self._origin(image, top, batch, group), first)
+        fetch = self._fetcher(first, panel) if self.prefetch else None
         tile = RegisterTile(nest, self.atom, self.rows, self.columns)
         channels = conv.channels // conv.groups
         with nest.loop(window.kernel[0]) as ky, nest.loop(window.kernel[1]) as kx:
@@ -199,6 +221,7 @@ class DirectLoops(TileLoops):
                 lambda channel, column: load(self.weights, (line + channel) * self.columns + column),
                 channels,
                 self.unroll,
+                partial(fetch, ky * window.kernel[1] + kx) if fetch else None,
             )
         return tile
 

@@ -11,6 +11,9 @@ from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 from tunefarm.core.precision import INT8
 from tunefarm.target.limits import ceil_div
 
+_FEWEST_FETCHING_TILES = 4
+"""Fewer tiles would each spend more on the hints than the wait that they hide."""
+
 
 class Direct(OnCpu[Conv]):
     @cached_property
@@ -34,6 +37,11 @@ class Direct(OnCpu[Conv]):
         whole_turns = conv.channels // conv.groups % knobs["unroll"] == 0
         return rows % conv.fold == 0 and rows <= self._pixels and whole_turns
 
+    def gains_by_prefetch(self, block: int) -> bool:
+        conv = self.operator
+        weight_bytes = conv.depth * conv.filters * self.definition.weight_format.bytes
+        return block >= _FEWEST_FETCHING_TILES and weight_bytes > self.machine.cpu.l1_bytes
+
     def members(self) -> list[dict[str, int]]:
         conv, machine, found = self.operator, self.machine, []
         channels = conv.channels // conv.groups
@@ -54,7 +62,7 @@ class Direct(OnCpu[Conv]):
                         finish_vectors=finishings,
                         short_gelu=self.gelus,
                     )
-        return found
+        return found + [{**one, "prefetch": 1} for one in found if self.gains_by_prefetch(one["block"])]
 
     def _padding_cycles(self, block_rows: int, blocks: int, staged: int) -> float:
         conv, (height, width) = self.operator, self.operator.window.image
@@ -81,8 +89,9 @@ class Direct(OnCpu[Conv]):
         jobs = blocks * (panels if staged else 1)
         panel_bytes = conv.depth * columns * self.definition.weight_format.bytes
         block_bytes = block * rows * conv.channels * FLOAT_BYTES
+        prefetch = knobs.get("prefetch", 0)
         waiting = (
-            machine.reread_cycles(blocks * panels * panel_bytes, panels * panel_bytes)
+            machine.reread_cycles(blocks * panels * panel_bytes, panels * panel_bytes) / (1 + prefetch)
             + machine.reread_cycles(blocks * panels * (block - 1) * panel_bytes, panel_bytes)
             + machine.reread_cycles(blocks * (panels - 1) * block_bytes, block_bytes + panel_bytes)
             + self._padding_cycles(block * rows, blocks, staged)
@@ -102,6 +111,7 @@ class Direct(OnCpu[Conv]):
             row_waste=row_waste,
             column_waste=column_waste,
             staged=staged,
+            prefetch=prefetch,
             finish_vectors=knobs.get("finish_vectors", 1),
             inner_footprint=panel_bytes / machine.cpu.l1_bytes,
             outer_footprint=block_bytes / machine.cpu.l2_bytes,

@@ -6,11 +6,16 @@ from itertools import product
 
 from tunefarm.compiler.graph.forms.images import Conv
 from tunefarm.compiler.variants.cpu.atoms import product_atom
-from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, Machine, OnCpu, power_of_two_within
+from tunefarm.compiler.variants.cpu.machine import (
+    LINE_BYTES,
+    OUTER_BYTES_PER_CYCLE,
+    Machine,
+    OnCpu,
+    power_of_two_within,
+)
 from tunefarm.compiler.variants.variant import Knobs, Traits, combinations
 from tunefarm.target.limits import ceil_div
 
-_LINE_BYTES = 64
 _MOST_PANELS = 32
 _LONGEST_RUN = 8
 _SHUFFLED_BYTES = 16
@@ -85,7 +90,7 @@ class IntegerDepthwise(OnCpu[Conv]):
             lanes, strips = run["lanes"], ceil_div(height, ceil_div(height, wanted))
             groups = ceil_div(self.channels, lanes)
             sizes = {min(ceil_div(groups, panels) * lanes, self.channels) for panels in range(1, _MOST_PANELS + 1)}
-            for columns in sorted(size for size in sizes if size >= min(self.channels, _LINE_BYTES // 2)):
+            for columns in sorted(size for size in sizes if size >= min(self.channels, LINE_BYTES // 2)):
                 if -groups % ceil_div(columns, lanes) == 0 and (columns > lanes or not run["by_channel"]):
                     by_panel = (0, 1) if columns < self.channels and strips < even else (0,)
                     found += combinations({**run, "columns": columns, "strips": strips}, by_panel=by_panel)
@@ -132,7 +137,7 @@ class IntegerDepthwise(OnCpu[Conv]):
         if panels > 1:
             # Each panel fetches the lines of the cache that it shares with its neighbours.
             moved = conv.batch * (math.prod(conv.window.image) + height * width)
-            lines = panels * (columns + _LINE_BYTES - math.gcd(columns, self.channels, _LINE_BYTES)) - self.channels
+            lines = panels * (columns + LINE_BYTES - math.gcd(columns, self.channels, LINE_BYTES)) - self.channels
             waiting += machine.reread_cycles(moved * lines, moved * self.channels / strips)
         if knobs["by_panel"]:
             # Split by channel, the cores trade pixels with those that run the layers before and after.

@@ -15,11 +15,10 @@ from tunefarm.compiler.variants.cpu.finish import write_sums
 from tunefarm.compiler.variants.cpu.integer_tile import IntegerTile, Run, Wrapping, each_share, part_size
 from tunefarm.compiler.variants.cpu.integer_winograd.methods import TAPS
 from tunefarm.compiler.variants.cpu.integer_winograd.space import IntegerWinograd
+from tunefarm.compiler.variants.cpu.machine import LINE_BYTES
 from tunefarm.compiler.variants.cpu.register_tile import panel_widths, sharing
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
-
-_LINE_BYTES = 64
 
 
 class _Room(NamedTuple):
@@ -46,9 +45,9 @@ class _Loops:
         self.staged = knobs["staged"]
         self.matrix_size = self.depth * self.columns
         # A spare line keeps the points out of one another's cache sets.
-        self.matrix_step = self.matrix_size + _LINE_BYTES // atom.bytes
-        self.input_step = self.block_tiles * self.depth + _LINE_BYTES // atom.bytes
-        self.product_step = self.points * self.columns + _LINE_BYTES // 4
+        self.matrix_step = self.matrix_size + LINE_BYTES // atom.bytes
+        self.input_step = self.block_tiles * self.depth + LINE_BYTES // atom.bytes
+        self.product_step = self.points * self.columns + LINE_BYTES // 4
         self.packed = body.pack(
             conv,
             ("filter", self.panels, self.columns),
@@ -162,9 +161,9 @@ class _Loops:
     def _fetch_weights(self, part: Expr, share: Expr) -> None:
         """Each tile of a pass asks for a share of the next one's, so that memory is busy while the core multiplies."""
         size = self.matrix_size * TAPS**2
-        lines = ceil_div(size, _LINE_BYTES * self.points * self.knobs["block"])
+        lines = ceil_div(size, LINE_BYTES * self.points * self.knobs["block"])
         with self.nest.loop(lines) as line:
-            wanted = part * size + (share * lines + line) * _LINE_BYTES
+            wanted = part * size + (share * lines + line) * LINE_BYTES
             self.nest.prefetch(self.packed, smaller(wanted, self.panels * self.passes * size - 1))
 
     def _multiply(self, room: _Room, panel: Expr, turn: Expr, count: Expr) -> None:

@@ -43,6 +43,10 @@ class _Saving(Direct):
 
 
 class InPieces(_Saving):
+    def gains_by_prefetch(self, block: int) -> bool:
+        """Each pass reads only a part of a panel."""
+        return False
+
     def is_legal(self, knobs: Knobs) -> bool:
         whole_turns = all(piece.channels % knobs["unroll"] == 0 for piece in self.operator.pieces)
         return whole_turns and super().is_legal(knobs)
