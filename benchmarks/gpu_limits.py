@@ -286,8 +286,7 @@ def default_layers(model: str, board: str, precision: Precision) -> Iterator[Lay
         schedule = space_for(task, profile(board)).default()
         packings = kernel_for(task, schedule, profile(board)).packings
         weight_bytes = sum(
-            each.format.bytes
-            * (math.prod(axis.size for axis in packings[each.name].axes) if each.name in packings else each.size)
+            each.format.bytes * (packings[each.name].size if each.name in packings else each.size)
             for each in definition_of(task).inputs
             if each.weight
         )

@@ -1,13 +1,11 @@
 """On this CPU, no variant lets a filter's results suffer from large channels that it gives no weight."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
 from tests.device.runtime.bundles import bundle_of_model
 from tunefarm import Bundle
-from tunefarm.boards.session.connect import THIS_MACHINE, wait_for_board
+from tunefarm.boards.session.host import host_board
 from tunefarm.compiler.graph.examples import Graph
 from tunefarm.compiler.graph.partition import find_tasks
 from tunefarm.compiler.variants.space import space_for
@@ -17,8 +15,7 @@ ROWS, DEPTH, FILTERS = 40, 512, 320
 
 @pytest.fixture(scope="module")
 def device():
-    with closing(wait_for_board(THIS_MACHINE, lease_s=60, say=print)) as runner:
-        return runner.board.device
+    return host_board().device
 
 
 def results_by_variant(folder, device, model, inputs):

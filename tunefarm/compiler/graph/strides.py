@@ -40,7 +40,7 @@ class Strided:
 
     def unpermuted(self, order: list[int]) -> "Strided":
         """What a transpose by that order would turn into this."""
-        return self.permuted([order.index(axis) for axis in range(len(order))])
+        return self.permuted(inverse_order(order))
 
     def sliced(self, axis: int, kept: range) -> "Strided":
         shape, steps = list(self.shape), list(self.steps)
@@ -65,6 +65,11 @@ class Strided:
         """With leading axes that are broadcast, up to that rank."""
         steps = [step if size > 1 else 0 for size, step in zip(self.shape, self.steps, strict=True)]
         return Matrices(self.source, self.first, (*[0] * (rank - len(steps)), *steps))
+
+
+def inverse_order(order: list[int]) -> list[int]:
+    """The order of the transpose that undoes one by this order."""
+    return [order.index(axis) for axis in range(len(order))]
 
 
 def dense(name: str, shape: tuple[int, ...]) -> Strided:

@@ -8,7 +8,7 @@ from tunefarm.compiler.graph.fusion import Fuser
 from tunefarm.compiler.graph.network import Network
 from tunefarm.compiler.graph.operators import RESHAPES, TO_FIRST, TO_LAST, turns_image
 from tunefarm.compiler.graph.rewrites.draft import Draft, Shape, before_reshapes
-from tunefarm.compiler.graph.strides import Strided, dense, order_of
+from tunefarm.compiler.graph.strides import Strided, dense, inverse_order, order_of
 
 
 def with_free_turns(network: Network) -> Network:
@@ -47,8 +47,8 @@ def with_free_turns(network: Network) -> Network:
 
 def _reshapes_to_images(transpose: Node, network: Network, on_images: set[int]) -> Iterator[int]:
     """The reshapes of its result that a layer reads as an image, whose channels-last form is the transpose's input."""
-    (result,), order = transpose.outputs, order_of(transpose, network)
-    undone = [order.index(axis) for axis in range(len(order))]
+    (result,) = transpose.outputs
+    undone = inverse_order(order_of(transpose, network))
     for reader in network.consumers[result]:
         node = network.nodes[reader]
         image = node.outputs[0]

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tunefarm.compiler.graph.activation import EXPONENTIAL, around_activation, with_short_gelu
 from tunefarm.compiler.graph.definition import Definition
-from tunefarm.compiler.graph.sizes import has_codes, is_planar
+from tunefarm.compiler.graph.sizes import FLOAT_BYTES, has_codes, is_planar
 from tunefarm.compiler.variants.cpu.atoms import Atom, float_atom
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.core.device import Cpu, Device
@@ -21,6 +21,7 @@ LAUNCH_CYCLES = 2000
 JOB_CYCLES = 100
 """To take and give back a job's scratch memory."""
 LINE_BYTES = 64
+LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
 _L2_BYTES_PER_CYCLE = 96
 OUTER_BYTES_PER_CYCLE = 24
 _MEMORY_BYTES_PER_CYCLE = 6

@@ -6,11 +6,10 @@ from functools import cached_property
 from tunefarm.compiler.graph.forms.axes import Permute
 from tunefarm.compiler.graph.permutes import Orders, orders_of
 from tunefarm.compiler.graph.sizes import FLOAT_BYTES
-from tunefarm.compiler.variants.cpu.machine import OUTER_BYTES_PER_CYCLE, OnCpu, power_of_two_within
+from tunefarm.compiler.variants.cpu.machine import LINE_FLOATS, OUTER_BYTES_PER_CYCLE, OnCpu, power_of_two_within
 from tunefarm.compiler.variants.variant import Knobs, Traits
 from tunefarm.target.limits import ceil_div
 
-_LINE_FLOATS = 16
 _SMALLEST_SIDE = 4
 
 
@@ -48,7 +47,7 @@ class Permuting(OnCpu[Permute]):
     def estimate(self, knobs: Knobs) -> Traits:
         rows, jobs = self.rows(knobs["block"]), math.prod(self.jobs(knobs["block"]))
         # A short run wastes the rest of its cache line, and a long one keeps too many of the output's lines open.
-        waste = max(_LINE_FLOATS / rows, (rows / _LINE_FLOATS) ** 0.25) if self.orders.read else 1
+        waste = max(LINE_FLOATS / rows, (rows / LINE_FLOATS) ** 0.25) if self.orders.read else 1
         value_cycles = 1 / max(self.side, 2) + (1 + waste) * FLOAT_BYTES / OUTER_BYTES_PER_CYCLE
         cycles = jobs * rows * self.orders.written.size * value_cycles
         return self.machine.shared_out(cycles, jobs, knobs["parallel"])._replace(block_rows=rows)

@@ -6,13 +6,11 @@ from tunefarm.compiler.loops.kernel import Kernel
 from tunefarm.compiler.loops.kernel_body import KernelBody, unravel
 from tunefarm.compiler.loops.nest import Buffer, Expr, load, smaller, spread
 from tunefarm.compiler.loops.winograd import Slots, Winograd
+from tunefarm.compiler.variants.cpu.machine import LINE_FLOATS
 from tunefarm.compiler.variants.cpu.register_tile import RegisterTile, panel_widths, sharing
 from tunefarm.compiler.variants.cpu.winograd import space
 from tunefarm.compiler.variants.variant import Knobs
 from tunefarm.target.limits import ceil_div
-
-_LINE = 16
-"""The floats in a cache line."""
 
 
 class _Blocked:
@@ -33,7 +31,7 @@ class _Blocked:
         self.groups = all_panels // knobs["panels"]
         self.panels, self.width = knobs["panels"], knobs["panels"] * self.columns
         # The spare line keeps a tile's points out of one another's cache sets.
-        self.point_step = conv.channels * self.rows + _LINE
+        self.point_step = conv.channels * self.rows + LINE_FLOATS
         self.strip_step = self.point_step * self.winograd.points
         self.weights = body.pack(
             conv,
@@ -76,7 +74,7 @@ class _Blocked:
 
     def _group(self, inputs: Buffer, first_strip: Expr, block: Expr, group: Expr) -> None:
         nest, points, width, tiles = self.nest, self.winograd.points, self.width, self.block * self.rows
-        tile_step = points * width + _LINE
+        tile_step = points * width + LINE_FLOATS
         products = nest.scratch("products", tiles * tile_step, dtype=self.atom.accumulator, scope="global")
         with nest.loop(points) as point, nest.loop(self.panels) as panel, nest.loop(self._strips_in(block)) as strip:
             start = (first_strip + strip) * self.strip_step + point * self.point_step
@@ -99,11 +97,11 @@ class _Blocked:
         with nest.loop(chunks) as part:
             if self.prefetch:
                 # The strips share out the fetching of the next matrix, so memory is busy while all of them multiply.
-                lines = ceil_div(chunk * self.columns, _LINE * self.block)
-                last = self.groups * self.panels * self.winograd.points * size - lines * _LINE
-                ahead = smaller((matrix + 1) * size + (strip * chunks + part) * lines * _LINE, last)
+                lines = ceil_div(chunk * self.columns, LINE_FLOATS * self.block)
+                last = self.groups * self.panels * self.winograd.points * size - lines * LINE_FLOATS
+                ahead = smaller((matrix + 1) * size + (strip * chunks + part) * lines * LINE_FLOATS, last)
                 for line in range(lines):
-                    nest.prefetch(self.weights, ahead + line * _LINE)
+                    nest.prefetch(self.weights, ahead + line * LINE_FLOATS)
             top = start + part * self.rows * chunk
             first = part * chunk
             tile.add_product(
